@@ -1,0 +1,32 @@
+cmake_minimum_required(VERSION 3.26...4.1)
+project(jaxopt_kernels LANGUAGES CXX)
+
+include(cmake/Kernels.cmake)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS Development.SABIModule)
+
+function(ask_python result code)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -c "${code}" OUTPUT_VARIABLE answer
+                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${result} "${answer}" PARENT_SCOPE)
+endfunction()
+
+ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
+ask_python(JAXLIB_DIR "import jaxlib; print(jaxlib.__path__[0])")
+ask_python(JAXLIB_VERSION "import jaxlib.version; print(jaxlib.version.__version__)")
+find_package(nanobind CONFIG REQUIRED)
+
+add_library(operands OBJECT cpp/core/operands.cc)
+target_include_directories(operands SYSTEM PUBLIC "${JAXLIB_DIR}/include")
+target_link_libraries(operands PUBLIC options)
+
+function(add_python_module name)
+  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${ARGN})
+  target_compile_definitions(${name} PRIVATE JK_JAXLIB_VERSION="${JAXLIB_VERSION}")
+  target_link_libraries(${name} PRIVATE operands)
+  install(TARGETS ${name} LIBRARY DESTINATION jaxopt_kernels)
+endfunction()
+
+add_python_module(_cpu cpp/module.cc cpp/handlers.cc cpp/parallel.cc)
+target_link_libraries(_cpu PRIVATE cpu_kernels)

@@ -1,0 +1,104 @@
+// Ways to read and write a stream as float32, a pair of vectors at a time.
+#pragma once
+
+#include "core/leaf.h"
+#include "core/rounding.h"
+#include "simd/target.h"
+
+namespace jk {
+inline namespace JK_TARGET {
+
+struct Pair {
+  Floats first, second;
+};
+
+inline constexpr int64_t kPair = int64_t{2} * kLanes;
+
+JK_INLINE int64_t byte_width(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+
+template <class Element>
+JK_INLINE const Element* source(const Stream& stream, int64_t index) {
+  return static_cast<const Element*>(stream.in) + index;
+}
+
+template <class Element>
+JK_INLINE Element* destination(const Stream& stream, int64_t index) {
+  return static_cast<Element*>(stream.out) + index;
+}
+
+struct AllFloat32 {
+  static JK_INLINE Pair read(const Stream& stream, int64_t index) {
+    const auto* from = source<float>(stream, index);
+    return {load<Floats>(from), load<Floats>(from + kLanes)};
+  }
+
+  static JK_INLINE void write(const Stream& stream, int64_t index, Pair values) {
+    auto* to = destination<float>(stream, index);
+    store(to, values.first);
+    store(to + kLanes, values.second);
+  }
+};
+
+// Splits the elements into even and odd, which takes no shuffle. That order is harmless only
+// when every stream of the leaf has it.
+struct AllBfloat16 {
+  static JK_INLINE Pair read(const Stream& stream, int64_t index) {
+    const auto both = load<Bits>(source<uint16_t>(stream, index));
+    return {bit_cast<Floats>(both << 16), bit_cast<Floats>(both & kHighHalf)};
+  }
+
+  static JK_INLINE void write(const Stream& stream, int64_t index, Pair values) {
+    const Bits both = (nearest_bfloat16(values.first) >> 16) | (nearest_bfloat16(values.second) & kHighHalf);
+    store(destination<uint16_t>(stream, index), both);
+  }
+};
+
+// Any mix of dtypes. The branches go the same way for a whole leaf, so they are predicted.
+struct AnyDtype {
+  static JK_INLINE Pair read(const Stream& stream, int64_t index) {
+    if (stream.dtype == Dtype::kFloat32) return AllFloat32::read(stream, index);
+    const auto* from = source<uint16_t>(stream, index);
+    const auto first = load<Halves>(from);
+    const auto second = load<Halves>(from + kLanes);
+    if (stream.dtype == Dtype::kFloat16) return {widen_float16(first), widen_float16(second)};
+    return {bit_cast<Floats>(widen(first) << 16), bit_cast<Floats>(widen(second) << 16)};
+  }
+
+  static JK_INLINE void write(const Stream& stream, int64_t index, Pair values) {
+    if (stream.dtype == Dtype::kFloat32) {
+      AllFloat32::write(stream, index, values);
+      return;
+    }
+    auto* to = destination<uint16_t>(stream, index);
+    if (stream.dtype == Dtype::kFloat16) {
+      store(to, narrow_float16(values.first));
+      store(to + kLanes, narrow_float16(values.second));
+    } else {
+      store(to, narrow(nearest_bfloat16(values.first) >> 16));
+      store(to + kLanes, narrow(nearest_bfloat16(values.second) >> 16));
+    }
+  }
+};
+
+// Stands in for the last few elements of a stream, padded with zeros, so that a loop over
+// whole vectors can finish a leaf without reaching past its end.
+template <int64_t kCapacity>
+class PaddedTail {
+ public:
+  JK_INLINE Stream open(const Stream& stream, int64_t begin, int64_t count) {
+    const int64_t width = byte_width(stream.dtype);
+    if (stream.in != nullptr) memcpy(buffer_, source<char>(stream, begin * width), count * width);
+    return {stream.in != nullptr ? buffer_ : nullptr, stream.out != nullptr ? buffer_ : nullptr, stream.dtype};
+  }
+
+  JK_INLINE void close(const Stream& stream, int64_t begin, int64_t count) const {
+    const int64_t width = byte_width(stream.dtype);
+    if (stream.out != nullptr) memcpy(destination<char>(stream, begin * width), buffer_, count * width);
+  }
+
+ private:
+  float buffer_[kCapacity] = {};
+};
+
+}  // namespace JK_TARGET
+}  // namespace jk

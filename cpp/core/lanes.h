@@ -1,0 +1,79 @@
+// Arithmetic on a value type V: `float`, or a GCC/Clang vector of floats.
+//
+// Both have the usual operators and `mask ? a : b`, so code written on V serves both.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "core/portability.h"
+
+namespace jk {
+inline namespace JK_TARGET {
+
+template <class V>
+struct Lanes {
+  // GCC drops a dependent vector_size from a `using` alias.
+  typedef uint32_t Bits __attribute__((vector_size(sizeof(V))));  // NOLINT(modernize-use-using)
+  typedef int32_t Ints __attribute__((vector_size(sizeof(V))));   // NOLINT(modernize-use-using)
+};
+
+template <>
+struct Lanes<float> {
+  using Bits = uint32_t;
+  using Ints = int32_t;
+};
+
+template <class V>
+using BitsOf = typename Lanes<V>::Bits;
+template <class V>
+using IntsOf = typename Lanes<V>::Ints;
+
+inline constexpr uint32_t kSignBit = 0x80000000U;
+inline constexpr uint32_t kInfinityBits = 0x7F800000U;
+
+template <class To, class From>
+JK_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class V, class Scalar>
+JK_INLINE V splat(Scalar value) {
+  return value - V{};  // Subtracting keeps the sign of a zero; adding would not.
+}
+
+template <class V>
+JK_INLINE BitsOf<V> bits_of(V x) {
+  return bit_cast<BitsOf<V>>(x);
+}
+
+template <class V>
+JK_INLINE V magnitude(V x) {
+  return bit_cast<V>(bits_of(x) & ~kSignBit);
+}
+
+// -1 or 1, or x itself where it is zero or NaN.
+template <class V>
+JK_INLINE V sign(V x) {
+  const V unit = bit_cast<V>((bits_of(x) & kSignBit) | bits_of(splat<V>(1.0F)));
+  return magnitude(x) > 0.0F ? unit : x;
+}
+
+// Correctly rounded. Each instruction set defines it for its own vector.
+template <class V>
+JK_INLINE V square_root(V x);
+
+template <>
+JK_INLINE float square_root(float x) {
+#ifdef __CUDA_ARCH__
+  return __fsqrt_rn(x);
+#else
+  return __builtin_sqrtf(x);
+#endif
+}
+
+}  // namespace JK_TARGET
+}  // namespace jk

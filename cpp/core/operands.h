@@ -1,0 +1,57 @@
+// Turns a custom call's operands into leaves, for the CPU and CUDA handlers alike.
+//
+// Everything is checked before a kernel runs, so that no call can reach outside its buffers.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string_view>
+#include <vector>
+
+#include "core/leaf.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jk {
+
+namespace ffi = xla::ffi;
+
+// Runs a handler's body. No exception may cross into XLA.
+template <class Body>
+ffi::Error guarded(Body body) {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(std::string("jaxopt_kernels: ") + error.what());
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jaxopt_kernels: ") + error.what());
+  }
+}
+
+// Throws std::invalid_argument unless the condition holds.
+void require(bool condition, const char* problem);
+
+struct DenseCall {
+  int rule;
+  std::vector<DenseLeaf> leaves;
+};
+
+// Operands: a float32 table of scalars, then for each leaf its gradient, parameter and state.
+// Results: for each leaf its new parameter, update and new state. A leaf's `flags` say which of
+// parameter, new parameter and update are there, and `rows` which row of the table is its own.
+DenseCall decode_dense(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view rule,
+                       ffi::Span<const int32_t> rows, ffi::Span<const int32_t> flags);
+
+template <class Binding>
+auto bind_dense(Binding binding) {
+  return std::move(binding)
+      .RemainingArgs()
+      .RemainingRets()
+      .template Attr<std::string_view>("rule")
+      .template Attr<ffi::Span<const int32_t>>("rows")
+      .template Attr<ffi::Span<const int32_t>>("flags");
+}
+
+std::vector<NormLeaf> decode_norm(ffi::RemainingArgs operands);
+
+}  // namespace jk

@@ -1,0 +1,14 @@
+// What lets one header serve every instruction set and CUDA.
+#pragma once
+
+#ifdef __CUDACC__
+#define JK_INLINE __host__ __device__ __forceinline__
+#else
+#define JK_INLINE inline __attribute__((always_inline))
+#endif
+
+// Inline code lives in a namespace per instruction set. Without one, the linker may pick the
+// AVX copy of a shared function for the baseline code, which then dies with SIGILL.
+#ifndef JK_TARGET
+#define JK_TARGET host
+#endif

@@ -1,0 +1,50 @@
+// Conversions between float32 and the 16-bit formats, each held in a 32-bit lane.
+#pragma once
+
+#include "core/lanes.h"
+
+namespace jk {
+inline namespace JK_TARGET {
+
+inline constexpr uint32_t kHighHalf = 0xFFFF0000U;
+
+// The nearest bfloat16, ties to even, in the high half. The low half is not cleared.
+template <class V>
+JK_INLINE BitsOf<V> nearest_bfloat16(V x) {
+  const auto bits = bits_of(x);
+  // A NaN is not rounded: the carry could turn it into a zero. Arithmetic yields only quiet
+  // NaNs, whose high half is a NaN too.
+  return x == x ? bits + (0x7FFFU + ((bits >> 16) & 1U)) : bits;  // NOLINT(misc-redundant-expression)
+}
+
+inline constexpr uint32_t kFloat16Rebias = (127U - 15U) << 23;
+inline constexpr float kSmallestNormalFloat16 = 0x1p-14F;
+
+template <class V>
+JK_INLINE V from_float16(BitsOf<V> half) {
+  const auto shifted = (half & 0x7FFFU) << 13;
+  const auto normal = shifted + kFloat16Rebias;
+  // A subnormal is read with a leading one, which is then subtracted: no step of this makes a
+  // float32 subnormal, which the kernels flush.
+  const auto subnormal = bits_of(bit_cast<V>(normal + (1U << 23)) - kSmallestNormalFloat16);
+  const auto exponent = half & 0x7C00U;
+  const auto finite = exponent == 0U ? subnormal : normal;
+  return bit_cast<V>((exponent == 0x7C00U ? shifted | kInfinityBits : finite) | ((half & 0x8000U) << 16));
+}
+
+// The nearest float16, ties to even, in the low half.
+template <class V>
+JK_INLINE BitsOf<V> nearest_float16(V x) {
+  using Bits = BitsOf<V>;
+  const V size = magnitude(x);
+  const Bits bits = bits_of(size);
+  const Bits normal = (bits - kFloat16Rebias + 0x0FFFU + ((bits >> 13) & 1U)) >> 13;
+  // Float32 is spaced at 1/2 as the float16 subnormals are, so this sum does the rounding.
+  const Bits subnormal = bits_of(size + 0.5F) - bits_of(0.5F);
+  const Bits finite = size < kSmallestNormalFloat16 ? subnormal : normal;
+  const Bits special = size >= 65536.0F ? splat<Bits>(0x7C00U) : splat<Bits>(0x7E00U);
+  return (size < 65536.0F ? finite : special) | ((bits_of(x) >> 16) & 0x8000U);
+}
+
+}  // namespace JK_TARGET
+}  // namespace jk

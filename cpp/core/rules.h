@@ -1,0 +1,108 @@
+// The optimizers' maths, for every instruction set and for CUDA.
+//
+// A rule's members are its scalars, in the order of its twin in
+// jaxopt_kernels/reference/rules.py. `step` takes a gradient g and a parameter p, advances the
+// state, and returns the update.
+#pragma once
+
+#include "core/lanes.h"
+#include "core/power.h"
+
+namespace jk {
+inline namespace JK_TARGET {
+
+// An infinite parameter that has no decay must not become 0 * inf.
+template <class V>
+JK_INLINE V add_decay(V direction, V p, float weight_decay) {
+  return weight_decay == 0.0F ? direction : direction + weight_decay * p;
+}
+
+struct Sgd {
+  static constexpr const char* kName = "sgd";
+  static constexpr int kSlots = 0;
+  float learning_rate;
+
+  template <class V>
+  JK_INLINE V step(V g, V /*p*/, V* /*state*/) const {
+    return -learning_rate * g;
+  }
+};
+
+struct Momentum {
+  static constexpr const char* kName = "momentum";
+  static constexpr int kSlots = 1;
+  float learning_rate, momentum, nesterov;
+
+  template <class V>
+  JK_INLINE V step(V g, V /*p*/, V* state) const {
+    const V trace = state[0] = g + momentum * state[0];
+    return -learning_rate * (nesterov != 0.0F ? g + momentum * trace : trace);
+  }
+};
+
+struct Adam {
+  static constexpr const char* kName = "adam";
+  static constexpr int kSlots = 2;
+  float learning_rate, weight_decay, b1, one_minus_b1, b2, one_minus_b2, eps, eps_root;
+  float mu_weight, gradient_weight, nu_weight, nesterov;
+
+  template <class V>
+  JK_INLINE V step(V g, V p, V* state) const {
+    const V mu = state[0] = one_minus_b1 * g + b1 * state[0];
+    const V nu = state[1] = one_minus_b2 * (g * g) + b2 * state[1];
+    const V mu_hat = nesterov != 0.0F ? mu_weight * mu + gradient_weight * g : mu_weight * mu;
+    const V direction = mu_hat / (square_root(nu_weight * nu + eps_root) + eps);
+    return -learning_rate * add_decay(direction, p, weight_decay);
+  }
+};
+
+struct Lion {
+  static constexpr const char* kName = "lion";
+  static constexpr int kSlots = 1;
+  float learning_rate, weight_decay, b1, one_minus_b1, b2, one_minus_b2;
+
+  template <class V>
+  JK_INLINE V step(V g, V p, V* state) const {
+    const V direction = sign(one_minus_b1 * g + b1 * state[0]);
+    state[0] = one_minus_b2 * g + b2 * state[0];
+    return -learning_rate * add_decay(direction, p, weight_decay);
+  }
+};
+
+struct Adagrad {
+  static constexpr const char* kName = "adagrad";
+  static constexpr int kSlots = 1;
+  float learning_rate, eps;
+
+  template <class V>
+  JK_INLINE V step(V g, V /*p*/, V* state) const {
+    const V sum = state[0] = g * g + state[0];
+    return -learning_rate * (sum > 0.0F ? g / square_root(sum + eps) : 0.0F * g);
+  }
+};
+
+struct Ftrl {
+  static constexpr const char* kName = "ftrl";
+  static constexpr int kSlots = 2;
+  float learning_rate, l1, l2, exponent;
+
+  template <class V>
+  JK_INLINE V step(V g, V p, V* state) const {
+    if (learning_rate == 0.0F) return V{};  // The rule divides by it.
+    const float inverse_rate = 1.0F / learning_rate;
+    const V before = power(state[0], exponent);
+    const V after = power(state[0] = state[0] + g * g, exponent);
+    const V z = state[1] = state[1] + (g - (after - before) * inverse_rate * p);
+    const V target = (sign(z) * l1 - z) / (after * inverse_rate + 2.0F * l2);
+    return (magnitude(z) <= l1 ? V{} : target) - p;
+  }
+};
+
+template <class... Rules>
+struct RuleList {};
+
+// A rule's position here is its number in a DenseCall.
+using DenseRules = RuleList<Sgd, Momentum, Adam, Lion, Adagrad, Ftrl>;
+
+}  // namespace JK_TARGET
+}  // namespace jk

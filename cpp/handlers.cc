@@ -1,0 +1,61 @@
+// The CPU's custom calls.
+#include "core/handlers.h"
+
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "chunks.h"
+#include "core/operands.h"
+#include "dispatch.h"
+#include "parallel.h"
+
+namespace jk {
+namespace {
+
+ffi::Error dense_step(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                      std::string_view rule, ffi::Span<const int32_t> rows, ffi::Span<const int32_t> flags) {
+  return guarded([&] {
+    const DenseCall call = decode_dense(operands, results, rule, rows, flags);
+    const DenseKernel kernel = active_kernels().dense[call.rule];
+    const Chunks chunks(call.leaves);
+    parallel_for(pool, chunks.count(), [&](int64_t chunk) { chunks.for_each_piece(chunk, kernel); });
+  });
+}
+
+ffi::Error global_norm(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::ResultBufferR0<ffi::F32> norm) {
+  return guarded([&] {
+    const std::vector<NormLeaf> leaves = decode_norm(operands);
+    const auto sum_squares = active_kernels().sum_squares;
+    const Chunks chunks(leaves);
+    std::vector<double> sums(chunks.count());
+    parallel_for(pool, chunks.count(), [&](int64_t chunk) {
+      chunks.for_each_piece(chunk, [&](const NormLeaf& leaf, int64_t begin, int64_t end) {
+        sums[chunk] += sum_squares(leaf, begin, end);
+      });
+    });
+    *norm->typed_data() = static_cast<float>(std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0)));
+  });
+}
+
+// Copies a small array. The other operands only make XLA run it after they are computed.
+ffi::Error copy_after(ffi::AnyBuffer value, ffi::RemainingArgs /*after*/, ffi::Result<ffi::AnyBuffer> copy) {
+  return guarded([&] {
+    require(value.size_bytes() == copy->size_bytes(), "a copy differs in size from its source");
+    if (value.size_bytes() > 0) std::memmove(copy->untyped_data(), value.untyped_data(), value.size_bytes());
+  });
+}
+
+auto with_pool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+
+XLA_FFI_DEFINE_HANDLER(kDenseStep, dense_step, bind_dense(with_pool()));
+XLA_FFI_DEFINE_HANDLER(kGlobalNorm, global_norm, with_pool().RemainingArgs().Ret<ffi::BufferR0<ffi::F32>>());
+XLA_FFI_DEFINE_HANDLER(kCopyAfter, copy_after, ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().RemainingArgs().Ret<ffi::AnyBuffer>());
+
+}  // namespace
+
+std::vector<NamedHandler> handlers() {
+  return {{"dense_step", kDenseStep}, {"global_norm", kGlobalNorm}, {"copy_after", kCopyAfter}};
+}
+
+}  // namespace jk

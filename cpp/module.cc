@@ -1,0 +1,14 @@
+#include "core/module.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "dispatch.h"
+
+NB_MODULE(_cpu, module) {
+  jk::export_handlers(module);
+  module.def("supported_instruction_sets", jk::supported_instruction_sets);
+  module.def("select_instruction_set", jk::select_instruction_set);
+  module.def("active_instruction_set", jk::active_instruction_set);
+}

@@ -1,0 +1,17 @@
+// Picks the primitives of the instruction set being compiled. Each set supplies:
+//
+//   square_root                      correctly rounded
+//   widen, narrow                    between 16- and 32-bit lanes, for values below 2^16
+//   widen_float16, narrow_float16    to nearest, ties to even
+//   to_doubles<half>                 the low or high half of the lanes
+#pragma once
+
+#if defined(JK_AVX512)
+#include "simd/avx512.h"
+#elif defined(JK_AVX2)
+#include "simd/avx2.h"
+#elif defined(JK_NEON)
+#include "simd/neon.h"
+#else
+#include "simd/portable.h"
+#endif

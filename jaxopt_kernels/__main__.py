@@ -1,0 +1,30 @@
+"""`python -m jaxopt_kernels`: what is installed, and what it runs on."""
+
+import platform
+
+import jax
+import jaxlib.version
+import optax
+
+import jaxopt_kernels
+from jaxopt_kernels._xla import native
+
+
+def main() -> None:
+    supported = ", ".join(native.cpu.supported_instruction_sets())
+    facts = {
+        "jaxopt_kernels": jaxopt_kernels.__version__,
+        "python": f"{platform.python_version()} on {platform.machine()}",
+        "jax": jax.__version__,
+        "jaxlib": f"{jaxlib.version.__version__} (built against {native.cpu.JAXLIB_VERSION})",
+        "optax": optax.__version__,
+        "instruction set": f"{native.cpu.active_instruction_set()} (this CPU runs {supported})",
+        "back ends": "cpu, reference",
+        "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
+    }
+    for name, value in facts.items():
+        print(f"{name:<16} {value}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""Checks on the arguments of the public factories."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_kernels.reference.dtypes import widened
+from jaxopt_kernels.reference.rules import Scalar
+
+_NARROWED = (
+    "`optax.inject_hyperparams` gives hyperparameters the parameters' dtype: "
+    "pass it `hyperparam_dtype=jnp.float32`."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    description: str
+    low: float = -math.inf
+    high: float = math.inf
+    excluded: tuple[float, ...] = (-math.inf, math.inf)
+
+    def __contains__(self, value: float) -> bool:
+        return self.low <= value <= self.high and value not in self.excluded
+
+
+FINITE = Range("finite")
+NON_NEGATIVE = Range("finite and at least 0", low=0)
+NON_POSITIVE = Range("finite and at most 0", high=0)
+LIMIT = Range("at least 0", low=0, excluded=())
+FRACTION = Range("in [0, 1]", 0, 1)
+BELOW_ONE = Range("in [0, 1)", 0, 1, excluded=(1,))
+MOMENTUM = Range("in (-1, 1]", -1, 1, excluded=(-1,))
+
+
+def scalar(name: str, value: Any, allowed: Range = FINITE) -> Scalar:
+    """Checks a number, and returns it as a Python float, or as float32 or wider if traced.
+
+    A traced value cannot be held to its range.
+    """
+    is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
+    if not (_is_real(value.dtype) if is_array else isinstance(value, int | float)):
+        raise TypeError(f"`{name}` must be a real number, but is {value!r}.")
+    if is_array and value.size != 1:
+        raise ValueError(f"`{name}` must be a single number, but has shape {value.shape}.")
+    if isinstance(value, jax.core.Tracer):
+        return widened(jnp.reshape(value, ()))
+    number = float(np.asarray(value).item())
+    if number not in allowed:
+        hint = f" It is {value.dtype}. {_NARROWED}" if _is_16_bit(value) else ""
+        raise ValueError(f"`{name}` must be {allowed.description}, but is {number}.{hint}")
+    return number
+
+
+def scalar_or_schedule(name: str, value: Any, allowed: Range = FINITE) -> Any:
+    return value if callable(value) else scalar(name, value, allowed)
+
+
+def second_moment_decay(name: str, value: Any) -> Scalar:
+    """As `scalar`, for a rate so close to 1 that 16 bits are likely to round it there."""
+    if isinstance(value, jax.core.Tracer) and _is_16_bit(value):
+        warnings.warn(
+            f"`{name}` is {value.dtype}, which rounds values near 1 to exactly 1, and the updates "
+            f"are then NaN. {_NARROWED}",
+            stacklevel=2,
+        )
+    return scalar(name, value, BELOW_ONE)
+
+
+def epsilon(name: str, value: Any) -> Scalar:
+    """As `scalar`, for a small number that guards a division."""
+    number = scalar(name, value, NON_NEGATIVE)
+    if isinstance(number, float):
+        if number == 0 and getattr(value, "dtype", None) == jnp.float16:
+            raise ValueError(f"`{name}` is 0 in float16. {_NARROWED}")
+        if 0 < number < np.finfo(jnp.result_type(float)).tiny:
+            raise ValueError(f"`{name}` is {number}, which would be flushed to zero.")
+    return number
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_) and not (isinstance(value, int) and value in (0, 1)):
+        raise TypeError(f"`{name}` must be True or False, but is {value!r}.")
+    return bool(value)
+
+
+def option(name: str, value: Any, choices: Collection[Any]) -> Any:
+    if value not in choices:
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, but is {value!r}.")
+    return value
+
+
+def optional_dtype(name: str, value: Any) -> np.dtype | None:
+    if value is None:
+        return None
+    problem = f"`{name}` must be a floating-point dtype, but is {value!r}."
+    try:
+        dtype = jax.dtypes.canonicalize_dtype(value)
+    except TypeError as error:
+        raise TypeError(problem) from error
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(problem)
+    return dtype
+
+
+def _is_real(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
+
+
+def _is_16_bit(value: Any) -> bool:
+    return getattr(value, "dtype", None) in (jnp.bfloat16, jnp.float16)

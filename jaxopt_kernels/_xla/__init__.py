@@ -1,0 +1,1 @@
+"""Everything between the public transformations and the native modules."""

@@ -1,0 +1,69 @@
+"""Loads the native modules and registers their handlers with XLA."""
+
+import importlib
+import os
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import jax
+import jaxlib.version
+from packaging.version import Version
+
+# As kInterfaceVersion in cpp/core/handlers.h.
+INTERFACE_VERSION = 1
+INSTRUCTION_SET_VARIABLE = "JAXOPT_KERNELS_ISA"
+
+_REINSTALL = "Reinstall jaxopt_kernels (`pip install .` in its checkout)."
+
+
+def target_name(handler: str) -> str:
+    return f"jaxopt_kernels_{handler}_v{INTERFACE_VERSION}"
+
+
+def call(handler: str, result_types: Sequence[Any], **options: Any) -> Callable[..., Any]:
+    """The custom call of a handler, on whichever platform it is lowered for."""
+    return jax.ffi.ffi_call(target_name(handler), list(result_types), **options)
+
+
+def check_versions(module: ModuleType) -> None:
+    """Refuses a module whose registration would stop JAX's whole back end from starting."""
+    if module.INTERFACE_VERSION != INTERFACE_VERSION:
+        raise ImportError(
+            f"{module.__file__} was built from another version of jaxopt_kernels. {_REINSTALL}"
+        )
+    if Version(module.JAXLIB_VERSION).release > Version(jaxlib.version.__version__).release:
+        raise ImportError(
+            f"{module.__file__} was built against jaxlib {module.JAXLIB_VERSION}, and cannot run "
+            f"on the older jaxlib {jaxlib.version.__version__}. {_REINSTALL}"
+        )
+
+
+def _register(module: ModuleType, platform: str) -> None:
+    check_versions(module)
+    for handler, capsule in module.handlers().items():
+        jax.ffi.register_ffi_target(target_name(handler), capsule, platform=platform)
+
+
+def _load_cpu() -> ModuleType:
+    try:
+        module = importlib.import_module("jaxopt_kernels._cpu")
+    except ImportError as error:
+        raise ImportError(f"The CPU kernels did not load: {error}. {_REINSTALL}") from error
+    _register(module, "cpu")
+    if wanted := os.environ.get(INSTRUCTION_SET_VARIABLE):
+        if wanted not in (supported := module.supported_instruction_sets()):
+            raise ImportError(
+                f"{INSTRUCTION_SET_VARIABLE} is {wanted!r}, but this CPU runs only "
+                f"{', '.join(supported)}."
+            )
+        module.select_instruction_set(wanted)
+    return module
+
+
+cpu = _load_cpu()
+
+
+def missing_kernels(platform: str) -> str | None:
+    """Why the platform cannot run kernels, or None if it can."""
+    return None if platform == "cpu" else f"there are no kernels for the {platform} platform"

@@ -1,0 +1,76 @@
+"""Notes on traced arrays, through which one transformation's work folds into the next.
+
+A noted array is a real array with the right value. The note only offers a cheaper way to a
+result, and leaves the array itself as dead code, so losing a note costs speed alone.
+
+The note lives on a subclass made for that one tracer. A map from tracers to notes would keep
+the notes of a trace that raised alive for ever, since a note refers to other tracers.
+"""
+
+import contextlib
+import dataclasses
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_kernels._xla.primitive import is_jit_tracer
+
+_ATTRIBUTE = "_jaxopt_kernels_note"
+
+Note = TypeVar("Note")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scaled:
+    """The array is `values * factor`."""
+
+    values: jax.Array
+    factor: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Applied:
+    """The array is an update: added to `param` it gives `new_param`."""
+
+    param: jax.Array
+    new_param: jax.Array
+
+
+def read(array: object, kind: type[Note]) -> Note | None:
+    note = getattr(type(array), _ATTRIBUTE, None)
+    return note if isinstance(note, kind) else None
+
+
+def _subclass(array: jax.Array, members: dict[str, Any]) -> jax.Array:
+    # On concrete arrays a note would go stale, and on `vmap` and `grad` tracers it would leak.
+    if is_jit_tracer(array):
+        base = type(array)
+        with contextlib.suppress(TypeError):  # A JAX that refuses this only loses the fusion.
+            array.__class__ = type(base.__name__, (base,), {"__slots__": (), **members})
+    return array
+
+
+def attach(array: jax.Array, note: object) -> jax.Array:
+    """Notes an array that nobody else holds yet, and returns it."""
+    members = {_ATTRIBUTE: note}
+    if isinstance(note, Applied):
+        # In `param + update`, Python asks the right operand first if its class is a subclass.
+        members |= {"__radd__": _add, "__add__": _add}
+    return _subclass(array, members)
+
+
+def _add(update: jax.Array, other: Any) -> Any:
+    note = read(update, Applied)
+    if note is None or other is not note.param:
+        return super(type(update), update).__add__(other)
+    if jnp.result_type(other, update) == other.dtype:
+        return note.new_param
+
+    # The sum is wider than the parameter, so the kernel has its value only once cast back.
+    def astype(total: jax.Array, dtype: Any, *args: Any, **kwargs: Any) -> jax.Array:
+        if not args and not kwargs and dtype is not None and jnp.dtype(dtype) == other.dtype:
+            return note.new_param
+        return jnp.astype(total, dtype, **dict(zip(("copy", "device"), args, strict=False)), **kwargs)
+
+    return _subclass(jnp.add(other, update), {"astype": astype})

@@ -1,0 +1,165 @@
+"""The one JAX primitive, which runs an `Operation`.
+
+Whatever touches `jax.interpreters`, or differs between JAX versions, is in this module.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from jaxopt_kernels._xla import native
+from jaxopt_kernels._xla.operation import Lowering, Operation, require_reference
+
+_SHARDED = "the arrays are spread over several devices, outside a shard_map"
+
+_primitive = Primitive("jaxopt_kernels")
+_primitive.multiple_results = True
+
+
+def run(operation: Operation, *operands: jax.Array) -> Sequence[jax.Array]:
+    if any(_on_explicit_mesh(operand) for operand in operands):
+        # The results' shardings are then part of their types, which jnp works out.
+        require_reference(operation.backend, _SHARDED)
+        return operation.reference(*operands)
+    return _primitive.bind(*operands, operation=operation)
+
+
+def is_jit_tracer(value: object) -> bool:
+    """Whether the value is being staged into a program, with no `vmap` or `grad` on top."""
+    return isinstance(value, pe.DynamicJaxprTracer)
+
+
+def varying_axes(value: jax.Array) -> frozenset[Any]:
+    """The axes of an enclosing `shard_map` along which the value differs."""
+    return jax.typeof(value).manual_axis_type.varying
+
+
+def vary_alike(values: Sequence[jax.Array], *others: jax.Array) -> Sequence[jax.Array]:
+    """Types the values as differing along every axis along which they, or the others, do."""
+    axes = frozenset().union(*map(varying_axes, (*values, *others)))
+    if not axes:
+        return values
+    missing = [tuple(axes - varying_axes(x)) for x in values]
+    return [jax.lax.pcast(x, m, to="varying") if m else x for x, m in zip(values, missing, strict=True)]
+
+
+def _on_explicit_mesh(value: jax.Array) -> bool:
+    mesh = jax.typeof(value).sharding.mesh
+    return any(mesh.shape[axis] > 1 for axis in mesh.explicit_axes)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled(operation: Operation, *operands: jax.Array) -> Sequence[jax.Array]:
+    if not any(map(is_jit_tracer, operands)):
+        # `jax.debug_nans` is running this again, a step at a time, to find the NaN.
+        return operation.reference(*operands)
+    return _primitive.bind(*operands, operation=operation)
+
+
+def _eager(*operands: jax.Array, operation: Operation) -> Sequence[jax.Array]:
+    with jax.disable_jit(False):
+        return _compiled(operation, *operands)
+
+
+def _result_types(*operands: Any, operation: Operation) -> Sequence[Any]:
+    return [result.update(weak_type=False) for result in operation.result_types(*operands)]
+
+
+def _sees_whole_arrays(axis_context: Any) -> bool:
+    """Whether a custom call gets this device's data as it is; otherwise XLA would all-gather."""
+    if isinstance(axis_context, mlir.ShardingContext):
+        return axis_context.num_devices == 1
+    sizes = axis_context.mesh.shape
+    return all(size == 1 or axis in axis_context.manual_axes for axis, size in sizes.items())
+
+
+def _is_overwritable(value: Any) -> bool:
+    """False for an argument of the whole program that is not donated."""
+    if not isinstance(value, mlir.ir.BlockArgument):
+        return True
+    attributes = value.owner.owner.attributes
+    if "sym_name" not in attributes or attributes["sym_name"].value != "main":
+        return True
+    own = attributes["arg_attrs"][value.arg_number] if "arg_attrs" in attributes else ()
+    return "tf.aliasing_output" in own or "jax.buffer_donor" in own
+
+
+def _obstacle(ctx: Any, platform: str, operation: Operation) -> str | None:
+    if not _sees_whole_arrays(ctx.module_context.axis_context):
+        return _SHARDED
+    if operation.backend == "auto" and ctx.module_context.lowering_parameters.for_export:
+        return "an exported program must run where this package is not installed"
+    return native.missing_kernels(platform)
+
+
+def _lower(ctx: Any, *operands: Any, operation: Operation, platform: str) -> Any:
+    function = operation.reference
+    if operation.backend != "reference":
+        if obstacle := _obstacle(ctx, platform, operation):
+            require_reference(operation.backend, obstacle)
+        else:
+            lowering = Lowering(platform, tuple(map(_is_overwritable, operands)))
+            function = functools.partial(operation.kernel, lowering)
+    return mlir.lower_fun(lambda *arrays: function(*arrays))(ctx, *operands)
+
+
+def _jvp(primals: Any, tangents: Any, *, operation: Operation) -> Any:
+    require_reference(operation.backend, "the kernels cannot be differentiated")
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    # A zero tangent stays symbolic: times an infinite derivative it would be NaN.
+    def of_moving(*values: jax.Array) -> list[jax.Array]:
+        replaced = dict(zip(moving, values, strict=True))
+        return list(operation.reference(*(replaced.get(i, x) for i, x in enumerate(primals))))
+
+    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+
+def _batch(axis: Any, operands: Any, dims: Any, *, operation: Operation) -> Any:
+    batched = [dim is not None for dim in dims]
+    if not any(batched):
+        results = run(operation, *operands)
+        return results, [None] * len(results)
+
+    def leading(x: jax.Array, dim: int | None) -> jax.Array:
+        return batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
+
+    if operation.is_elementwise(batched):
+        results = run(operation, operands[0], *map(leading, operands[1:], dims[1:]))
+    elif operation.backend == "native":
+        results = jax.lax.map(lambda one: run(operation, *one), list(map(leading, operands, dims)))
+    else:
+        results = jax.vmap(operation.reference, in_axes=tuple(dims))(*operands)
+    return results, [0] * len(results)
+
+
+def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    eqn = rest[-1]  # Newer versions of JAX pass one more argument before it.
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    if all(used):
+        return [True] * len(eqn.invars), eqn
+    operation, operands, results = eqn.params["operation"].pruned(used)
+    return operands, eqn.replace(
+        invars=[var for var, kept in zip(eqn.invars, operands, strict=True) if kept],
+        outvars=[var for var, kept in zip(eqn.outvars, results, strict=True) if kept],
+        params={"operation": operation},
+    )
+
+
+_primitive.def_impl(_eager)
+_primitive.def_abstract_eval(_result_types)
+ad.primitive_jvps[_primitive] = _jvp
+batching.fancy_primitive_batchers[_primitive] = _batch
+pe.dce_rules[_primitive] = _prune
+# Not cacheable: the lowering looks at where its operands come from.
+mlir.register_lowering(_primitive, functools.partial(_lower, platform="current"), cacheable=False)
+for _platform in ("cpu", "cuda", "rocm", "tpu"):
+    mlir.register_lowering(
+        _primitive, functools.partial(_lower, platform=_platform), _platform, cacheable=False
+    )

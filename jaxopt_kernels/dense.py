@@ -1,0 +1,276 @@
+"""Optimizers that update every element of every leaf.
+
+Besides Optax's arguments, each takes:
+
+- `lr_ratio`: a multiplier of the learning rate, and so of the weight decay, for each leaf. It is
+  a prefix of the parameters' tree, or a function of the parameters that returns one.
+- `backend`: "auto" runs a kernel where there is one and the jnp reference elsewhere, "native"
+  raises `NoKernelError` where there is none, and "reference" never runs one.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+
+from jaxopt_kernels import _arguments as check
+from jaxopt_kernels._optimizer import Decay, Optimizer, Slot, Step
+from jaxopt_kernels._xla.operation import Backend
+from jaxopt_kernels.reference import rules
+from jaxopt_kernels.reference.rules import Scalar
+
+Transformation = optax.GradientTransformationExtraArgs
+
+
+def adam(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    eps_root: Scalar = 0.0,
+    mu_dtype: Any = None,
+    *,
+    nesterov: bool = False,
+    lr_ratio: Any = None,
+    backend: Backend = "auto",
+) -> Transformation:
+    """Adam (Kingma and Ba, 2015), as `optax.adam`. At step t, counted from 1::
+
+        mu = b1 * mu + (1 - b1) * g
+        nu = b2 * nu + (1 - b2) * g^2
+        p -= learning_rate * mu / (1 - b1^t) / (sqrt(nu / (1 - b2^t) + eps_root) + eps)
+
+    With `nesterov`, `mu / (1 - b1^t)` becomes
+    `b1 * mu / (1 - b1^(t+1)) + (1 - b1) * g / (1 - b1^t)`. `mu_dtype` is the dtype of `mu`.
+
+    >>> tx, params = jk.adam(0.1), jnp.ones(2)
+    >>> updates, state = tx.update(jnp.array([3.0, -0.5]), tx.init(params))
+    >>> print(optax.apply_updates(params, updates).round(3))
+    [0.9 1.1]
+    """
+    common = {"learning_rate": learning_rate, "lr_ratio": lr_ratio, "backend": backend}
+    return _adam(b1, b2, eps, eps_root, mu_dtype, nesterov, name="adam", **common)
+
+
+def adamw(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    eps_root: Scalar = 0.0,
+    mu_dtype: Any = None,
+    weight_decay: optax.ScalarOrSchedule = 1e-4,
+    mask: Any = None,
+    *,
+    nesterov: bool = False,
+    lr_ratio: Any = None,
+    backend: Backend = "auto",
+) -> Transformation:
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), as `optax.adamw`::
+
+        p -= learning_rate * (adam's direction + weight_decay * p)
+
+    `mask` says which leaves decay: a prefix of the parameters' tree that holds booleans, or a
+    function that returns one.
+
+    >>> tx, params = jk.adamw(0.1, weight_decay=0.5), jnp.ones(2)
+    >>> updates, state = tx.update(jnp.array([3.0, -0.5]), tx.init(params), params)
+    >>> print(optax.apply_updates(params, updates).round(3))
+    [0.85 1.05]
+    """
+    common = {"learning_rate": learning_rate, "lr_ratio": lr_ratio, "backend": backend}
+    decay = Decay(weight_decay, mask)
+    return _adam(b1, b2, eps, eps_root, mu_dtype, nesterov, name="adamw", decay=decay, **common)
+
+
+def _adam(
+    b1: Scalar, b2: Scalar, eps: Scalar, eps_root: Scalar, mu_dtype: Any, nesterov: bool, **common: Any
+) -> Transformation:
+    given = (b1, b2, eps, eps_root)
+    b1 = check.scalar("b1", b1, check.BELOW_ONE)
+    b2 = check.second_moment_decay("b2", b2)
+    eps = check.epsilon("eps", eps)
+    eps_root = check.scalar("eps_root", eps_root, check.NON_NEGATIVE)
+    nesterov = check.flag("nesterov", nesterov)
+
+    def rule(step: Step) -> rules.Adam:
+        t = jnp.asarray(step.count, float)
+        return rules.Adam(
+            step.learning_rate,
+            step.weight_decay,
+            *(b1, 1 - b1, b2, 1 - b2, eps, eps_root),
+            mu_weight=b1 / (1 - b1 ** (t + 1)) if nesterov else 1 / (1 - b1**t),
+            gradient_weight=(1 - b1) / (1 - b1**t) if nesterov else 0.0,
+            nu_weight=1 / (1 - b2**t),
+            nesterov=nesterov,
+        )
+
+    return Optimizer(
+        rule=rule,
+        state_class=optax.ScaleByAdamState,
+        slots=[Slot("mu", check.optional_dtype("mu_dtype", mu_dtype)), Slot("nu")],
+        hyperparameters=given,
+        **common,
+    ).transformation()
+
+
+def lion(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.99,
+    mu_dtype: Any = None,
+    weight_decay: optax.ScalarOrSchedule = 1e-3,
+    mask: Any = None,
+    *,
+    lr_ratio: Any = None,
+    backend: Backend = "auto",
+) -> Transformation:
+    """Lion (Chen et al., 2023), as `optax.lion`::
+
+        p -= learning_rate * (sign(b1 * mu + (1 - b1) * g) + weight_decay * p)
+        mu = b2 * mu + (1 - b2) * g
+
+    `mask` is as in `adamw`.
+
+    >>> tx, params = jk.lion(0.1, weight_decay=0.0), jnp.ones(3)
+    >>> updates, state = tx.update(jnp.array([3.0, 0.0, -0.5]), tx.init(params), params)
+    >>> print(optax.apply_updates(params, updates))
+    [0.9 1.  1.1]
+    """
+    given = (b1,)  # b2 reaches the state alone.
+    b1 = check.scalar("b1", b1, check.FRACTION)
+    b2 = check.scalar("b2", b2, check.FRACTION)
+    return Optimizer(
+        name="lion",
+        rule=lambda step: rules.Lion(step.learning_rate, step.weight_decay, b1, 1 - b1, b2, 1 - b2),
+        state_class=optax.ScaleByLionState,
+        slots=[Slot("mu", check.optional_dtype("mu_dtype", mu_dtype))],
+        decay=Decay(weight_decay, mask),
+        hyperparameters=given,
+        learning_rate=learning_rate,
+        lr_ratio=lr_ratio,
+        backend=backend,
+    ).transformation()
+
+
+def sgd(
+    learning_rate: optax.ScalarOrSchedule,
+    momentum: Scalar | None = None,
+    nesterov: bool = False,
+    accumulator_dtype: Any = None,
+    *,
+    lr_ratio: Any = None,
+    backend: Backend = "auto",
+) -> Transformation:
+    """Gradient descent, as `optax.sgd`: `p -= learning_rate * g`, or with `momentum`::
+
+        trace = g + momentum * trace
+        p -= learning_rate * (g + momentum * trace if nesterov else trace)
+
+    >>> tx, params = jk.sgd(0.5, momentum=0.9), jnp.ones(2)
+    >>> updates, state = tx.update(jnp.array([1.0, -2.0]), tx.init(params))
+    >>> print(optax.apply_updates(params, updates))
+    [0.5 2. ]
+    """
+    nesterov = check.flag("nesterov", nesterov)
+    trace = Slot("trace", check.optional_dtype("accumulator_dtype", accumulator_dtype))
+    common: dict[str, Any] = {"learning_rate": learning_rate, "lr_ratio": lr_ratio, "backend": backend}
+    if momentum is None:
+        return Optimizer(
+            name="sgd",
+            rule=lambda step: rules.Sgd(step.learning_rate),
+            state_class=optax.EmptyState,
+            **common,
+        ).transformation()
+    decay = check.scalar("momentum", momentum, check.MOMENTUM)
+    return Optimizer(
+        name="sgd",
+        rule=lambda step: rules.Momentum(step.learning_rate, decay, nesterov),
+        state_class=optax.TraceState,
+        slots=[trace],
+        hyperparameters=(momentum,),
+        **common,
+    ).transformation()
+
+
+def adagrad(
+    learning_rate: optax.ScalarOrSchedule,
+    initial_accumulator_value: Scalar = 0.1,
+    eps: Scalar = 1e-7,
+    *,
+    lr_ratio: Any = None,
+    backend: Backend = "auto",
+) -> Transformation:
+    """Adagrad (Duchi et al., 2011), as `optax.adagrad`::
+
+        n += g^2
+        p -= learning_rate * g / sqrt(n + eps)
+
+    >>> tx, params = jk.adagrad(0.1, initial_accumulator_value=9.0), jnp.ones(1)
+    >>> updates, state = tx.update(jnp.array([4.0]), tx.init(params))
+    >>> print(optax.apply_updates(params, updates))
+    [0.92]
+    """
+    initial = check.scalar("initial_accumulator_value", initial_accumulator_value, check.NON_NEGATIVE)
+    guard = check.epsilon("eps", eps)
+    return Optimizer(
+        name="adagrad",
+        rule=lambda step: rules.Adagrad(step.learning_rate, guard),
+        state_class=optax.ScaleByRssState,
+        slots=[Slot("sum_of_squares", initial_value=initial)],
+        hyperparameters=(eps,),
+        learning_rate=learning_rate,
+        lr_ratio=lr_ratio,
+        backend=backend,
+    ).transformation()
+
+
+class FtrlState(NamedTuple):
+    """The `n` and `z` of `ftrl`."""
+
+    sum_of_squares: optax.Updates
+    linear: optax.Updates
+
+
+def ftrl(
+    learning_rate: optax.ScalarOrSchedule,
+    l1: Scalar = 0.0,
+    l2: Scalar = 0.0,
+    lr_power: Scalar = -0.5,
+    initial_accumulator_value: Scalar = 0.1,
+    *,
+    lr_ratio: Any = None,
+    backend: Backend = "auto",
+) -> Transformation:
+    """FTRL-Proximal (McMahan et al., 2013). With `k = -lr_power`::
+
+        n' = n + g^2
+        z += g - (n'^k - n^k) / learning_rate * p
+        p = 0 if |z| <= l1 else (sign(z) * l1 - z) / (n'^k / learning_rate + 2 * l2)
+
+    The parameter is a function of the state, so the first step does not keep its initial value.
+    A step whose learning rate is 0 changes nothing.
+
+    >>> tx, params = jk.ftrl(0.1, l1=0.5), jnp.zeros(2)
+    >>> updates, state = tx.update(jnp.array([0.1, 2.0]), tx.init(params), params)
+    >>> print(optax.apply_updates(params, updates).round(3))
+    [ 0.    -0.074]
+    """
+    if learning_rate is None:
+        raise TypeError("`learning_rate` must be a real number or a schedule, but is None.")
+    l1 = check.scalar("l1", l1, check.NON_NEGATIVE)
+    l2 = check.scalar("l2", l2, check.NON_NEGATIVE)
+    exponent = -check.scalar("lr_power", lr_power, check.NON_POSITIVE)
+    initial = check.scalar("initial_accumulator_value", initial_accumulator_value, check.NON_NEGATIVE)
+    return Optimizer(
+        name="ftrl",
+        rule=lambda step: rules.Ftrl(step.learning_rate, l1, l2, exponent),
+        state_class=FtrlState,
+        slots=[Slot("sum_of_squares", initial_value=initial), Slot("linear")],
+        reads_params=True,
+        real_only=True,
+        learning_rate=learning_rate,
+        learning_rate_range=check.NON_NEGATIVE,
+        lr_ratio=lr_ratio,
+        backend=backend,
+    ).transformation()

@@ -1,0 +1,114 @@
+"""The optimizers' maths, each the twin of a rule in cpp/core/rules.h.
+
+A rule's fields are its scalars. `step` takes a gradient g, a parameter p and the state, and
+returns the update followed by the new state.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+Scalar = Any
+Arrays = tuple[jax.Array, ...]
+
+
+class Rule(Protocol):
+    """A named tuple of scalars. Its class's name, in lower case, names the native rule."""
+
+    def __iter__(self) -> Iterator[Scalar]: ...
+
+    @property
+    def step(self) -> Any: ...
+
+
+def square(x: jax.Array) -> jax.Array:
+    """The squared magnitude, which is real for complex x too."""
+    return (x.conj() * x).real if jnp.iscomplexobj(x) else x * x
+
+
+def add_decay(direction: jax.Array, p: jax.Array, weight_decay: Scalar) -> jax.Array:
+    # An infinite parameter that has no decay must not become 0 * inf.
+    return direction + weight_decay * jnp.where((weight_decay != 0) | jnp.isfinite(p), p, 0)
+
+
+class Sgd(NamedTuple):
+    learning_rate: Scalar
+
+    def step(self, g: jax.Array, p: jax.Array) -> Arrays:
+        return (-self.learning_rate * g,)
+
+
+class Momentum(NamedTuple):
+    learning_rate: Scalar
+    momentum: Scalar
+    nesterov: Scalar
+
+    def step(self, g: jax.Array, p: jax.Array, trace: jax.Array) -> Arrays:
+        trace = g + self.momentum * trace
+        direction = jnp.where(self.nesterov != 0, g + self.momentum * trace, trace)
+        return -self.learning_rate * direction, trace
+
+
+class Adam(NamedTuple):
+    learning_rate: Scalar
+    weight_decay: Scalar
+    b1: Scalar
+    one_minus_b1: Scalar
+    b2: Scalar
+    one_minus_b2: Scalar
+    eps: Scalar
+    eps_root: Scalar
+    mu_weight: Scalar
+    gradient_weight: Scalar
+    nu_weight: Scalar
+    nesterov: Scalar
+
+    def step(self, g: jax.Array, p: jax.Array, mu: jax.Array, nu: jax.Array) -> Arrays:
+        mu = self.one_minus_b1 * g + self.b1 * mu
+        nu = self.one_minus_b2 * square(g) + self.b2 * nu
+        mu_hat = self.mu_weight * mu + jnp.where(self.nesterov != 0, self.gradient_weight * g, 0)
+        direction = mu_hat / (jnp.sqrt(self.nu_weight * nu + self.eps_root) + self.eps)
+        return -self.learning_rate * add_decay(direction, p, self.weight_decay), mu, nu
+
+
+class Lion(NamedTuple):
+    learning_rate: Scalar
+    weight_decay: Scalar
+    b1: Scalar
+    one_minus_b1: Scalar
+    b2: Scalar
+    one_minus_b2: Scalar
+
+    def step(self, g: jax.Array, p: jax.Array, mu: jax.Array) -> Arrays:
+        direction = jnp.sign(self.one_minus_b1 * g + self.b1 * mu)
+        mu = self.one_minus_b2 * g + self.b2 * mu
+        return -self.learning_rate * add_decay(direction, p, self.weight_decay), mu
+
+
+class Adagrad(NamedTuple):
+    learning_rate: Scalar
+    eps: Scalar
+
+    def step(self, g: jax.Array, p: jax.Array, total: jax.Array) -> Arrays:
+        total = square(g) + total
+        direction = jnp.where(total > 0, jax.lax.rsqrt(total + self.eps), 0) * g
+        return -self.learning_rate * direction, total
+
+
+class Ftrl(NamedTuple):
+    learning_rate: Scalar
+    l1: Scalar
+    l2: Scalar
+    exponent: Scalar
+
+    def step(self, g: jax.Array, p: jax.Array, n: jax.Array, z: jax.Array) -> Arrays:
+        paused = self.learning_rate == 0  # The rule divides by it.
+        inverse_rate = 1 / jnp.where(paused, 1, self.learning_rate)
+        new_n = n + g * g
+        before, after = n**self.exponent, new_n**self.exponent
+        new_z = z + (g - (after - before) * inverse_rate * p)
+        target = (jnp.sign(new_z) * self.l1 - new_z) / (after * inverse_rate + 2 * self.l2)
+        update = jnp.where(jnp.abs(new_z) <= self.l1, 0, target) - p
+        return jnp.where(paused, 0, update), jnp.where(paused, n, new_n), jnp.where(paused, z, new_z)

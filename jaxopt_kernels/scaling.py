@@ -1,0 +1,103 @@
+"""Transformations that multiply all gradients by one number, which the next kernel applies."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxopt_kernels import _arguments as check
+from jaxopt_kernels._trees import Leaves, Tree
+from jaxopt_kernels._xla import notes, primitive
+from jaxopt_kernels._xla.global_norm import GlobalNorm
+from jaxopt_kernels._xla.operation import BACKENDS, KERNEL_DTYPES, Backend, require_reference
+from jaxopt_kernels.reference.dtypes import arithmetic_dtype
+from jaxopt_kernels.reference.rules import Scalar
+
+
+def clip_by_global_norm(max_norm: Scalar, *, backend: Backend = "auto") -> optax.GradientTransformation:
+    """Shrinks the gradients so that their norm is at most `max_norm`, as Optax's does::
+
+        g *= min(1, max_norm / sqrt(sum of all g^2))
+
+    The norm takes one read of the gradients, and their squares cannot overflow. One of this
+    package's optimizers, next in the chain, does the multiplication in its own pass.
+
+    >>> tx = jk.clip_by_global_norm(1.0)
+    >>> updates, _ = tx.update(jnp.array([300, 400], jnp.float16), tx.init(None))
+    >>> print(updates)
+    [0.6 0.8]
+    """
+    limit = check.scalar("max_norm", max_norm, check.LIMIT)
+    check.option("backend", backend, BACKENDS)
+
+    def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        gradients = Leaves(updates, "gradients")
+        norm = _global_norm(gradients, backend)
+        within = norm <= limit
+        # The inner `where` keeps a norm of zero out of the derivative.
+        factor = jnp.where(within, 1.0, limit / jnp.where(within, 1.0, norm))
+        return _scaled(gradients, factor, lambda g: g.dtype), state
+
+    return optax.GradientTransformation(optax.identity().init, update)
+
+
+def scale(step_size: Scalar) -> optax.GradientTransformation:
+    """Multiplies the gradients by `step_size`, as `optax.scale` does.
+
+    float16 becomes float32, so that undoing a loss scale cannot underflow. One of this package's
+    optimizers, next in the chain, does the multiplication in its own pass.
+
+    >>> tx = jk.scale(2.0**-20)
+    >>> updates, _ = tx.update(jnp.array([2.0**-10], jnp.float16), tx.init(None))
+    >>> updates.dtype, bool(updates[0] == 2.0**-30)
+    (dtype('float32'), True)
+    """
+    factor = check.scalar("step_size", step_size)
+
+    def dtype_of(gradient: jax.Array) -> np.dtype:
+        dtype = jnp.result_type(gradient, step_size)
+        return np.dtype(jnp.float32) if dtype == jnp.float16 else dtype
+
+    def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        return _scaled(Leaves(updates, "gradients"), factor, dtype_of), state
+
+    return optax.GradientTransformation(optax.identity().init, update)
+
+
+def _scaled(gradients: Leaves, factor: Scalar, dtype_of: Callable[[jax.Array], np.dtype]) -> Tree:
+    combined: dict[int, Scalar] = {}  # One product for all leaves that share an earlier factor.
+    results = list(gradients.values)
+    for index, gradient in gradients.arrays().items():
+        note = notes.Scaled(gradient, factor)
+        if earlier := notes.read(gradient, notes.Scaled):
+            if id(earlier.factor) not in combined:
+                combined[id(earlier.factor)] = earlier.factor * factor
+            note = notes.Scaled(earlier.values, combined[id(earlier.factor)])
+        results[index] = notes.attach(_product(note, dtype_of(gradient)), note)
+    return gradients.unflatten(results)
+
+
+def _product(note: notes.Scaled, dtype: np.dtype) -> jax.Array:
+    wide = arithmetic_dtype([dtype])
+    convert = jax.lax.convert_element_type
+    return convert(jax.lax.mul(convert(note.values, wide), convert(note.factor, wide)), dtype)
+
+
+def _global_norm(gradients: Leaves, backend: Backend) -> Any:
+    arrays = {index: array for index, array in gradients.arrays().items() if array.size != 0}
+    if not arrays:
+        return jnp.zeros((), jnp.float32)
+    for index, array in arrays.items():
+        if array.dtype not in KERNEL_DTYPES:
+            require_reference(backend, f"{gradients.name(index)} is {array.dtype}, which has no kernel")
+            backend = "reference"
+
+    values, factor = list(arrays.values()), 1.0
+    scaled = [note for array in values if (note := notes.read(array, notes.Scaled))]
+    if len(scaled) == len(values) and all(note.factor is scaled[0].factor for note in scaled):
+        values, factor = [note.values for note in scaled], abs(scaled[0].factor)
+    (norm,) = primitive.run(GlobalNorm(backend), *primitive.vary_alike(values))
+    return factor * norm
