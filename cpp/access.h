@@ -26,7 +26,20 @@ JK_INLINE Element* destination(const Stream& stream, int64_t index) {
   return static_cast<Element*>(stream.out) + index;
 }
 
+// Reads a struct of floats, and gives every NaN among them a low half of zero.
+template <class Scalars>
+JK_INLINE Scalars load_scalars(const float* from) {
+  float values[sizeof(Scalars) / 4];
+  for (float& value : values) {
+    value = is_number(*from) ? *from : __builtin_nanf("");
+    ++from;
+  }
+  return load<Scalars>(values);
+}
+
 struct AllFloat32 {
+  static JK_INLINE int64_t width(const Stream& /*stream*/) { return 4; }
+
   static JK_INLINE Pair read(const Stream& stream, int64_t index) {
     const auto* from = source<float>(stream, index);
     return {load<Floats>(from), load<Floats>(from + kLanes)};
@@ -42,19 +55,29 @@ struct AllFloat32 {
 // Splits the elements into even and odd, which takes no shuffle. That order is harmless only
 // when every stream of the leaf has it.
 struct AllBfloat16 {
+  static JK_INLINE int64_t width(const Stream& /*stream*/) { return 2; }
+
   static JK_INLINE Pair read(const Stream& stream, int64_t index) {
     const auto both = load<Bits>(source<uint16_t>(stream, index));
     return {bit_cast<Floats>(both << 16), bit_cast<Floats>(both & kHighHalf)};
   }
 
   static JK_INLINE void write(const Stream& stream, int64_t index, Pair values) {
-    const Bits both = (nearest_bfloat16(values.first) >> 16) | (nearest_bfloat16(values.second) & kHighHalf);
+#ifdef JK_AVX512_BF16
+    const Bits both = interleave_bfloat16(values.first, values.second);
+#else
+    // Every NaN here is a bfloat16 that was read, a scalar from `load_scalars`, or the CPU's own.
+    const Bits both = (nearest_bfloat16_unguarded(values.first) >> 16) |
+                      (nearest_bfloat16_unguarded(values.second) & kHighHalf);
+#endif
     store(destination<uint16_t>(stream, index), both);
   }
 };
 
 // Any mix of dtypes. The branches go the same way for a whole leaf, so they are predicted.
 struct AnyDtype {
+  static JK_INLINE int64_t width(const Stream& stream) { return byte_width(stream.dtype); }
+
   static JK_INLINE Pair read(const Stream& stream, int64_t index) {
     if (stream.dtype == Dtype::kFloat32) return AllFloat32::read(stream, index);
     const auto* from = source<uint16_t>(stream, index);
@@ -74,11 +97,31 @@ struct AnyDtype {
       store(to, narrow_float16(values.first));
       store(to + kLanes, narrow_float16(values.second));
     } else {
+#ifdef JK_AVX512_BF16
+      store(to, concatenate_bfloat16(values.first, values.second));
+#else
       store(to, narrow(nearest_bfloat16(values.first) >> 16));
       store(to + kLanes, narrow(nearest_bfloat16(values.second) >> 16));
+#endif
     }
   }
 };
+
+// Reads a pair, and asks for what lies ahead. A rule's arithmetic fills the CPU's window of
+// instructions, which would otherwise hold too few loads to keep the memory busy.
+template <class Access>
+JK_INLINE Pair read_ahead(const Stream& stream, int64_t index) {
+  constexpr int64_t kBytesAhead = 1024;
+  constexpr int64_t kCacheLine = 64;
+  constexpr int kIntoL2 = 2;
+  const int64_t width = Access::width(stream);
+  // An integer, since the address may be past the array's end, which a prefetch ignores.
+  const auto ahead = reinterpret_cast<intptr_t>(stream.in) + index * width + kBytesAhead;
+  for (int64_t line = 0; line < kPair * width; line += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, kIntoL2);
+  }
+  return Access::read(stream, index);
+}
 
 // Stands in for the last few elements of a stream, padded with zeros, so that a loop over
 // whole vectors can finish a leaf without reaching past its end.
@@ -88,12 +131,14 @@ class PaddedTail {
   JK_INLINE Stream open(const Stream& stream, int64_t begin, int64_t count) {
     const int64_t width = byte_width(stream.dtype);
     if (stream.in != nullptr) memcpy(buffer_, source<char>(stream, begin * width), count * width);
-    return {stream.in != nullptr ? buffer_ : nullptr, stream.out != nullptr ? buffer_ : nullptr, stream.dtype};
+    return {stream.in != nullptr ? buffer_ : nullptr, stream.out != nullptr ? buffer_ : nullptr,
+            stream.dtype};
   }
 
   JK_INLINE void close(const Stream& stream, int64_t begin, int64_t count) const {
     const int64_t width = byte_width(stream.dtype);
-    if (stream.out != nullptr) memcpy(destination<char>(stream, begin * width), buffer_, count * width);
+    if (stream.out != nullptr)
+      memcpy(destination<char>(stream, begin * width), buffer_, count * width);
   }
 
  private:

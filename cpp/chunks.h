@@ -11,9 +11,9 @@ namespace jk {
 template <class Leaf>
 class Chunks {
  public:
-  // About 50 microseconds of work: enough to repay waking a thread, and so little that none
+  // About 100 microseconds of work: enough to repay waking a thread, and so little that none
   // waits long for the last one.
-  static constexpr int64_t kElements = int64_t{1} << 16;
+  static constexpr int64_t kElements = int64_t{1} << 17;
   // A leaf counts as a multiple of this, so that a cut splits no vector and no cache line.
   static constexpr int64_t kAlignment = 64;
 
@@ -34,7 +34,8 @@ class Chunks {
     const int64_t end = begin + kElements;
     size_t i = std::upper_bound(starts_.begin(), starts_.end(), begin) - starts_.begin() - 1;
     for (; i < starts_.size() && starts_[i] < end; ++i) {
-      visit(leaves_[i], std::max<int64_t>(begin - starts_[i], 0), std::min(end - starts_[i], leaves_[i].size));
+      visit(leaves_[i], std::max<int64_t>(begin - starts_[i], 0),
+            std::min(end - starts_[i], leaves_[i].size));
     }
   }
 

@@ -11,24 +11,27 @@ inline namespace JK_TARGET {
 // The leaf comes by value: a store through one of its pointers could otherwise change it, as far
 // as the compiler knows, and every pointer would be read again for every vector.
 template <class Rule, class Access>
-static void step_pairs(const DenseLeaf leaf, int64_t begin, int64_t end) {  // NOLINT(performance-unnecessary-value-param)
-  const float scale = leaf.scalars[0];
-  const auto rule = load<Rule>(leaf.scalars + 1);
+static void step_pairs(const DenseLeaf leaf, int64_t begin, int64_t end) {
+  const auto scale = load_scalars<float>(leaf.scalars);
+  const auto rule = load_scalars<Rule>(leaf.scalars + 1);
   for (int64_t i = begin; i < end; i += kPair) {
-    const Pair g = Access::read(leaf.gradient, i);
-    const Pair p = leaf.param.in != nullptr ? Access::read(leaf.param, i) : Pair{};
+    const Pair g = read_ahead<Access>(leaf.gradient, i);
+    const Pair p = leaf.param.in != nullptr ? read_ahead<Access>(leaf.param, i) : Pair{};
     Floats first[kMaxSlots];
     Floats second[kMaxSlots];
 #pragma GCC unroll 2
     for (int slot = 0; slot < Rule::kSlots; ++slot) {
-      const Pair state = Access::read(leaf.state[slot], i);
+      const Pair state = read_ahead<Access>(leaf.state[slot], i);
       first[slot] = state.first;
       second[slot] = state.second;
     }
-    const Pair update{rule.step(g.first * scale, p.first, first), rule.step(g.second * scale, p.second, second)};
+    const Pair update{rule.step(g.first * scale, p.first, first),
+                      rule.step(g.second * scale, p.second, second)};
 #pragma GCC unroll 2
-    for (int slot = 0; slot < Rule::kSlots; ++slot) Access::write(leaf.state[slot], i, {first[slot], second[slot]});
-    if (leaf.param.out != nullptr) Access::write(leaf.param, i, {p.first + update.first, p.second + update.second});
+    for (int slot = 0; slot < Rule::kSlots; ++slot)
+      Access::write(leaf.state[slot], i, {first[slot], second[slot]});
+    if (leaf.param.out != nullptr)
+      Access::write(leaf.param, i, {p.first + update.first, p.second + update.second});
     if (leaf.update.out != nullptr) Access::write(leaf.update, i, update);
   }
 }
@@ -44,7 +47,8 @@ static void step_tail(PairLoop loop, const DenseLeaf& leaf, int64_t begin, int64
   padded.gradient = gradient.open(leaf.gradient, begin, count);
   padded.param = param.open(leaf.param, begin, count);
   padded.update = update.open(leaf.update, begin, count);
-  for (int slot = 0; slot < kMaxSlots; ++slot) padded.state[slot] = state[slot].open(leaf.state[slot], begin, count);
+  for (int slot = 0; slot < kMaxSlots; ++slot)
+    padded.state[slot] = state[slot].open(leaf.state[slot], begin, count);
   loop(padded, 0, kPair);
   param.close(leaf.param, begin, count);
   update.close(leaf.update, begin, count);

@@ -12,6 +12,7 @@ namespace jk {
 namespace baseline { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
 namespace avx512 { extern const Kernels kKernels; }
+namespace avx512_bf16 { extern const Kernels kKernels; }
 namespace neon { extern const Kernels kKernels; }
 
 namespace {
@@ -35,8 +36,10 @@ bool has_f16c() {
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> sets;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512bf16"))
+      sets.push_back({"avx512_bf16", &avx512_bf16::kKernels});
     sets.push_back({"avx512", &avx512::kKernels});
   }
   if (__builtin_cpu_supports("avx2") && has_f16c()) sets.push_back({"avx2", &avx2::kKernels});

@@ -14,16 +14,19 @@ namespace jk {
 namespace {
 
 ffi::Error dense_step(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                      std::string_view rule, ffi::Span<const int32_t> rows, ffi::Span<const int32_t> flags) {
+                      std::string_view rule, ffi::Span<const int32_t> rows,
+                      ffi::Span<const int32_t> flags) {
   return guarded([&] {
     const DenseCall call = decode_dense(operands, results, rule, rows, flags);
     const DenseKernel kernel = active_kernels().dense[call.rule];
     const Chunks chunks(call.leaves);
-    parallel_for(pool, chunks.count(), [&](int64_t chunk) { chunks.for_each_piece(chunk, kernel); });
+    parallel_for(pool, chunks.count(),
+                 [&](int64_t chunk) { chunks.for_each_piece(chunk, kernel); });
   });
 }
 
-ffi::Error global_norm(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::ResultBufferR0<ffi::F32> norm) {
+ffi::Error global_norm(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                       ffi::ResultBufferR0<ffi::F32> norm) {
   return guarded([&] {
     const std::vector<NormLeaf> leaves = decode_norm(operands);
     const auto sum_squares = active_kernels().sum_squares;
@@ -34,23 +37,29 @@ ffi::Error global_norm(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::R
         sums[chunk] += sum_squares(leaf, begin, end);
       });
     });
-    *norm->typed_data() = static_cast<float>(std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0)));
+    *norm->typed_data() =
+        static_cast<float>(std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0)));
   });
 }
 
 // Copies a small array. The other operands only make XLA run it after they are computed.
-ffi::Error copy_after(ffi::AnyBuffer value, ffi::RemainingArgs /*after*/, ffi::Result<ffi::AnyBuffer> copy) {
+ffi::Error copy_after(ffi::AnyBuffer value, ffi::RemainingArgs /*after*/,
+                      ffi::Result<ffi::AnyBuffer> copy) {
   return guarded([&] {
     require(value.size_bytes() == copy->size_bytes(), "a copy differs in size from its source");
-    if (value.size_bytes() > 0) std::memmove(copy->untyped_data(), value.untyped_data(), value.size_bytes());
+    if (value.size_bytes() > 0)
+      std::memmove(copy->untyped_data(), value.untyped_data(), value.size_bytes());
   });
 }
 
 auto with_pool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
 
 XLA_FFI_DEFINE_HANDLER(kDenseStep, dense_step, bind_dense(with_pool()));
-XLA_FFI_DEFINE_HANDLER(kGlobalNorm, global_norm, with_pool().RemainingArgs().Ret<ffi::BufferR0<ffi::F32>>());
-XLA_FFI_DEFINE_HANDLER(kCopyAfter, copy_after, ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().RemainingArgs().Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER(kGlobalNorm, global_norm,
+                       with_pool().RemainingArgs().Ret<ffi::BufferR0<ffi::F32>>());
+XLA_FFI_DEFINE_HANDLER(
+    kCopyAfter, copy_after,
+    ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().RemainingArgs().Ret<ffi::AnyBuffer>());
 
 }  // namespace
 

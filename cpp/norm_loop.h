@@ -16,7 +16,7 @@ class SquareSums {
   JK_INLINE void add(const Stream& values, int64_t index) {
 #pragma GCC unroll 4
     for (int64_t pair = 0; pair < kNormSums / kPair; ++pair) {
-      const Pair x = AnyDtype::read(values, index + pair * kPair);
+      const Pair x = read_ahead<AnyDtype>(values, index + pair * kPair);
       sums_[4 * pair] += square(to_doubles<0>(x.first));
       sums_[4 * pair + 1] += square(to_doubles<1>(x.first));
       sums_[4 * pair + 2] += square(to_doubles<0>(x.second));

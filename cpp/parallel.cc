@@ -32,7 +32,8 @@ void drain(Job& job) {
 
 // The caller takes tasks too, and then waits only for tasks that are already running. Waiting
 // for the helpers themselves would deadlock when every thread of the pool is such a caller.
-void parallel_for(xla::ffi::ThreadPool& pool, int64_t count, const std::function<void(int64_t)>& task) {
+void parallel_for(xla::ffi::ThreadPool& pool, int64_t count,
+                  const std::function<void(int64_t)>& task) {
   const auto job = std::make_shared<Job>();
   job->task = &task;
   job->count = count;

@@ -9,6 +9,7 @@
 namespace jk {
 
 // Runs task(0) to task(count - 1), and returns when all are done. A task must not throw.
-void parallel_for(xla::ffi::ThreadPool& pool, int64_t count, const std::function<void(int64_t)>& task);
+void parallel_for(xla::ffi::ThreadPool& pool, int64_t count,
+                  const std::function<void(int64_t)>& task);
 
 }  // namespace jk

@@ -32,6 +32,7 @@ class Range:
 
 FINITE = Range("finite")
 NON_NEGATIVE = Range("finite and at least 0", low=0)
+POSITIVE = Range("finite and above 0", low=0, excluded=(0, math.inf))
 NON_POSITIVE = Range("finite and at most 0", high=0)
 LIMIT = Range("at least 0", low=0, excluded=())
 FRACTION = Range("in [0, 1]", 0, 1)
@@ -85,14 +86,16 @@ def epsilon(name: str, value: Any) -> Scalar:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_) and not (isinstance(value, int) and value in (0, 1)):
-        raise TypeError(f"`{name}` must be True or False, but is {value!r}.")
+    if isinstance(value, jax.core.Tracer) or np.ndim(value) != 0 or value not in (0, 1):
+        raise TypeError(f"`{name}` takes True or False, known while tracing, but got {value!r}.")
     return bool(value)
 
 
 def option(name: str, value: Any, choices: Collection[Any]) -> Any:
     if value not in choices:
-        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, but is {value!r}.")
+        raise ValueError(
+            f"`{name}` must be one of {', '.join(map(repr, choices))}, but is {value!r}."
+        )
     return value
 
 

@@ -35,7 +35,7 @@ class Step(NamedTuple):
 
     learning_rate: Scalar
     weight_decay: Scalar
-    count: jax.Array | None  # From 1, if the state has a count.
+    number: jax.Array | None  # From 1, if the state has a count.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,9 @@ class Optimizer:
     def transformation(self) -> optax.GradientTransformationExtraArgs:
         _arguments.option("backend", self.backend, BACKENDS)
         if self.learning_rate is not None:
-            _arguments.scalar_or_schedule("learning_rate", self.learning_rate, self.learning_rate_range)
+            _arguments.scalar_or_schedule(
+                "learning_rate", self.learning_rate, self.learning_rate_range
+            )
         if self.decay:
             _arguments.scalar_or_schedule("weight_decay", self.decay.rate, _arguments.NON_NEGATIVE)
         if not _is_function(self.lr_ratio):
@@ -87,6 +89,8 @@ class Optimizer:
             fields["count"] = jnp.zeros([], jnp.int32)
         state = [self.state_class(**fields)]
         if self.decay:
+            if leaves.values:
+                self._decayed(leaves, True)  # Our message for a bad mask comes before Optax's.
             state.append(optax.add_decayed_weights(*self.decay).init(params))
         schedule = self.learning_rate if callable(self.learning_rate) else None
         return (*state, optax.scale_by_learning_rate(schedule).init(params))
@@ -99,12 +103,16 @@ class Optimizer:
         count = optax.safe_increment(own.count) if self._has_count else None
 
         gradients = Leaves(updates, "gradients")
-        slots = [gradients.matching(getattr(own, s.field), f"state's {s.field}") for s in self.slots]
+        slots = [
+            gradients.matching(getattr(own, s.field), f"state's {s.field}") for s in self.slots
+        ]
         leaves = self._leaves(gradients, params, slots, weight_decay)
 
         def make_rule(lr_ratio: Scalar, decayed: Scalar) -> Rule:
             # Without a learning rate, Optax neither scales nor negates.
-            rate = -1.0 if learning_rate is None else _arguments.scalar("learning_rate", learning_rate)
+            rate = (
+                -1.0 if learning_rate is None else _arguments.scalar("learning_rate", learning_rate)
+            )
             decay = _arguments.scalar("weight_decay", weight_decay)
             return self.rule(Step(rate * lr_ratio, decay * decayed, count))
 
@@ -115,7 +123,9 @@ class Optimizer:
             for values, new in zip(slots, new_state, strict=True):
                 values[index] = new
 
-        fields = {s.field: gradients.unflatten(new) for s, new in zip(self.slots, slots, strict=True)}
+        fields = {
+            s.field: gradients.unflatten(new) for s, new in zip(self.slots, slots, strict=True)
+        }
         if self._has_count:
             fields["count"] = count
         advanced = jax.tree.map(optax.safe_increment, schedule_states)
@@ -126,7 +136,8 @@ class Optimizer:
     ) -> dict[int, Leaf]:
         param_values = None if params is None else gradients.matching(params, "params")
         ratios = self._lr_ratios(gradients, params)
-        decayed = self._decayed(gradients, weight_decay)
+        has_decay = not (isinstance(weight_decay, int | float) and weight_decay == 0)
+        decayed = self._decayed(gradients, has_decay)
         constants = list(self.hyperparameters)
         if self.learning_rate is not None and not callable(self.learning_rate):
             constants.append(self.learning_rate)
@@ -170,15 +181,15 @@ class Optimizer:
         ratios = jax.tree.map(_checked_ratio, ratios)
         return [1.0 if r is None else r for r in gradients.broadcast(ratios, "`lr_ratio`")]
 
-    def _decayed(self, gradients: Leaves, weight_decay: Any) -> list[bool]:
-        has_decay = not (isinstance(weight_decay, int | float) and weight_decay == 0)
+    def _decayed(self, leaves: Leaves, has_decay: bool) -> list[bool]:
         if self.decay is None or self.decay.mask is None:
-            return [has_decay] * len(gradients.values)
+            return [has_decay] * len(leaves.values)
         mask = self.decay.mask
         if _is_function(mask):
-            # As in Optax, it sees the gradients, whose tree is sure to be the right one.
-            mask = mask(gradients.unflatten(gradients.values))
-        return [bool(flag) and has_decay for flag in gradients.broadcast(mask, "`mask`")]
+            # As in Optax, an update shows it the gradients, whose tree is sure to be the right one.
+            mask = mask(leaves.tree)
+        flags = leaves.broadcast(mask, "`mask`")
+        return [flag is not None and _arguments.flag("mask", flag) and has_decay for flag in flags]
 
     @property
     def _has_count(self) -> bool:
@@ -213,7 +224,7 @@ class Optimizer:
 
 
 def _initial_state(slot: Slot, param: Any) -> jax.Array:
-    dtype = jnp.result_type(param) if slot.dtype is None else slot.dtype
+    dtype = jnp.result_type(param, float) if slot.dtype is None else slot.dtype
     if slot.dtype is None and dtype == jnp.float16:
         dtype = np.dtype(jnp.float32)  # Squared gradients underflow in float16.
     return jnp.full_like(param, slot.initial_value, dtype)

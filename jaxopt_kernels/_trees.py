@@ -13,6 +13,10 @@ def _is_none(value: object) -> bool:
     return value is None
 
 
+def _flatten(tree: Tree) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(tree, is_leaf=_is_none)
+
+
 class Leaves:
     """The leaves of one tree, against which other trees are flattened.
 
@@ -20,11 +24,11 @@ class Leaves:
     """
 
     def __init__(self, tree: Tree, what: str) -> None:
-        self._tree, self._what = tree, what
-        self.values, self._structure = jax.tree.flatten(tree, is_leaf=_is_none)
+        self.tree, self._what = tree, what
+        self.values, self._structure = _flatten(tree)
 
     def name(self, index: int) -> str:
-        path, _ = jax.tree.leaves_with_path(self._tree, is_leaf=_is_none)[index]
+        path, _ = jax.tree.leaves_with_path(self.tree, is_leaf=_is_none)[index]
         return f"leaf {jax.tree_util.keystr(path)}" if path else "the only leaf"
 
     def unflatten(self, values: list[Any]) -> Tree:
@@ -39,9 +43,9 @@ class Leaves:
 
     def broadcast(self, prefix: Tree, what: str) -> list[Any]:
         """For each of these leaves, the value that a prefix of the tree gives it."""
-        values, structure = jax.tree.flatten(prefix, is_leaf=_is_none)
+        values, structure = _flatten(prefix)
         try:
-            subtrees = structure.flatten_up_to(self._tree)
+            subtrees = structure.flatten_up_to(self.tree)
         except (TypeError, ValueError) as error:
             raise self._mismatch(prefix, what, error) from None
         return [
@@ -56,6 +60,8 @@ class Leaves:
             raise TypeError(
                 f"In the {what}, {self.name(index)} is not an array, but {type(value).__name__}."
             )
+        if type(value) is int:
+            value = float(value)  # A literal has no dtype, and Optax takes it as a number too.
         dtype = value.dtype if hasattr(value, "dtype") else np.dtype(type(value))
         if not jnp.issubdtype(dtype, jnp.inexact):
             raise TypeError(
@@ -84,7 +90,7 @@ class Leaves:
     def _mismatch(self, other: Tree, what: str, error: Exception) -> ValueError:
         ours, theirs = (
             [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree, _is_none)]
-            for tree in (self._tree, other)
+            for tree in (self.tree, other)
         )
         detail = str(error)[:300]
         for paths, others, owner in ((theirs, ours, what), (ours, theirs, self._what)):
@@ -92,7 +98,8 @@ class Leaves:
             unmatched = (
                 path
                 for path in paths
-                if path not in known and not any(p.startswith(path) or path.startswith(p) for p in others)
+                if path not in known
+                and not any(p.startswith(path) or path.startswith(p) for p in others)
             )
             if path := next(unmatched, None):
                 detail = f"leaf {path} is only in the {owner}"

@@ -8,7 +8,7 @@ Besides Optax's arguments, each takes:
   raises `NoKernelError` where there is none, and "reference" never runs one.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import optax
@@ -19,7 +19,7 @@ from jaxopt_kernels._xla.operation import Backend
 from jaxopt_kernels.reference import rules
 from jaxopt_kernels.reference.rules import Scalar
 
-Transformation = optax.GradientTransformationExtraArgs
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 
 def adam(
@@ -45,7 +45,7 @@ def adam(
 
     >>> tx, params = jk.adam(0.1), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -0.5]), tx.init(params))
-    >>> print(optax.apply_updates(params, updates).round(3))
+    >>> print(optax.apply_updates(params, updates))
     [0.9 1.1]
     """
     common = {"learning_rate": learning_rate, "lr_ratio": lr_ratio, "backend": backend}
@@ -75,7 +75,7 @@ def adamw(
 
     >>> tx, params = jk.adamw(0.1, weight_decay=0.5), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -0.5]), tx.init(params), params)
-    >>> print(optax.apply_updates(params, updates).round(3))
+    >>> print(optax.apply_updates(params, updates))
     [0.85 1.05]
     """
     common = {"learning_rate": learning_rate, "lr_ratio": lr_ratio, "backend": backend}
@@ -84,7 +84,13 @@ def adamw(
 
 
 def _adam(
-    b1: Scalar, b2: Scalar, eps: Scalar, eps_root: Scalar, mu_dtype: Any, nesterov: bool, **common: Any
+    b1: Scalar,
+    b2: Scalar,
+    eps: Scalar,
+    eps_root: Scalar,
+    mu_dtype: Any,
+    nesterov: bool,
+    **common: Any,
 ) -> Transformation:
     given = (b1, b2, eps, eps_root)
     b1 = check.scalar("b1", b1, check.BELOW_ONE)
@@ -94,7 +100,7 @@ def _adam(
     nesterov = check.flag("nesterov", nesterov)
 
     def rule(step: Step) -> rules.Adam:
-        t = jnp.asarray(step.count, float)
+        t = jnp.asarray(step.number, float)
         return rules.Adam(
             step.learning_rate,
             step.weight_decay,
@@ -174,7 +180,11 @@ def sgd(
     """
     nesterov = check.flag("nesterov", nesterov)
     trace = Slot("trace", check.optional_dtype("accumulator_dtype", accumulator_dtype))
-    common: dict[str, Any] = {"learning_rate": learning_rate, "lr_ratio": lr_ratio, "backend": backend}
+    common: dict[str, Any] = {
+        "learning_rate": learning_rate,
+        "lr_ratio": lr_ratio,
+        "backend": backend,
+    }
     if momentum is None:
         return Optimizer(
             name="sgd",
@@ -211,7 +221,9 @@ def adagrad(
     >>> print(optax.apply_updates(params, updates))
     [0.92]
     """
-    initial = check.scalar("initial_accumulator_value", initial_accumulator_value, check.NON_NEGATIVE)
+    initial = check.scalar(
+        "initial_accumulator_value", initial_accumulator_value, check.NON_NEGATIVE
+    )
     guard = check.epsilon("eps", eps)
     return Optimizer(
         name="adagrad",
@@ -253,7 +265,7 @@ def ftrl(
 
     >>> tx, params = jk.ftrl(0.1, l1=0.5), jnp.zeros(2)
     >>> updates, state = tx.update(jnp.array([0.1, 2.0]), tx.init(params), params)
-    >>> print(optax.apply_updates(params, updates).round(3))
+    >>> print(optax.apply_updates(params, updates))
     [ 0.    -0.074]
     """
     if learning_rate is None:
@@ -261,7 +273,9 @@ def ftrl(
     l1 = check.scalar("l1", l1, check.NON_NEGATIVE)
     l2 = check.scalar("l2", l2, check.NON_NEGATIVE)
     exponent = -check.scalar("lr_power", lr_power, check.NON_POSITIVE)
-    initial = check.scalar("initial_accumulator_value", initial_accumulator_value, check.NON_NEGATIVE)
+    initial = check.scalar(
+        "initial_accumulator_value", initial_accumulator_value, check.NON_NEGATIVE
+    )
     return Optimizer(
         name="ftrl",
         rule=lambda step: rules.Ftrl(step.learning_rate, l1, l2, exponent),
@@ -270,7 +284,7 @@ def ftrl(
         reads_params=True,
         real_only=True,
         learning_rate=learning_rate,
-        learning_rate_range=check.NON_NEGATIVE,
+        learning_rate_range=check.POSITIVE,
         lr_ratio=lr_ratio,
         backend=backend,
     ).transformation()

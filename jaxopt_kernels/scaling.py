@@ -17,7 +17,9 @@ from jaxopt_kernels.reference.dtypes import arithmetic_dtype
 from jaxopt_kernels.reference.rules import Scalar
 
 
-def clip_by_global_norm(max_norm: Scalar, *, backend: Backend = "auto") -> optax.GradientTransformation:
+def clip_by_global_norm(
+    max_norm: Scalar, *, backend: Backend = "auto"
+) -> optax.GradientTransformation:
     """Shrinks the gradients so that their norm is at most `max_norm`, as Optax's does::
 
         g *= min(1, max_norm / sqrt(sum of all g^2))
@@ -62,7 +64,9 @@ def scale(step_size: Scalar) -> optax.GradientTransformation:
         return np.dtype(jnp.float32) if dtype == jnp.float16 else dtype
 
     def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
-        return _scaled(Leaves(updates, "gradients"), factor, dtype_of), state
+        # Optax's scales integers too.
+        floats = jax.tree.map(lambda g: g * 1.0 if jnp.result_type(g).kind in "iu" else g, updates)
+        return _scaled(Leaves(floats, "gradients"), factor, dtype_of), state
 
     return optax.GradientTransformation(optax.identity().init, update)
 
@@ -92,7 +96,9 @@ def _global_norm(gradients: Leaves, backend: Backend) -> Any:
         return jnp.zeros((), jnp.float32)
     for index, array in arrays.items():
         if array.dtype not in KERNEL_DTYPES:
-            require_reference(backend, f"{gradients.name(index)} is {array.dtype}, which has no kernel")
+            require_reference(
+                backend, f"{gradients.name(index)} is {array.dtype}, which has no kernel"
+            )
             backend = "reference"
 
     values, factor = list(arrays.values()), 1.0

@@ -55,6 +55,11 @@ JK_INLINE V magnitude(V x) {
   return bit_cast<V>(bits_of(x) & ~kSignBit);
 }
 
+template <class V>
+JK_INLINE auto is_number(V x) {
+  return x == x;  // NOLINT(misc-redundant-expression)
+}
+
 // -1 or 1, or x itself where it is zero or NaN.
 template <class V>
 JK_INLINE V sign(V x) {

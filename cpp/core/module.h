@@ -12,7 +12,8 @@ inline void export_handlers(nanobind::module_& module) {
   module.attr("JAXLIB_VERSION") = JK_JAXLIB_VERSION;
   module.def("handlers", [] {
     nanobind::dict capsules;
-    for (const auto& [name, handler] : handlers()) capsules[name] = nanobind::capsule(reinterpret_cast<void*>(handler));
+    for (const auto& [name, handler] : handlers())
+      capsules[name] = nanobind::capsule(reinterpret_cast<void*>(handler));
     return capsules;
   });
 }

@@ -34,7 +34,9 @@ int find_rule(std::string_view name) {
   throw std::invalid_argument("there is no rule named '" + std::string(name) + "'");
 }
 
-int64_t size_of(const ffi::AnyBuffer& buffer) { return static_cast<int64_t>(buffer.element_count()); }
+int64_t size_of(const ffi::AnyBuffer& buffer) {
+  return static_cast<int64_t>(buffer.element_count());
+}
 
 Dtype dtype_of(const ffi::AnyBuffer& buffer) {
   switch (buffer.element_type()) {
@@ -45,12 +47,15 @@ Dtype dtype_of(const ffi::AnyBuffer& buffer) {
   }
 }
 
-Stream input_stream(const ffi::AnyBuffer& buffer) { return {buffer.untyped_data(), nullptr, dtype_of(buffer)}; }
+Stream input_stream(const ffi::AnyBuffer& buffer) {
+  return {buffer.untyped_data(), nullptr, dtype_of(buffer)};
+}
 
 // Hands out a call's operands and results in order.
 class Cursor {
  public:
-  Cursor(ffi::RemainingArgs operands, ffi::RemainingRets results) : operands_(operands), results_(results) {}
+  Cursor(ffi::RemainingArgs operands, ffi::RemainingRets results)
+      : operands_(operands), results_(results) {}
 
   ffi::AnyBuffer operand() {
     auto buffer = operands_.get<ffi::AnyBuffer>(next_operand_++);
@@ -69,7 +74,8 @@ class Cursor {
     if (reads) stream = input_stream(sized(operand(), size));
     if (writes) {
       const ffi::AnyBuffer buffer = sized(result(), size);
-      require(!reads || dtype_of(buffer) == stream.dtype, "a result's dtype differs from its operand's");
+      require(!reads || dtype_of(buffer) == stream.dtype,
+              "a result's dtype differs from its operand's");
       stream.out = buffer.untyped_data();
       stream.dtype = dtype_of(buffer);
     }
@@ -99,8 +105,9 @@ void require(bool condition, const char* problem) {
   if (!condition) throw std::invalid_argument(problem);
 }
 
-DenseCall decode_dense(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view rule,
-                       ffi::Span<const int32_t> rows, ffi::Span<const int32_t> flags) {
+DenseCall decode_dense(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                       std::string_view rule, ffi::Span<const int32_t> rows,
+                       ffi::Span<const int32_t> flags) {
   DenseCall call{find_rule(rule), {}};
   const RuleShape& shape = kRuleShapes[call.rule];
   require(rows.size() == flags.size(), "`rows` and `flags` differ in length");
@@ -108,15 +115,20 @@ DenseCall decode_dense(ffi::RemainingArgs operands, ffi::RemainingRets results, 
   Cursor cursor(operands, results);
   const ffi::AnyBuffer table = cursor.operand();
   const int64_t columns = 1 + shape.scalars;
-  require(table.element_type() == ffi::F32 && table.dimensions().size() == 2 && table.dimensions()[1] == columns,
+  require(table.element_type() == ffi::F32 && table.dimensions().size() == 2 &&
+              table.dimensions()[1] == columns,
           "the table of scalars does not fit the rule");
 
   call.leaves.reserve(rows.size());
   for (size_t i = 0; i < rows.size(); ++i) {
-    require(rows[i] >= 0 && rows[i] < table.dimensions()[0], "a leaf's row is outside the table of scalars");
-    const auto has = [bits = static_cast<uint32_t>(flags[i])](uint32_t flag) { return (bits & flag) != 0; };
+    require(rows[i] >= 0 && rows[i] < table.dimensions()[0],
+            "a leaf's row is outside the table of scalars");
+    const auto has = [bits = static_cast<uint32_t>(flags[i])](uint32_t flag) {
+      return (bits & flag) != 0;
+    };
     require(!has(~(kReadsParam | kWritesParam | kWritesUpdate)), "a leaf has an unknown flag");
-    require(has(kReadsParam) || !has(kWritesParam), "a leaf writes a parameter that it does not read");
+    require(has(kReadsParam) || !has(kWritesParam),
+            "a leaf writes a parameter that it does not read");
 
     const ffi::AnyBuffer gradient = cursor.operand();
     DenseLeaf leaf{};
@@ -125,7 +137,8 @@ DenseCall decode_dense(ffi::RemainingArgs operands, ffi::RemainingRets results, 
     leaf.gradient = input_stream(gradient);
     leaf.param = cursor.stream(leaf.size, has(kReadsParam), has(kWritesParam));
     leaf.update = cursor.stream(leaf.size, false, has(kWritesUpdate));
-    for (int slot = 0; slot < shape.slots; ++slot) leaf.state[slot] = cursor.stream(leaf.size, true, true);
+    for (int slot = 0; slot < shape.slots; ++slot)
+      leaf.state[slot] = cursor.stream(leaf.size, true, true);
     if (leaf.size > 0) call.leaves.push_back(leaf);
   }
   cursor.finish();

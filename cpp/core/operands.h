@@ -39,8 +39,9 @@ struct DenseCall {
 // Operands: a float32 table of scalars, then for each leaf its gradient, parameter and state.
 // Results: for each leaf its new parameter, update and new state. A leaf's `flags` say which of
 // parameter, new parameter and update are there, and `rows` which row of the table is its own.
-DenseCall decode_dense(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view rule,
-                       ffi::Span<const int32_t> rows, ffi::Span<const int32_t> flags);
+DenseCall decode_dense(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                       std::string_view rule, ffi::Span<const int32_t> rows,
+                       ffi::Span<const int32_t> flags);
 
 template <class Binding>
 auto bind_dense(Binding binding) {

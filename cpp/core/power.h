@@ -21,7 +21,8 @@ template <class V>
 JK_INLINE V log2_near_one(V m) {
   const V s = (m - 1.0F) / (m + 1.0F);
   const V z = s * s;
-  const V series = 2.88539008F + z * (0.961796694F + z * (0.577078016F + z * (0.412198583F + z * 0.320598898F)));
+  const V series =
+      2.88539008F + z * (0.961796694F + z * (0.577078016F + z * (0.412198583F + z * 0.320598898F)));
   return s * series;
 }
 
@@ -60,7 +61,8 @@ JK_INLINE V power(V x, float k) {
   const V limit = splat<V>(250.0F);
   const V clamped = whole > limit ? limit : (whole < -limit ? -limit : whole);
   const V half = nearest_integer(clamped * 0.5F);
-  const V result = exp2_near_zero(fraction) * exp2_of_integer(half) * exp2_of_integer(clamped - half);
+  const V result =
+      exp2_near_zero(fraction) * exp2_of_integer(half) * exp2_of_integer(clamped - half);
   // Zero, infinity and NaN are their own powers.
   return x > 0.0F ? (bits_of(x) < kInfinityBits ? result : x) : x;
 }

@@ -9,12 +9,17 @@ inline namespace JK_TARGET {
 inline constexpr uint32_t kHighHalf = 0xFFFF0000U;
 
 // The nearest bfloat16, ties to even, in the high half. The low half is not cleared.
+// A NaN must have a low half of zero, or the carry could turn it into a number.
+template <class V>
+JK_INLINE BitsOf<V> nearest_bfloat16_unguarded(V x) {
+  const auto bits = bits_of(x);
+  return bits + (0x7FFFU + ((bits >> 16) & 1U));
+}
+
+// The same for any result of arithmetic: its NaNs are quiet, so their high half is a NaN too.
 template <class V>
 JK_INLINE BitsOf<V> nearest_bfloat16(V x) {
-  const auto bits = bits_of(x);
-  // A NaN is not rounded: the carry could turn it into a zero. Arithmetic yields only quiet
-  // NaNs, whose high half is a NaN too.
-  return x == x ? bits + (0x7FFFU + ((bits >> 16) & 1U)) : bits;  // NOLINT(misc-redundant-expression)
+  return is_number(x) ? nearest_bfloat16_unguarded(x) : bits_of(x);
 }
 
 inline constexpr uint32_t kFloat16Rebias = (127U - 15U) << 23;
@@ -29,7 +34,8 @@ JK_INLINE V from_float16(BitsOf<V> half) {
   const auto subnormal = bits_of(bit_cast<V>(normal + (1U << 23)) - kSmallestNormalFloat16);
   const auto exponent = half & 0x7C00U;
   const auto finite = exponent == 0U ? subnormal : normal;
-  return bit_cast<V>((exponent == 0x7C00U ? shifted | kInfinityBits : finite) | ((half & 0x8000U) << 16));
+  return bit_cast<V>((exponent == 0x7C00U ? shifted | kInfinityBits : finite) |
+                     ((half & 0x8000U) << 16));
 }
 
 // The nearest float16, ties to even, in the low half.

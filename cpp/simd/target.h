@@ -6,7 +6,7 @@
 //   to_doubles<half>                 the low or high half of the lanes
 #pragma once
 
-#if defined(JK_AVX512)
+#if defined(JK_AVX512) || defined(JK_AVX512_BF16)
 #include "simd/avx512.h"
 #elif defined(JK_AVX2)
 #include "simd/avx2.h"

@@ -126,9 +126,12 @@ class DenseStep(Operation):
         if len(self.leaves) > LEAVES_PER_CALL:
             # Unless every call waits for every gradient, XLA copies the weights that the rest of
             # the backward pass still reads.
-            (table,) = native.call("copy_after", [jax.typeof(table)])(
-                table, *(leaf.gradient for leaf in inputs)
-            )
+            awaited = [leaf.gradient for leaf in inputs]
+            if lowering.platform == "cpu":
+                # XLA takes a custom call to be free, and runs a program of under 1,000 operations
+                # on the caller's thread. Past that, JAX's work on so many leaves overlaps ours.
+                awaited.append(jnp.arange(1024, dtype=jnp.float32) * 2)
+            (table,) = native.call("copy_after", [jax.typeof(table)])(table, *awaited)
         results = []
         for start in range(0, len(self.leaves), LEAVES_PER_CALL):
             part = slice(start, start + LEAVES_PER_CALL)
@@ -164,7 +167,7 @@ class DenseStep(Operation):
     def pruned(self, used: Sequence[bool]) -> tuple[Self, list[bool], list[bool]]:
         leaves, operands, results = [], [True], []
         for leaf, wanted in zip(self.leaves, self.outputs(used), strict=True):
-            alive = any(flat([wanted]))
+            alive = any((wanted.param, wanted.update, *wanted.state))
             smaller = leaf._replace(
                 writes_param=bool(wanted.param),
                 update_dtype=leaf.update_dtype if wanted.update else None,

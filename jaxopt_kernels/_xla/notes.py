@@ -63,7 +63,8 @@ def attach(array: jax.Array, note: object) -> jax.Array:
 def _add(update: jax.Array, other: Any) -> Any:
     note = read(update, Applied)
     if note is None or other is not note.param:
-        return super(type(update), update).__add__(other)
+        plain: Any = type(update).__base__
+        return plain.__add__(update, other)
     if jnp.result_type(other, update) == other.dtype:
         return note.new_param
 
@@ -71,6 +72,6 @@ def _add(update: jax.Array, other: Any) -> Any:
     def astype(total: jax.Array, dtype: Any, *args: Any, **kwargs: Any) -> jax.Array:
         if not args and not kwargs and dtype is not None and jnp.dtype(dtype) == other.dtype:
             return note.new_param
-        return jnp.astype(total, dtype, **dict(zip(("copy", "device"), args, strict=False)), **kwargs)
+        return jnp.add(other, update).astype(dtype, *args, **kwargs)
 
     return _subclass(jnp.add(other, update), {"astype": astype})

@@ -45,7 +45,9 @@ def vary_alike(values: Sequence[jax.Array], *others: jax.Array) -> Sequence[jax.
     if not axes:
         return values
     missing = [tuple(axes - varying_axes(x)) for x in values]
-    return [jax.lax.pcast(x, m, to="varying") if m else x for x, m in zip(values, missing, strict=True)]
+    return [
+        jax.lax.pcast(x, m, to="varying") if m else x for x, m in zip(values, missing, strict=True)
+    ]
 
 
 def _on_explicit_mesh(value: jax.Array) -> bool:
@@ -82,7 +84,7 @@ def _is_overwritable(value: Any) -> bool:
     """False for an argument of the whole program that is not donated."""
     if not isinstance(value, mlir.ir.BlockArgument):
         return True
-    attributes = value.owner.owner.attributes
+    attributes: Any = value.owner.owner.attributes
     if "sym_name" not in attributes or attributes["sym_name"].value != "main":
         return True
     own = attributes["arg_attrs"][value.arg_number] if "arg_attrs" in attributes else ()

@@ -111,4 +111,8 @@ class Ftrl(NamedTuple):
         new_z = z + (g - (after - before) * inverse_rate * p)
         target = (jnp.sign(new_z) * self.l1 - new_z) / (after * inverse_rate + 2 * self.l2)
         update = jnp.where(jnp.abs(new_z) <= self.l1, 0, target) - p
-        return jnp.where(paused, 0, update), jnp.where(paused, n, new_n), jnp.where(paused, z, new_z)
+        return (
+            jnp.where(paused, 0, update),
+            jnp.where(paused, n, new_n),
+            jnp.where(paused, z, new_z),
+        )

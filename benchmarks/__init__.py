@@ -1,0 +1,1 @@
+"""Run with `python -m benchmarks` in the checkout."""

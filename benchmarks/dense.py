@@ -1,0 +1,89 @@
+"""The dense optimizers on a CPU, against Optax and the memory limit."""
+
+import functools
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax.training.train_state import TrainState
+
+import jaxopt_kernels as jk
+from benchmarks import workloads
+from benchmarks.limit import memory_limit
+from benchmarks.timing import OURS, Contender, Result, looping, race
+from examples.transformer import Transformer, matrices, train_step
+
+LIBRARIES = {OURS: jk, "optax": optax}
+
+Recipe = Callable[[ModuleType], optax.GradientTransformation]
+
+
+def adamw(library: ModuleType) -> optax.GradientTransformation:
+    return library.adamw(1e-3, mask=matrices)
+
+
+def clipped_adamw(library: ModuleType) -> optax.GradientTransformation:
+    return optax.chain(library.clip_by_global_norm(1.0), adamw(library))
+
+
+def lion(library: ModuleType) -> optax.GradientTransformation:
+    return library.lion(1e-4)
+
+
+# The case, its recipe and dtype, and the arrays of state for each parameter.
+CASES: list[tuple[str, Recipe, Any, int]] = [
+    ("AdamW float32", adamw, jnp.float32, 2),
+    ("Lion float32", lion, jnp.float32, 1),
+    ("Clip and AdamW float32", clipped_adamw, jnp.float32, 2),
+    ("AdamW bfloat16", adamw, jnp.bfloat16, 2),
+    ("Lion bfloat16", lion, jnp.bfloat16, 1),
+    ("SGD momentum float32", lambda library: library.sgd(1e-3, 0.9), jnp.float32, 1),
+    ("SGD momentum bfloat16", lambda library: library.sgd(1e-3, 0.9), jnp.bfloat16, 1),
+    ("Adagrad float32", lambda library: library.adagrad(1e-3), jnp.float32, 1),
+]
+
+
+def optimizers(rounds: int) -> Iterator[Result]:
+    shapes = workloads.transformer_shapes()
+    for case, recipe, dtype, slots in CASES:
+        params, gradients = (workloads.random_tree(shapes, dtype, seed) for seed in (0, 1))
+        contenders = {
+            name: workloads.stepping(recipe(library), params, gradients)
+            for name, library in LIBRARIES.items()
+        }
+        yield race(case, contenders | {"limit": memory_limit(params, slots)}, rounds)
+
+
+def compilation(rounds: int) -> Iterator[Result]:
+    params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in workloads.small_shapes()]
+
+    def trace_and_compile(tx: optax.GradientTransformation) -> None:
+        jax.clear_caches()
+        workloads.optimizer_step(tx).lower(
+            (params, jax.eval_shape(tx.init, params)), params
+        ).compile()
+
+    for case, recipe in (("AdamW", lambda lib: lib.adamw(1e-3)), ("clip and AdamW", clipped_adamw)):
+        contenders = {
+            name: functools.partial(trace_and_compile, recipe(library))
+            for name, library in LIBRARIES.items()
+        }
+        yield race(f"Compiling 1,000 leaves, {case}", contenders, min(rounds, 3), warmups=0)
+
+
+def training(model: Transformer, tx: optax.GradientTransformation, tokens: jax.Array) -> Contender:
+    params = jax.jit(model.init)(jax.random.key(0), tokens[:, :-1])["params"]
+    state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
+    step = jax.jit(train_step, donate_argnums=0)
+    return looping(lambda carry: step(carry[0], tokens), (state, None))
+
+
+def train_steps(rounds: int) -> Iterator[Result]:
+    model = Transformer()
+    tokens = jax.random.randint(jax.random.key(1), (1, 65), 0, model.vocabulary)
+    for case, recipe in (("clip and AdamW", clipped_adamw), ("AdamW", adamw)):
+        contenders = {name: training(model, recipe(lib), tokens) for name, lib in LIBRARIES.items()}
+        yield race(f"Train step, {case}", contenders, rounds)

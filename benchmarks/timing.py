@@ -1,0 +1,51 @@
+"""Times contenders in turn, so that a drift in the machine's speed reaches all alike."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+OURS = "jaxopt_kernels"
+
+Contender = Callable[[], object]  # Does the work once, and returns when it is finished.
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    case: str
+    milliseconds: dict[str, float]  # Each contender's median.
+    remark: str = ""
+
+    def __str__(self) -> str:
+        ours = self.milliseconds[OURS]
+        others = [
+            f"{name} {median:.4g} ms ({median / ours:.2f}x)"
+            for name, median in self.milliseconds.items()
+            if name != OURS
+        ]
+        return f"{self.case:<40}{ours:8.4g} ms | " + " | ".join(
+            filter(None, [*others, self.remark])
+        )
+
+
+def race(case: str, contenders: Mapping[str, Contender], rounds: int, warmups: int = 3) -> Result:
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(warmups + rounds):
+        for name, contender in contenders.items():
+            start = time.perf_counter()
+            contender()
+            times[name].append(1e3 * (time.perf_counter() - start))
+    return Result(case, {name: statistics.median(own[warmups:]) for name, own in times.items()})
+
+
+def looping(step: Callable[..., Any], carry: Any, *constants: Any) -> Contender:
+    """Runs `carry = step(carry, *constants)`."""
+
+    def run() -> None:
+        nonlocal carry
+        carry = jax.block_until_ready(step(carry, *constants))
+
+    return run

@@ -1,0 +1,67 @@
+"""A GPT-2-shaped language model, shared by the example and the benchmarks."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from flax.training.train_state import TrainState
+
+
+class Block(nn.Module):
+    heads: int
+    dtype: Any
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        batch, length, width = x.shape
+        dtypes = {"dtype": self.dtype, "param_dtype": self.dtype}
+        qkv = nn.Dense(3 * width, **dtypes)(nn.LayerNorm(**dtypes)(x))
+        q, k, v = jnp.split(qkv.reshape(batch, length, 3 * self.heads, -1), 3, axis=2)
+        attended = nn.dot_product_attention(q, k, v, mask=jnp.tri(length, dtype=bool))
+        x += nn.Dense(width, **dtypes)(attended.reshape(x.shape))
+        hidden = nn.gelu(nn.Dense(4 * width, **dtypes)(nn.LayerNorm(**dtypes)(x)))
+        return x + nn.Dense(width, **dtypes)(hidden)
+
+
+class Transformer(nn.Module):
+    """The defaults give 30M parameters in 76 leaves."""
+
+    vocabulary: int = 50257
+    width: int = 384
+    layers: int = 6
+    heads: int = 6
+    positions: int = 1024
+    dtype: Any = jnp.float32
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        dtypes = {"dtype": self.dtype, "param_dtype": self.dtype}
+        init = nn.initializers.normal(0.02)
+        embed = nn.Embed(self.vocabulary, self.width, embedding_init=init, **dtypes)
+        positions = self.param("positions", init, (self.positions, self.width), self.dtype)
+        x = embed(tokens) + positions[: tokens.shape[1]]
+        for _ in range(self.layers):
+            x = Block(self.heads, self.dtype)(x)
+        return embed.attend(nn.LayerNorm(**dtypes)(x))
+
+
+def next_token_loss(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    logits = logits.astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
+
+
+def train_step(state: TrainState, tokens: jax.Array) -> tuple[TrainState, jax.Array]:
+    """An ordinary Flax step: nothing in it knows which optimizer `state` holds."""
+
+    def loss_of(params: optax.Params) -> jax.Array:
+        return next_token_loss(state.apply_fn({"params": params}, tokens[:, :-1]), tokens[:, 1:])
+
+    loss, gradients = jax.value_and_grad(loss_of)(state.params)
+    return state.apply_gradients(grads=gradients), loss
+
+
+def matrices(params: optax.Params) -> Any:
+    """The usual weight-decay mask, which spares biases and norms."""
+    return jax.tree.map(lambda leaf: leaf.ndim > 1, params)

@@ -1,0 +1,39 @@
+"""The examples in the docstrings, the README and the manual run as written."""
+
+import doctest
+import re
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from helpers import ROOT
+
+import jaxopt_kernels as jk
+
+PAGES = [
+    path
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in path.read_text()
+]
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in jk.__all__ if not isinstance(getattr(jk, name), type)]
+)
+def test_docstring(name):
+    names = {"jax": jax, "jnp": jnp, "optax": optax, "jk": jk}
+    test = doctest.DocTestParser().get_doctest(getattr(jk, name).__doc__, names, name, None, None)
+    with jnp.printoptions(precision=3):
+        failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted > 0
+    assert failed == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(compile(block, page.name, "exec"), names)
+    assert "jk" in names

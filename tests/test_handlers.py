@@ -1,0 +1,69 @@
+"""The handlers refuse any call that does not fit its buffers."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxopt_kernels._xla import native
+
+X = np.ones(40, np.float32)
+TABLE = np.array([[1, 0.5, 0.9, 0]], np.float32)
+GOOD = {
+    "operands": [TABLE, X, X, X],
+    "results": [X, X],
+    "rule": "momentum",
+    "rows": [0],
+    "flags": [3],
+}
+
+
+def call(handler, operands, results, **attributes):
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
+    attributes = {
+        k: np.array(v, np.int32) if isinstance(v, list) else v for k, v in attributes.items()
+    }
+    return jax.block_until_ready(native.call(handler, types)(*operands, **attributes))
+
+
+def test_the_call_that_the_others_spoil():
+    param, trace = call("dense_step", **GOOD)
+    np.testing.assert_allclose([param, trace], [0.05 * X, 1.9 * X], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rule": "nothing"}, "no rule named"),
+        ({"rule": "adam"}, "does not fit the rule"),
+        ({"operands": []}, "too few operands"),
+        ({"operands": [TABLE, X, X]}, "too few operands"),
+        ({"operands": [TABLE, X, X, X, X]}, "too many operands"),
+        ({"operands": [TABLE[0], X, X, X]}, "does not fit the rule"),
+        ({"operands": [TABLE.astype(np.float16), X, X, X]}, "does not fit the rule"),
+        ({"operands": [TABLE[:0], X, X, X]}, "outside the table"),
+        ({"operands": [TABLE, X, X[1:], X]}, "differ in size"),
+        ({"operands": [TABLE, X, X, X[:0]]}, "differ in size"),
+        ({"operands": [TABLE, X.astype(np.int8), X, X]}, "not float32"),
+        ({"results": [X]}, "too few results"),
+        ({"results": [X, X, X]}, "too many results"),
+        ({"results": [X, X[1:]]}, "differ in size"),
+        ({"results": [X.astype(np.float16), X]}, "dtype differs"),
+        ({"rows": [1]}, "outside the table"),
+        ({"rows": [-1]}, "outside the table"),
+        ({"rows": [0, 0]}, "differ in length"),
+        ({"flags": [2]}, "does not read"),
+        ({"flags": [-1]}, "unknown flag"),
+    ],
+)
+def test_bad_dense_calls(change, message):
+    with pytest.raises(Exception, match=f"jaxopt_kernels: .*{message}"):
+        call("dense_step", **GOOD | change)
+
+
+def test_bad_norm_and_copy_calls():
+    with pytest.raises(Exception, match="not float32"):
+        call("global_norm", [X.astype(np.int8)], [X[0]])
+    with pytest.raises(Exception, match="rank"):
+        call("global_norm", [X], [X[:2]])
+    with pytest.raises(Exception, match="differs in size"):
+        call("copy_after", [X], [X[1:]])
