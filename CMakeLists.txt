@@ -30,3 +30,10 @@ endfunction()
 
 add_python_module(_cpu cpp/module.cc cpp/handlers.cc cpp/parallel.cc)
 target_link_libraries(_cpu PRIVATE cpu_kernels)
+
+include(cmake/Cuda.cmake)
+if(JK_WITH_CUDA)
+  add_python_module(_cuda cuda/module.cc cuda/handlers.cc)
+  target_compile_definitions(_cuda PRIVATE JK_OLDEST_CAPABILITY=${JK_OLDEST_CAPABILITY})
+  target_link_libraries(_cuda PRIVATE cuda_kernels)
+endif()

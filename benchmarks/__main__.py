@@ -1,16 +1,23 @@
 """Times the contenders in turn, and prints medians and ratios."""
 
 import argparse
+import os
 
-from benchmarks import dense
+import jax
+
+from benchmarks import dense, gpu
 from jaxopt_kernels.__main__ import main as describe_machine
 
-SUITES = {"dense": dense.optimizers, "compile": dense.compilation, "train": dense.train_steps}
+CPU_SUITES = {"dense": dense.optimizers, "compile": dense.compilation, "train": dense.train_steps}
+GPU_SUITES = {"gpu": gpu.optimizers}
+SUITES = CPU_SUITES | GPU_SUITES
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument(
+        "suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all that suit the machine)"
+    )
     parser.add_argument("--rounds", type=int, default=31, help="timed runs of each contender")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
@@ -18,9 +25,14 @@ def main() -> None:
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
 
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room too.
+    suitable = GPU_SUITES if jax.default_backend() == "gpu" else CPU_SUITES
+    if unsuited := set(args.suites) - set(suitable):
+        parser.error(f"the suite {unsuited.pop()!r} does not run on a {jax.default_backend()}")
+
     describe_machine()
     print("\nOur median, then each other's median and its ratio to ours.")
-    for suite in args.suites or SUITES:
+    for suite in args.suites or suitable:
         for result in SUITES[suite](args.rounds):
             print(result, flush=True)
 

@@ -1,5 +1,6 @@
 """The dense optimizers on a CPU, against Optax and the memory limit."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -74,16 +75,26 @@ def compilation(rounds: int) -> Iterator[Result]:
         yield race(f"Compiling 1,000 leaves, {case}", contenders, min(rounds, 3), warmups=0)
 
 
-def training(model: Transformer, tx: optax.GradientTransformation, tokens: jax.Array) -> Contender:
-    params = jax.jit(model.init)(jax.random.key(0), tokens[:, :-1])["params"]
-    state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
-    step = jax.jit(train_step, donate_argnums=0)
-    return looping(lambda carry: step(carry[0], tokens), (state, None))
+def race_train_steps(model: Transformer, tokens: jax.Array, rounds: int) -> Iterator[Result]:
+    init = jax.jit(model.init)
+
+    def training(tx: optax.GradientTransformation) -> tuple[Contender, float]:
+        params = init(jax.random.key(0), tokens[:, :-1])["params"]
+        state = TrainState.create(apply_fn=model.apply, params=params, tx=tx).replace(
+            step=jnp.int32(0)
+        )
+        step = jax.jit(train_step, donate_argnums=0).lower(state, tokens).compile()
+        megabytes = step.memory_analysis().temp_size_in_bytes / 1e6
+        return looping(lambda carry: step(carry[0], tokens), (state, None)), megabytes
+
+    for case, recipe in (("clip and AdamW", clipped_adamw), ("AdamW", adamw)):
+        runs = {name: training(recipe(library)) for name, library in LIBRARIES.items()}
+        result = race(f"Train step, {case}", {name: run for name, (run, _) in runs.items()}, rounds)
+        memory = " against ".join(f"{megabytes:.0f}" for _, megabytes in runs.values())
+        yield dataclasses.replace(result, remark=f"temporaries {memory} MB")
 
 
 def train_steps(rounds: int) -> Iterator[Result]:
     model = Transformer()
     tokens = jax.random.randint(jax.random.key(1), (1, 65), 0, model.vocabulary)
-    for case, recipe in (("clip and AdamW", clipped_adamw), ("AdamW", adamw)):
-        contenders = {name: training(model, recipe(lib), tokens) for name, lib in LIBRARIES.items()}
-        yield race(f"Train step, {case}", contenders, rounds)
+    return race_train_steps(model, tokens, rounds)

@@ -42,11 +42,10 @@ ffi::Error global_norm(ffi::ThreadPool pool, ffi::RemainingArgs operands,
   });
 }
 
-// Copies a small array. The other operands only make XLA run it after they are computed.
 ffi::Error copy_after(ffi::AnyBuffer value, ffi::RemainingArgs /*after*/,
                       ffi::Result<ffi::AnyBuffer> copy) {
   return guarded([&] {
-    require(value.size_bytes() == copy->size_bytes(), "a copy differs in size from its source");
+    check_copy(value, *copy);
     if (value.size_bytes() > 0)
       std::memmove(copy->untyped_data(), value.untyped_data(), value.size_bytes());
   });
@@ -55,11 +54,8 @@ ffi::Error copy_after(ffi::AnyBuffer value, ffi::RemainingArgs /*after*/,
 auto with_pool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
 
 XLA_FFI_DEFINE_HANDLER(kDenseStep, dense_step, bind_dense(with_pool()));
-XLA_FFI_DEFINE_HANDLER(kGlobalNorm, global_norm,
-                       with_pool().RemainingArgs().Ret<ffi::BufferR0<ffi::F32>>());
-XLA_FFI_DEFINE_HANDLER(
-    kCopyAfter, copy_after,
-    ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().RemainingArgs().Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER(kGlobalNorm, global_norm, bind_norm(with_pool()));
+XLA_FFI_DEFINE_HANDLER(kCopyAfter, copy_after, bind_copy(ffi::Ffi::Bind()));
 
 }  // namespace
 

@@ -1,6 +1,7 @@
 """`python -m jaxopt_kernels`: what is installed, and what it runs on."""
 
 import platform
+from typing import Any
 
 import jax
 import jaxlib.version
@@ -8,6 +9,13 @@ import optax
 
 import jaxopt_kernels
 from jaxopt_kernels._xla import native
+
+
+def _describe_cuda(module: Any) -> str:
+    def dotted(version: int) -> str:
+        return f"{version // 1000}.{version % 1000 // 10}" if version else "not installed"
+
+    return f"built with {dotted(module.TOOLKIT_VERSION)}; driver {dotted(module.driver_version())}"
 
 
 def main() -> None:
@@ -19,7 +27,8 @@ def main() -> None:
         "jaxlib": f"{jaxlib.version.__version__} (built against {native.cpu.JAXLIB_VERSION})",
         "optax": optax.__version__,
         "instruction set": f"{native.cpu.active_instruction_set()} (this CPU runs {supported})",
-        "back ends": "cpu, reference",
+        "back ends": "cpu, reference" if native.cuda_problem() else "cpu, cuda, reference",
+        "cuda": native.cuda_problem() or _describe_cuda(native.cuda),
         "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
     }
     for name, value in facts.items():

@@ -1,8 +1,10 @@
+import contextlib
+
 import hypothesis
 import jax
 import pytest
-
-from jaxopt_kernels._xla import native
+from emulation import emulated_cuda
+from targets import TARGETS, running_on
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -21,9 +23,22 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
-@pytest.fixture(params=native.cpu.supported_instruction_sets())
-def instruction_set(request):
-    from helpers import using_instruction_set
+@pytest.fixture(params=["default device", "emulated CUDA"])
+def kernels(request):
+    """Runs a test on the kernels of JAX's default device, and on the CUDA kernels emulated."""
+    with emulated_cuda() if request.param == "emulated CUDA" else contextlib.nullcontext():
+        yield
 
-    with using_instruction_set(request.param):
+
+@pytest.fixture(params=["native", "emulated CUDA", "reference"])
+def backend(request):
+    """As `kernels`, and then on the reference. Gives the `backend` argument to pass."""
+    with emulated_cuda() if request.param == "emulated CUDA" else contextlib.nullcontext():
+        yield "reference" if request.param == "reference" else "native"
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    """Runs a test on every instruction set, on emulated CUDA, and on a GPU if there is one."""
+    with running_on(request.param):
         yield request.param

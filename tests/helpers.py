@@ -1,4 +1,3 @@
-import contextlib
 import math
 import os
 import re
@@ -139,16 +138,6 @@ class Program:
     @property
     def temporary_bytes(self):
         return self.compiled.memory_analysis().temp_size_in_bytes
-
-
-@contextlib.contextmanager
-def using_instruction_set(name):
-    before = native.cpu.active_instruction_set()
-    native.cpu.select_instruction_set(name)
-    try:
-        yield
-    finally:
-        native.cpu.select_instruction_set(before)
 
 
 def run_python(*arguments, check=True, **environment):

@@ -38,7 +38,6 @@ def assert_trains_alike(tx, optax_tx, params=None, gradients=GRADIENTS):
     assert_close(state, optax_state)
 
 
-@pytest.mark.parametrize("backend", ["native", "reference"])
 @pytest.mark.parametrize("recipe", OPTAX_RECIPES)
 def test_forty_steps(recipe, backend):
     assert_trains_alike(ours(recipe, backend), theirs(recipe))

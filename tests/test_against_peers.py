@@ -41,7 +41,6 @@ def assert_matches(got, want):
     assert np.all(np.abs(wide(got) - want) <= limit)
 
 
-@pytest.mark.parametrize("backend", ["native", "reference"])
 @pytest.mark.parametrize("name", RECORDS)
 def test_recorded_steps(name, backend):
     record = RECORDS[name]

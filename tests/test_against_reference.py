@@ -59,6 +59,7 @@ def test_forty_steps(recipe):
 
 
 @pytest.mark.parametrize("recipe", ["adamw", "lion", "nesterov", "sgd", "adagrad", "ftrl"])
+@pytest.mark.usefixtures("kernels")
 def test_every_mix_of_dtypes(recipe):
     mixes = list(itertools.product(DTYPES, repeat=3))
     params = [normal(i, 77, dtype) for i, (dtype, _, _) in enumerate(mixes)]
@@ -71,6 +72,7 @@ SIZES = st.integers(0, 70) | st.integers(2**17 - 70, 2**17 + 70)  # Around a tas
 ANY_DTYPE = st.sampled_from(DTYPES)
 
 
+@pytest.mark.usefixtures("kernels")
 @given(
     st.sampled_from(list(RECIPES)),
     st.lists(st.tuples(SIZES, ANY_DTYPE, ANY_DTYPE), min_size=1, max_size=4),
@@ -83,6 +85,7 @@ def test_any_sizes_and_dtypes(recipe, leaves, state_dtypes):
     assert_one_step_agrees(recipe, params, state, gradients)
 
 
+@pytest.mark.usefixtures("kernels")
 def test_each_of_many_leaves_gets_its_own_scalars():
     params = [jnp.full(i % 5 + 1, 1.0) for i in range(150)]
     ratios = [i / 150 for i in range(150)]
@@ -94,6 +97,7 @@ def test_each_of_many_leaves_gets_its_own_scalars():
 
 
 @pytest.mark.parametrize("lr_power", [0.0, -0.01, -0.3, -0.5, -1.0, -1.7])
+@pytest.mark.usefixtures("kernels")
 def test_ftrl_power_over_the_range_of_float32(lr_power):
     n = np.geomspace(1e-20, 1e20, 5000).astype(np.float32)
     tx = jk.ftrl(1.0, lr_power=lr_power, backend="native")
@@ -102,7 +106,6 @@ def test_ftrl_power_over_the_range_of_float32(lr_power):
     np.testing.assert_allclose(updates, wide(n) ** float(np.float32(lr_power)), rtol=4e-7)
 
 
-@pytest.mark.parametrize("backend", ["native", "reference"])
 @pytest.mark.parametrize("magnitude", [1e-3, 1.0, 1e30])
 def test_norm_is_accurate_and_does_not_overflow(backend, magnitude):
     gradients = [normal(0, 3_000_001) * magnitude, normal(1, 33, jnp.bfloat16), jnp.zeros(0)]

@@ -24,11 +24,9 @@ from helpers import (
 
 import jaxopt_kernels as jk
 
-both_backends = pytest.mark.parametrize("backend", ["native", "reference"])
-
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_sizes_around_the_vector_widths(dtype, instruction_set):
+def test_sizes_around_the_vector_widths(dtype, target):
     params = [
         np.ones(size, dtype) for size in (1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 1023, 1024, 1025)
     ]
@@ -36,6 +34,7 @@ def test_sizes_around_the_vector_widths(dtype, instruction_set):
     assert_within_last_place(got, [np.full_like(p, -0.45) for p in params])
 
 
+@pytest.mark.usefixtures("kernels")
 def test_empty_leaves_between_others():
     params = [jnp.ones(size) for size in (1, 1, 0, 1, 0)]
     got, _ = train(
@@ -45,6 +44,7 @@ def test_empty_leaves_between_others():
 
 
 @pytest.mark.large
+@pytest.mark.usefixtures("kernels")
 def test_a_leaf_past_two_to_the_31():
     params, gradients = (jnp.ones(2**31 + 17, BF16) for _ in range(2))
     tx = jk.sgd(0.5, backend="native")
@@ -52,14 +52,12 @@ def test_a_leaf_past_two_to_the_31():
     assert np.asarray(got)[[0, 2**31, -1]].tolist() == [0.5, 0.5, 0.5]
 
 
-@both_backends
 def test_lion_leaves_a_weight_with_no_direction(backend):
     tx = jk.lion(0.1, weight_decay=0, backend=backend)
     got, _ = train(tx, jnp.ones(4), [jnp.array([0.0, -0.0, 2.0, np.nan])])
     assert_close(got, jnp.array([1, 1, 0.9, np.nan]))
 
 
-@both_backends
 def test_lion_decays_outside_the_sign(backend):
     got, _ = train(
         jk.lion(0.1, weight_decay=0.5, backend=backend), jnp.ones(1), [jnp.array([-0.1])]
@@ -67,20 +65,17 @@ def test_lion_decays_outside_the_sign(backend):
     assert_close(got, jnp.array([1.05]))
 
 
-@both_backends
 def test_b2_is_not_narrowed_to_the_parameters_dtype(backend):
     tx, ones = jk.adam(0.1, backend=backend), jnp.ones(3, BF16)
     _, state = train(tx, ones, [ones], state=tx.init(jnp.ones(3)))
     assert_close(state[0].nu, jnp.full(3, 0.001), rtol=1e-7, atol=0)
 
 
-@both_backends
 def test_float16_adam_keeps_its_epsilon(backend):
     got, _ = train(jk.adam(0.1, backend=backend), jnp.ones(3, F16), [jnp.zeros(3, F16)])
     assert_equal(got, jnp.ones(3, F16))
 
 
-@both_backends
 def test_an_infinite_weight_without_decay_stays_infinite(backend):
     params = {"decayed": jnp.ones(2), "bias": jnp.array([-np.inf, 1.0])}
     tx = jk.adamw(0.1, mask={"decayed": True, "bias": False}, backend=backend)
@@ -88,7 +83,6 @@ def test_an_infinite_weight_without_decay_stays_infinite(backend):
     assert_equal(got["bias"], params["bias"])
 
 
-@both_backends
 def test_ftrl_waits_while_the_rate_is_zero(backend):
     tx = jk.ftrl(optax.linear_schedule(0.0, 0.1, 1), backend=backend)
     got, state = train(tx, jnp.full(1, 2.0), [jnp.ones(1)])
@@ -96,14 +90,13 @@ def test_ftrl_waits_while_the_rate_is_zero(backend):
     assert_close(train(tx, got, [jnp.ones(1)], state)[0], jnp.array([1.30163]))
 
 
-@both_backends
 @pytest.mark.parametrize("recipe", ["adamw", "momentum", "adagrad", "ftrl", "ftrl_power"])
 def test_a_nan_gradient_is_not_hidden(recipe, backend):
     got, _ = train(ours(recipe, backend), jnp.ones(2), [jnp.array([np.nan, 1.0])])
     assert np.isnan(got).tolist() == [True, False]
 
 
-def test_a_nan_of_any_payload_stays_a_nan_in_bfloat16(instruction_set):
+def test_a_nan_of_any_payload_stays_a_nan_in_bfloat16(target):
     nans = np.array([0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001], np.uint32).view(np.float32)
     params = jnp.ones(3, BF16)
     assert np.isnan(wide(train(jk.sgd(1.0, backend="native"), params, [nans])[0])).all()
@@ -174,7 +167,6 @@ def test_an_eager_step_changes_no_input():
     assert_equal((params, gradients, state), (tree(0), tree(1), tx.init(params)))
 
 
-@both_backends
 @pytest.mark.parametrize(
     ("gradient", "dtype", "want"),
     [

@@ -6,6 +6,8 @@ import pytest
 
 from jaxopt_kernels._xla import native
 
+pytestmark = pytest.mark.usefixtures("kernels")
+
 X = np.ones(40, np.float32)
 TABLE = np.array([[1, 0.5, 0.9, 0]], np.float32)
 GOOD = {
@@ -22,7 +24,9 @@ def call(handler, operands, results, **attributes):
     attributes = {
         k: np.array(v, np.int32) if isinstance(v, list) else v for k, v in attributes.items()
     }
-    return jax.block_until_ready(native.call(handler, types)(*operands, **attributes))
+    return jax.block_until_ready(
+        jax.jit(lambda: native.call(handler, types)(*operands, **attributes))()
+    )
 
 
 def test_the_call_that_the_others_spoil():
@@ -61,9 +65,13 @@ def test_bad_dense_calls(change, message):
 
 
 def test_bad_norm_and_copy_calls():
+    on_cuda = jax.default_backend() == "gpu" or "emulated" in native.target_name("global_norm")
+    scratch = [np.zeros(8192, np.uint8)] if on_cuda else []
     with pytest.raises(Exception, match="not float32"):
-        call("global_norm", [X.astype(np.int8)], [X[0]])
+        call("global_norm", [X.astype(np.int8)], [X[0], *scratch])
     with pytest.raises(Exception, match="rank"):
-        call("global_norm", [X], [X[:2]])
+        call("global_norm", [X], [X[:2], *scratch])
+    with pytest.raises(Exception, match="too small" if on_cuda else "number of results"):
+        call("global_norm", [X], [X[0], X])
     with pytest.raises(Exception, match="differs in size"):
         call("copy_after", [X], [X[1:]])

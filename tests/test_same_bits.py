@@ -2,6 +2,7 @@
 
 import hashlib
 
+import emulation
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,11 +19,10 @@ from helpers import (
     run_python,
     step_of,
     train,
-    using_instruction_set,
 )
+from targets import INSTRUCTION_SETS, running_on
 
 import jaxopt_kernels as jk
-from jaxopt_kernels._xla import native
 
 
 def workload(recipe):
@@ -42,12 +42,26 @@ def digest():
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_every_instruction_set(recipe):
-    run = workload(recipe)
-    want = run()
-    for name in native.cpu.supported_instruction_sets():
-        with using_instruction_set(name):
+def test_every_instruction_set_and_emulated_cuda(recipe):
+    with running_on("baseline"):
+        run = workload(recipe)
+        want = run()
+    for name in INSTRUCTION_SETS:
+        with running_on(name):
             assert_equal(run(), want)
+    with running_on("emulated CUDA"):
+        launches = emulation.library().launch_count()
+        assert_equal(workload(recipe)(), want)
+        assert emulation.library().launch_count() - launches == 3 * 3
+
+
+# Adam's bias correction is XLA's, whose `pow` rounds differently on a GPU.
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if "adam" not in name])
+def test_a_real_gpu(recipe):
+    with running_on("GPU"):
+        got = workload(recipe)()
+    with running_on("baseline"):
+        assert_equal(got, workload(recipe)())
 
 
 @pytest.mark.parametrize("threads", [1, 7])
@@ -68,7 +82,7 @@ def converted(values, dtype):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("dtype", [BF16, F16])
-def test_conversions_of_every_value_and_every_tie(dtype, instruction_set):
+def test_conversions_of_every_value_and_every_tie(dtype, target):
     every = np.arange(2**16, dtype=np.uint16).view(dtype)
     exact = flushed(every.astype(np.float32))
     np.testing.assert_array_equal(converted(every, jnp.float32), exact)

@@ -145,6 +145,10 @@ DenseCall decode_dense(ffi::RemainingArgs operands, ffi::RemainingRets results,
   return call;
 }
 
+void check_copy(const ffi::AnyBuffer& value, const ffi::AnyBuffer& copy) {
+  require(value.size_bytes() == copy.size_bytes(), "a copy differs in size from its source");
+}
+
 std::vector<NormLeaf> decode_norm(ffi::RemainingArgs operands) {
   std::vector<NormLeaf> leaves;
   leaves.reserve(operands.size());

@@ -55,4 +55,20 @@ auto bind_dense(Binding binding) {
 
 std::vector<NormLeaf> decode_norm(ffi::RemainingArgs operands);
 
+template <class Binding>
+auto bind_norm(Binding binding) {
+  return std::move(binding).RemainingArgs().template Ret<ffi::BufferR0<ffi::F32>>();
+}
+
+// A copy of a small array. Its other operands only make XLA run it after they are computed.
+void check_copy(const ffi::AnyBuffer& value, const ffi::AnyBuffer& copy);
+
+template <class Binding>
+auto bind_copy(Binding binding) {
+  return std::move(binding)
+      .template Arg<ffi::AnyBuffer>()
+      .RemainingArgs()
+      .template Ret<ffi::AnyBuffer>();
+}
+
 }  // namespace jk

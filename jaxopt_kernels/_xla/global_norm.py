@@ -9,6 +9,9 @@ from jaxopt_kernels._xla.operation import ArrayType, Lowering, Operation
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
 from jaxopt_kernels.reference.norm import global_norm
 
+# As kNormPartials in cuda/kernels.h, in float64.
+_CUDA_SCRATCH_BYTES = 1024 * 8
+
 
 @dataclasses.dataclass(frozen=True)
 class GlobalNorm(Operation):
@@ -23,4 +26,7 @@ class GlobalNorm(Operation):
         return [global_norm(operands)]
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
-        return native.call("global_norm", self.result_types(*map(jax.typeof, operands)))(*operands)
+        types = self.result_types(*map(jax.typeof, operands))
+        if lowering.platform == "cuda":
+            types.append(jax.ShapeDtypeStruct((_CUDA_SCRATCH_BYTES,), "uint8"))
+        return native.call("global_norm", types)(*operands)[:1]

@@ -1,7 +1,10 @@
 """Loads the native modules and registers their handlers with XLA."""
 
+import functools
 import importlib
+import importlib.util
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -61,9 +64,47 @@ def _load_cpu() -> ModuleType:
     return module
 
 
+def _load_cuda() -> ModuleType | None:
+    if importlib.util.find_spec("jaxopt_kernels._cuda") is None:
+        return None
+    module = importlib.import_module("jaxopt_kernels._cuda")
+    _register(module, "CUDA")  # This waits until JAX's CUDA plugin is loaded, if it ever is.
+    return module
+
+
 cpu = _load_cpu()
+cuda = _load_cuda()
+
+
+def cuda_problem() -> str | None:
+    """Why the CUDA kernels cannot run on this machine's GPUs, with the mend; or None."""
+    if cuda is None:
+        return (
+            "jaxopt_kernels was built without CUDA; reinstall it with nvcc 12.1 or later on the "
+            "PATH, and `-C cmake.define.JAXOPT_KERNELS_CUDA=ON` to be sure"
+        )
+    # With no driver at all, the program is being lowered for another machine.
+    driver, toolkit = cuda.driver_version() // 1000, cuda.TOOLKIT_VERSION // 1000
+    if 0 < driver < toolkit:
+        return (
+            f"the NVIDIA driver supports CUDA {driver}, but jaxopt_kernels was built with CUDA "
+            f"{toolkit}; update the driver, or reinstall with the nvcc of CUDA {driver}"
+        )
+    if (oldest := min(cuda.compute_capabilities(), default=1000)) < cuda.OLDEST_CAPABILITY:
+        return (
+            f"a GPU has compute capability {oldest / 10}, but the kernels need "
+            f"{cuda.OLDEST_CAPABILITY / 10}; hide it with CUDA_VISIBLE_DEVICES if there are others"
+        )
+    return None
 
 
 def missing_kernels(platform: str) -> str | None:
     """Why the platform cannot run kernels, or None if it can."""
+    if platform == "cuda":
+        return cuda_problem()
     return None if platform == "cpu" else f"there are no kernels for the {platform} platform"
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -96,7 +96,10 @@ def _obstacle(ctx: Any, platform: str, operation: Operation) -> str | None:
         return _SHARDED
     if operation.backend == "auto" and ctx.module_context.lowering_parameters.for_export:
         return "an exported program must run where this package is not installed"
-    return native.missing_kernels(platform)
+    missing = native.missing_kernels(platform)
+    if missing and platform == "cuda" and operation.backend == "auto":
+        native.warn_once(f"The optimizer runs on the slower jnp reference, because {missing}.")
+    return missing
 
 
 def _lower(ctx: Any, *operands: Any, operation: Operation, platform: str) -> Any:

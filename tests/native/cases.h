@@ -14,7 +14,8 @@
 namespace jk::testing {
 
 inline constexpr Dtype kDtypes[] = {Dtype::kFloat32, Dtype::kBfloat16, Dtype::kFloat16};
-inline constexpr int64_t kSizes[] = {1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 1023, 1024, 1025, 4099};
+inline constexpr int64_t kSizes[] = {1,  7,  8,    9,    15,   16,   17,  31,
+                                     32, 33, 1023, 1024, 1025, 4099, 8192};
 
 template <class... Rules>
 std::vector<int> slots_of(RuleList<Rules...> /*rules*/) {
@@ -23,18 +24,20 @@ std::vector<int> slots_of(RuleList<Rules...> /*rules*/) {
 
 class Arrays {
  public:
-  // Mostly values near 1, and one in eight of arbitrary bits.
-  void* random(int64_t size, Dtype dtype, bool positive = false) {
+  // Mostly values near 1, and unless `tame`, one in eight of arbitrary bits.
+  void* random(int64_t size, Dtype dtype, bool positive = false, bool tame = false) {
     const int width = dtype == Dtype::kFloat32 ? 4 : 2;
-    Array& array = arrays_.emplace_back(Array{std::vector<uint8_t>(size * width), dtype});
+    // Now and then not aligned to 16 bytes, as a slice of a larger buffer would be.
+    const int skipped = generator_() % 32 == 0 ? width : 0;
+    Array& array = arrays_.emplace_back(Array{std::vector<uint8_t>(skipped + size * width), dtype});
     for (int64_t i = 0; i < size; ++i) {
       auto bits = static_cast<uint32_t>(generator_());
-      if (generator_() % 8 != 0) bits = (bits & 0x83FFFFFFU) | 0x3C000000U;
+      if (tame || generator_() % 8 != 0) bits = (bits & 0x83FFFFFFU) | 0x3C000000U;
       if (positive) bits &= ~kSignBit;
       if (width == 2) bits >>= 16;
-      std::memcpy(&array.bytes[i * width], &bits, width);
+      std::memcpy(&array.bytes[skipped + i * width], &bits, width);
     }
-    return array.bytes.data();
+    return array.bytes.data() + skipped;
   }
 
   const float* scalars(std::vector<float> values) {
@@ -99,6 +102,19 @@ inline std::vector<DenseLeaf> dense_leaves(Arrays& arrays, int slots) {
       if (variant % 5 < 3) leaf.update = {nullptr, arrays.random(size, dtype), dtype};
       for (int slot = 0; slot < slots; ++slot) leaf.state[slot] = stream(kDtypes[mix / 9], true);
       leaves.push_back(leaf);
+    }
+  }
+  return leaves;
+}
+
+// More leaves than one CUDA launch takes.
+inline std::vector<NormLeaf> norm_leaves(Arrays& arrays) {
+  std::vector<NormLeaf> leaves;
+  for (int round = 0; round < 15; ++round) {
+    for (const int64_t size : kSizes) {
+      const Dtype dtype = kDtypes[round % 3];
+      leaves.push_back(
+          {size + round, {arrays.random(size + round, dtype, false, true), nullptr, dtype}});
     }
   }
   return leaves;

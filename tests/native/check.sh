@@ -7,7 +7,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 build() {
-  cmake -S "$source" -B "$work/$1" -G Ninja -DJAXOPT_KERNELS_WERROR=ON --log-level=WARNING "${@:2}"
+  cmake -S "$source" -B "$work/$1" -G Ninja -DJAXOPT_KERNELS_WERROR=ON "${@:2}" >/dev/null
   cmake --build "$work/$1" -- --quiet
 }
 

@@ -3,6 +3,7 @@
 #include <cinttypes>
 #include <cstdio>
 
+#include "../../cuda/kernels.h"
 #include "cases.h"
 #include "dispatch.h"
 #include "flush_subnormals.h"
@@ -14,20 +15,50 @@ namespace generic16 { extern const Kernels kKernels; }
 namespace testing {
 namespace {
 
-uint64_t digest_of(const Kernels& kernels) {
+// One way to run the kernels, on all the leaves at once.
+struct Target {
+  std::string name;
+  std::function<void(int, const std::vector<DenseLeaf>&)> dense;
+  std::function<float(const std::vector<NormLeaf>&)> norm;
+};
+
+Target cpu_target(const std::string& name, const Kernels& kernels) {
+  return {name,
+          [&kernels](int rule, const std::vector<DenseLeaf>& leaves) {
+            for (const DenseLeaf& leaf : leaves) kernels.dense[rule](leaf, 0, leaf.size);
+          },
+          [&kernels](const std::vector<NormLeaf>& leaves) {
+            double sum = 0;
+            for (const NormLeaf& leaf : leaves) sum += kernels.sum_squares(leaf, 0, leaf.size);
+            return static_cast<float>(std::sqrt(sum));
+          }};
+}
+
+Target cuda_target() {
+  return {"cuda_on_host",
+          [](int rule, const std::vector<DenseLeaf>& leaves) {
+            cuda::enqueue_dense(nullptr, rule, leaves);
+          },
+          [](const std::vector<NormLeaf>& leaves) {
+            std::vector<double> partials(cuda::kNormPartials, -1.0);
+            float norm = 0;
+            cuda::enqueue_norm(nullptr, leaves, partials.data(), &norm);
+            return norm;
+          }};
+}
+
+void print_digest(const Target& target) {
   const FlushSubnormals flush;
   uint64_t hash = 0;
   const std::vector<int> slots = slots_of(DenseRules{});
   for (size_t rule = 0; rule < slots.size(); ++rule) {
     Arrays arrays;
-    for (const DenseLeaf& leaf : dense_leaves(arrays, slots[rule])) {
-      const double sum = kernels.sum_squares({leaf.size, leaf.gradient}, 0, leaf.size);
-      hash = Arrays::mix(hash, is_number(sum) ? bit_cast<uint64_t>(sum) : 0);
-      kernels.dense[rule](leaf, 0, leaf.size);
-    }
+    target.dense(static_cast<int>(rule), dense_leaves(arrays, slots[rule]));
     hash = Arrays::mix(hash, arrays.digest());
   }
-  return hash;
+  Arrays arrays;
+  hash = Arrays::mix(hash, bits_of(target.norm(norm_leaves(arrays))));
+  std::printf("%016" PRIx64 " %s\n", hash, target.name.c_str());
 }
 
 }  // namespace
@@ -35,9 +66,11 @@ uint64_t digest_of(const Kernels& kernels) {
 }  // namespace jk
 
 int main() {
+  using namespace jk::testing;
   for (const std::string& name : jk::supported_instruction_sets()) {
     jk::select_instruction_set(name);
-    std::printf("%016" PRIx64 " %s\n", jk::testing::digest_of(jk::active_kernels()), name.c_str());
+    print_digest(cpu_target(name, jk::active_kernels()));
   }
-  std::printf("%016" PRIx64 " generic16\n", jk::testing::digest_of(jk::generic16::kKernels));
+  print_digest(cpu_target("generic16", jk::generic16::kKernels));
+  print_digest(cuda_target());
 }

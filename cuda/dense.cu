@@ -1,0 +1,103 @@
+// One optimizer step on many leaves: a block for each tile.
+#include <array>
+
+#include "core/rules.h"
+#include "kernels.h"
+#include "launch.cuh"
+
+namespace jk::cuda {
+namespace {
+
+// One launch for each custom call: see LEAVES_PER_CALL in jaxopt_kernels/_xla/dense_step.py.
+using DenseBatch = Batch<DenseLeaf, 64, kTile>;
+
+template <class Rule>
+JK_DEVICE void step_group(const Rule& rule, float scale, const DenseLeaf& leaf, GroupAt at) {
+  const RawGroup raw_gradient = fetch(leaf.gradient, at);
+  const RawGroup raw_param = leaf.param.in != nullptr ? fetch(leaf.param, at) : RawGroup{};
+  RawGroup raw_state[kMaxSlots];
+#pragma unroll
+  for (int slot = 0; slot < Rule::kSlots; ++slot) raw_state[slot] = fetch(leaf.state[slot], at);
+
+  const Group g = unpack(raw_gradient, leaf.gradient.dtype);
+  Group p = unpack(raw_param, leaf.param.dtype);
+  Group state[kMaxSlots];
+#pragma unroll
+  for (int slot = 0; slot < Rule::kSlots; ++slot)
+    state[slot] = unpack(raw_state[slot], leaf.state[slot].dtype);
+
+  Group update;
+#pragma unroll
+  for (int i = 0; i < kGroup; ++i) {
+    float own[kMaxSlots];
+#pragma unroll
+    for (int slot = 0; slot < Rule::kSlots; ++slot) own[slot] = state[slot].values[i];
+    update.values[i] = rule.step(g.values[i] * scale, p.values[i], own);
+    p.values[i] += update.values[i];
+#pragma unroll
+    for (int slot = 0; slot < Rule::kSlots; ++slot) state[slot].values[i] = own[slot];
+  }
+
+#pragma unroll
+  for (int slot = 0; slot < Rule::kSlots; ++slot) write(leaf.state[slot], at, state[slot]);
+  if (leaf.param.out != nullptr) write(leaf.param, at, p);
+  if (leaf.update.out != nullptr) write(leaf.update, at, update);
+}
+
+template <class Rule>
+JK_DEVICE void step_one(const Rule& rule, float scale, const DenseLeaf& leaf, int64_t index) {
+  const float g = read_one(leaf.gradient, index);
+  const float p = leaf.param.in != nullptr ? read_one(leaf.param, index) : 0.0F;
+  float state[kMaxSlots];
+#pragma unroll
+  for (int slot = 0; slot < Rule::kSlots; ++slot) state[slot] = read_one(leaf.state[slot], index);
+  const float update = rule.step(g * scale, p, state);
+#pragma unroll
+  for (int slot = 0; slot < Rule::kSlots; ++slot) write_one(leaf.state[slot], index, state[slot]);
+  if (leaf.param.out != nullptr) write_one(leaf.param, index, p + update);
+  if (leaf.update.out != nullptr) write_one(leaf.update, index, update);
+}
+
+template <class Rule>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    dense_kernel(const __grid_constant__ DenseBatch batch) {
+  const int index = batch.leaf_of(blockIdx.x);
+  const DenseLeaf& leaf = batch.leaves[index];
+  const Layout layout = batch.layouts[index];
+  const int64_t start = (blockIdx.x - batch.first_chunk[index]) * kTile;
+  const float scale = leaf.scalars[0];
+  const Rule rule = *reinterpret_cast<const Rule*>(leaf.scalars + 1);
+
+  // Groups cover what they can; a leaf's last few elements go one at a time.
+  const int64_t length = leaf.size - start < kTile ? leaf.size - start : kTile;
+  const int64_t grouped = layout == Layout::kUnaligned ? 0 : length / kGroup * kGroup;
+  if (int64_t{threadIdx.x} * kGroup < grouped) {
+    step_group(rule, scale, leaf,
+               group_in_tile(start, length == kTile ? layout : Layout::kAdjacent));
+  }
+#pragma unroll 1
+  for (int64_t i = grouped + threadIdx.x; i < length; i += kThreads)
+    step_one(rule, scale, leaf, start + i);
+}
+
+template <class... Rules>
+auto kernels_of(RuleList<Rules...> /*rules*/) {
+  return std::array<void (*)(DenseBatch), sizeof...(Rules)>{dense_kernel<Rules>...};
+}
+
+Layout dense_layout(const DenseLeaf& leaf) {
+  static_assert(kMaxSlots == 2);
+  return layout_of(
+      std::array{leaf.gradient, leaf.param, leaf.update, leaf.state[0], leaf.state[1]});
+}
+
+}  // namespace
+
+void enqueue_dense(cudaStream_t stream, int rule, const std::vector<DenseLeaf>& leaves) {
+  const auto kernel = kernels_of(DenseRules{}).at(rule);
+  for_each_batch<DenseBatch>(leaves, dense_layout, [&](const DenseBatch& batch) {
+    launch(kernel, batch.chunks, stream, batch);
+  });
+}
+
+}  // namespace jk::cuda

@@ -1,0 +1,28 @@
+// What the handlers enqueue. Nothing here allocates on the device or waits for it, so all of it
+// can be captured in a CUDA graph. A failed launch throws std::runtime_error.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "core/leaf.h"
+
+namespace jk::cuda {
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess)
+    throw std::runtime_error(std::string("CUDA failed: ") + cudaGetErrorString(status));
+}
+
+void enqueue_dense(cudaStream_t stream, int rule, const std::vector<DenseLeaf>& leaves);
+
+// About as many blocks as the largest GPUs hold at once. As in jaxopt_kernels/_xla/global_norm.py.
+inline constexpr int kNormPartials = 1024;
+
+void enqueue_norm(cudaStream_t stream, const std::vector<NormLeaf>& leaves, double* partials,
+                  float* norm);
+
+}  // namespace jk::cuda

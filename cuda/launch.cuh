@@ -1,0 +1,103 @@
+// Plans launches over many leaves, which travel by value in the kernel's arguments: a table in
+// device memory would need a copy, and could not be captured in a CUDA graph.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <climits>
+#include <vector>
+
+#include "access.cuh"
+#include "kernels.h"
+
+namespace jk::cuda {
+
+inline constexpr int kThreads = 256;
+// Leaves a thread 80 registers. Left to itself, ptxas aims lower on some GPUs, and spills.
+inline constexpr int kResidentBlocks = 3;
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
+
+// What one block covers with one group for each thread.
+inline constexpr int64_t kTile = int64_t{kThreads} * kGroup;
+
+enum class Layout : uint8_t {
+  kUnaligned,  // One element at a time.
+  kAdjacent,   // A thread takes eight neighbours.
+  kSplit,      // All float32: a thread takes two runs of four, so a warp's access has no gaps.
+};
+
+template <class Streams>
+Layout layout_of(const Streams& streams) {
+  Layout layout = Layout::kSplit;
+  for (const Stream& stream : streams) {
+    const auto bits =
+        reinterpret_cast<uintptr_t>(stream.in) | reinterpret_cast<uintptr_t>(stream.out);
+    if (bits % sizeof(uint4) != 0) return Layout::kUnaligned;
+    if (bits != 0 && stream.dtype != Dtype::kFloat32) layout = Layout::kAdjacent;
+  }
+  return layout;
+}
+
+JK_DEVICE GroupAt group_in_tile(int64_t tile_start, Layout layout) {
+  const int64_t thread = threadIdx.x;
+  if (layout == Layout::kSplit)
+    return {tile_start + thread * 4, tile_start + kTile / 2 + thread * 4};
+  return {tile_start + thread * kGroup, tile_start + thread * kGroup + 4};
+}
+
+// Leaves cut into chunks of kChunk elements, numbered through all of them.
+template <class Leaf, int kCapacity, int64_t kChunk>
+struct Batch {
+  static constexpr int kLeaves = kCapacity;
+  static constexpr int64_t kElements = kChunk;
+
+  Leaf leaves[kCapacity];
+  int64_t first_chunk[kCapacity];
+  Layout layouts[kCapacity];
+  int count;
+  int64_t chunks;
+
+  [[nodiscard]] JK_DEVICE int leaf_of(int64_t chunk) const {
+    int low = 0;
+    for (int high = count; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      if (first_chunk[middle] <= chunk) {
+        low = middle;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
+  }
+};
+
+template <class AnyBatch, class Leaf, class GetLayout, class Visit>
+void for_each_batch(const std::vector<Leaf>& leaves, GetLayout get_layout, Visit visit) {
+  static_assert(sizeof(AnyBatch) < 32000, "CUDA limits a kernel's arguments to 32,764 bytes");
+  for (size_t next = 0; next < leaves.size();) {
+    AnyBatch batch{};
+    for (; next < leaves.size() && batch.count < AnyBatch::kLeaves; ++next, ++batch.count) {
+      batch.leaves[batch.count] = leaves[next];
+      batch.layouts[batch.count] = get_layout(leaves[next]);
+      batch.first_chunk[batch.count] = batch.chunks;
+      batch.chunks += (leaves[next].size + AnyBatch::kElements - 1) / AnyBatch::kElements;
+    }
+    visit(batch);
+  }
+}
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), int64_t blocks, cudaStream_t stream,
+            const Arguments&... arguments) {
+  if (blocks == 0) return;
+  if (blocks > INT_MAX) check(cudaErrorInvalidConfiguration);
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.blockDim = dim3(kThreads);
+  config.stream = stream;
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+}  // namespace jk::cuda

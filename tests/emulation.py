@@ -1,0 +1,75 @@
+"""Runs the CUDA handlers and kernels on the host: see native/cuda_on_host."""
+
+import contextlib
+import ctypes
+import dataclasses
+import fcntl
+import functools
+import hashlib
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import jax
+
+from jaxopt_kernels._xla import native, primitive
+from jaxopt_kernels._xla.operation import Lowering
+
+ROOT = Path(__file__).parent.parent
+STAND_IN = ROOT / "tests" / "native" / "cuda_on_host"
+FLAGS = ["-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC"]
+
+
+def _built():
+    files = sorted(
+        path for folder in (ROOT / "cpp", ROOT / "cuda", STAND_IN) for path in folder.rglob("*.*")
+    )
+    contents = b"".join(path.read_bytes() for path in files) + jax.__version__.encode()
+    path = ROOT / "build" / f"cuda_on_host_{hashlib.sha256(contents).hexdigest()[:16]}.so"
+    path.parent.mkdir(exist_ok=True)
+    with open(path.parent / "cuda_on_host.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Several test processes may want it at once.
+        if not path.exists():
+            sources = [*STAND_IN.glob("*.cc"), *ROOT.glob("cpp/core/*.cc"), *ROOT.glob("cuda/*.cu")]
+            includes = [f"-I{STAND_IN}", f"-I{ROOT / 'cpp'}", "-isystem", jax.ffi.include_dir()]
+            partial = path.with_suffix(".partial")
+            subprocess.run(
+                ["c++", *FLAGS, *includes, "-x", "c++", *sources, "-o", partial], check=True
+            )
+            partial.rename(path)
+    return path
+
+
+def _emulated_name(handler):
+    return f"jaxopt_kernels_{handler}_emulated"
+
+
+@functools.cache
+def library():
+    loaded = ctypes.CDLL(str(_built()))
+    loaded.handler_named.restype = ctypes.CFUNCTYPE(None)
+    loaded.launch_count.restype = ctypes.c_int64
+    for handler in native.cpu.handlers():
+        capsule = jax.ffi.pycapsule(loaded.handler_named(handler.encode()))
+        jax.ffi.register_ffi_target(_emulated_name(handler), capsule, platform="cpu")
+    return loaded
+
+
+@contextlib.contextmanager
+def emulated_cuda():
+    """Whatever is lowered in here gets the calls that a GPU would get."""
+    library()
+
+    def for_cuda(*args):
+        return dataclasses.replace(Lowering(*args), platform="cuda")
+
+    with (
+        jax.default_device(jax.devices("cpu")[0]),
+        mock.patch.object(native, "target_name", _emulated_name),
+        mock.patch.object(primitive, "Lowering", for_cuda),
+    ):
+        primitive._compiled.clear_cache()
+        try:
+            yield
+        finally:
+            primitive._compiled.clear_cache()
