@@ -17,7 +17,7 @@ ask_python(JAXLIB_DIR "import jaxlib; print(jaxlib.__path__[0])")
 ask_python(JAXLIB_VERSION "import jaxlib.version; print(jaxlib.version.__version__)")
 find_package(nanobind CONFIG REQUIRED)
 
-add_library(operands OBJECT cpp/core/operands.cc)
+add_library(operands OBJECT cpp/core/cursor.cc cpp/core/operands.cc cpp/core/sparse_operands.cc)
 target_include_directories(operands SYSTEM PUBLIC "${JAXLIB_DIR}/include")
 target_link_libraries(operands PUBLIC options)
 
@@ -28,12 +28,12 @@ function(add_python_module name)
   install(TARGETS ${name} LIBRARY DESTINATION jaxopt_kernels)
 endfunction()
 
-add_python_module(_cpu cpp/module.cc cpp/handlers.cc cpp/parallel.cc)
+add_python_module(_cpu cpp/module.cc cpp/dense_handlers.cc cpp/sparse_handlers.cc cpp/parallel.cc)
 target_link_libraries(_cpu PRIVATE cpu_kernels)
 
 include(cmake/Cuda.cmake)
 if(JK_WITH_CUDA)
-  add_python_module(_cuda cuda/module.cc cuda/handlers.cc)
+  add_python_module(_cuda cuda/module.cc cuda/dense_handlers.cc cuda/sparse_handlers.cc)
   target_compile_definitions(_cuda PRIVATE JK_OLDEST_CAPABILITY=${JK_OLDEST_CAPABILITY})
   target_link_libraries(_cuda PRIVATE cuda_kernels)
 endif()

@@ -5,11 +5,16 @@ import os
 
 import jax
 
-from benchmarks import dense, gpu
+from benchmarks import dense, gpu, sparse
 from jaxopt_kernels.__main__ import main as describe_machine
 
-CPU_SUITES = {"dense": dense.optimizers, "compile": dense.compilation, "train": dense.train_steps}
-GPU_SUITES = {"gpu": gpu.optimizers}
+CPU_SUITES = {
+    "dense": dense.optimizers,
+    "compile": dense.compilation,
+    "train": dense.train_steps,
+    "sparse": sparse.tables,
+}
+GPU_SUITES = {"gpu": gpu.optimizers, "sparse": sparse.tables}
 SUITES = CPU_SUITES | GPU_SUITES
 
 
@@ -26,6 +31,9 @@ def main() -> None:
         parser.error("--rounds must be at least 1")
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room too.
+    os.environ.setdefault(
+        "OMP_WAIT_POLICY", "PASSIVE"
+    )  # Or its idle threads slow the next in turn.
     suitable = GPU_SUITES if jax.default_backend() == "gpu" else CPU_SUITES
     if unsuited := set(args.suites) - set(suitable):
         parser.error(f"the suite {unsuited.pop()!r} does not run on a {jax.default_backend()}")

@@ -4,13 +4,16 @@ import functools
 import gc
 import importlib
 import importlib.util
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from itertools import cycle
 from typing import Any
 
 import jax
+import numpy as np
 
 from benchmarks.limit import THREADS
-from benchmarks.timing import Contender
+from benchmarks.timing import Contender, Elapsed
 
 
 @functools.cache
@@ -49,3 +52,59 @@ def torch_adamw(params: Sequence[jax.Array], clip: bool) -> dict[str, Contender]
             torch.cuda.synchronize()
 
     return {"torch": run}
+
+
+def _cpu_torch() -> Any:
+    torch = installed("torch") if jax.default_backend() == "cpu" else None
+    if torch is not None:
+        torch.set_num_threads(THREADS)
+    return torch
+
+
+def _backward_only(
+    forward: Callable[[], Any], upstream: Any, then: Callable[[], None] = lambda: None
+) -> Contender:
+    def run() -> Elapsed:
+        output = forward()
+        start = time.perf_counter()
+        output.backward(upstream)
+        then()
+        return Elapsed(time.perf_counter() - start)
+
+    return run
+
+
+def fbgemm(
+    rows: int, batches: np.ndarray, upstream: np.ndarray, half: bool = False
+) -> tuple[dict[str, Contender], dict[str, Contender]]:
+    """FBGEMM's forward pass, and its backward pass with exact row-wise Adagrad."""
+    if (torch := _cpu_torch()) is None or installed("fbgemm_gpu") is None:
+        return {}, {}
+    ops = importlib.import_module("fbgemm_gpu.split_table_batched_embeddings_ops_training")
+    module = ops.SplitTableBatchedEmbeddingBagsCodegen(
+        [(rows, upstream.shape[1], ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)],
+        optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD,
+        weights_precision=ops.SparseType.FP16 if half else ops.SparseType.FP32,
+        stochastic_rounding=half,
+    )
+    ids = cycle([torch.from_numpy(batch.ravel()).long() for batch in batches])
+    offsets = torch.arange(0, batches[0].size + 1, batches.shape[2])
+
+    def forward() -> Any:
+        return module(next(ids), offsets)
+
+    return {"FBGEMM": forward}, {"FBGEMM": _backward_only(forward, torch.from_numpy(upstream))}
+
+
+def torch_sparse_adam(rows: int, batches: np.ndarray, upstream: np.ndarray) -> dict[str, Contender]:
+    if (torch := _cpu_torch()) is None:
+        return {}
+    module = torch.nn.EmbeddingBag(rows, upstream.shape[1], mode="sum", sparse=True)
+    optimizer = torch.optim.SparseAdam(module.parameters())
+    ids = cycle([torch.from_numpy(batch).long() for batch in batches])
+
+    def update() -> None:
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return {"torch": _backward_only(lambda: module(next(ids)), torch.from_numpy(upstream), update)}

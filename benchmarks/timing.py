@@ -13,6 +13,10 @@ OURS = "jaxopt_kernels"
 Contender = Callable[[], object]  # Does the work once, and returns when it is finished.
 
 
+class Elapsed(float):
+    """What a contender returns if only these seconds of its run should count."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Result:
     case: str
@@ -36,8 +40,9 @@ def race(case: str, contenders: Mapping[str, Contender], rounds: int, warmups: i
     for _ in range(warmups + rounds):
         for name, contender in contenders.items():
             start = time.perf_counter()
-            contender()
-            times[name].append(1e3 * (time.perf_counter() - start))
+            result = contender()
+            elapsed = result if isinstance(result, Elapsed) else time.perf_counter() - start
+            times[name].append(1e3 * elapsed)
     return Result(case, {name: statistics.median(own[warmups:]) for name, own in times.items()})
 
 

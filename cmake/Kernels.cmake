@@ -21,7 +21,7 @@ target_compile_options(options INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra;-Wshadow>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${JAXOPT_KERNELS_WERROR}>>:-Werror>")
 
-add_library(cpu_kernels STATIC "${JK_ROOT}/cpp/dispatch.cc")
+add_library(cpu_kernels STATIC "${JK_ROOT}/cpp/dispatch.cc" "${JK_ROOT}/cpp/sort.cc")
 target_link_libraries(cpu_kernels PUBLIC options)
 
 # Compiles the kernels for one instruction set. Further arguments are compiler flags.

@@ -3,6 +3,7 @@
 
 #include "core/leaf.h"
 #include "core/rounding.h"
+#include "core/tile.h"
 #include "simd/target.h"
 
 namespace jk {
@@ -14,7 +15,8 @@ struct Pair {
 
 inline constexpr int64_t kPair = int64_t{2} * kLanes;
 
-JK_INLINE int64_t byte_width(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+inline constexpr int64_t kCacheLine = 64;
+inline constexpr int kIntoL2 = 2;  // A locality for __builtin_prefetch.
 
 template <class Element>
 JK_INLINE const Element* source(const Stream& stream, int64_t index) {
@@ -112,8 +114,6 @@ struct AnyDtype {
 template <class Access>
 JK_INLINE Pair read_ahead(const Stream& stream, int64_t index) {
   constexpr int64_t kBytesAhead = 1024;
-  constexpr int64_t kCacheLine = 64;
-  constexpr int kIntoL2 = 2;
   const int64_t width = Access::width(stream);
   // An integer, since the address may be past the array's end, which a prefetch ignores.
   const auto ahead = reinterpret_cast<intptr_t>(stream.in) + index * width + kBytesAhead;
@@ -122,28 +122,6 @@ JK_INLINE Pair read_ahead(const Stream& stream, int64_t index) {
   }
   return Access::read(stream, index);
 }
-
-// Stands in for the last few elements of a stream, padded with zeros, so that a loop over
-// whole vectors can finish a leaf without reaching past its end.
-template <int64_t kCapacity>
-class PaddedTail {
- public:
-  JK_INLINE Stream open(const Stream& stream, int64_t begin, int64_t count) {
-    const int64_t width = byte_width(stream.dtype);
-    if (stream.in != nullptr) memcpy(buffer_, source<char>(stream, begin * width), count * width);
-    return {stream.in != nullptr ? buffer_ : nullptr, stream.out != nullptr ? buffer_ : nullptr,
-            stream.dtype};
-  }
-
-  JK_INLINE void close(const Stream& stream, int64_t begin, int64_t count) const {
-    const int64_t width = byte_width(stream.dtype);
-    if (stream.out != nullptr)
-      memcpy(destination<char>(stream, begin * width), buffer_, count * width);
-  }
-
- private:
-  float buffer_[kCapacity] = {};
-};
 
 }  // namespace JK_TARGET
 }  // namespace jk

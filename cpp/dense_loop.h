@@ -4,6 +4,7 @@
 #include "access.h"
 #include "core/leaf.h"
 #include "core/rules.h"
+#include "cpu_team.h"
 
 namespace jk {
 inline namespace JK_TARGET {
@@ -38,21 +39,13 @@ static void step_pairs(const DenseLeaf leaf, int64_t begin, int64_t end) {
 
 using PairLoop = void (*)(DenseLeaf, int64_t, int64_t);
 
-static void step_tail(PairLoop loop, const DenseLeaf& leaf, int64_t begin, int64_t count) {
-  PaddedTail<kPair> gradient;
-  PaddedTail<kPair> param;
-  PaddedTail<kPair> update;
-  PaddedTail<kPair> state[kMaxSlots];
-  DenseLeaf padded = leaf;
-  padded.gradient = gradient.open(leaf.gradient, begin, count);
-  padded.param = param.open(leaf.param, begin, count);
-  padded.update = update.open(leaf.update, begin, count);
-  for (int slot = 0; slot < kMaxSlots; ++slot)
-    padded.state[slot] = state[slot].open(leaf.state[slot], begin, count);
-  loop(padded, 0, kPair);
-  param.close(leaf.param, begin, count);
-  update.close(leaf.update, begin, count);
-  for (int slot = 0; slot < kMaxSlots; ++slot) state[slot].close(leaf.state[slot], begin, count);
+template <class Rule>
+static void step_tail(const DenseLeaf& leaf, int64_t index, int count) {
+  const auto scale = load_scalars<float>(leaf.scalars);
+  Tile<CpuTeam> g;
+  CpuTeam::read(leaf.gradient.in, leaf.gradient.dtype, index, count,
+                [&](int k, Floats x) { g[k] = x * scale; });
+  step_tile<CpuTeam>(load_scalars<Rule>(leaf.scalars + 1), leaf, index, count, g);
 }
 
 static bool has_only(Dtype dtype, const DenseLeaf& leaf) {
@@ -71,7 +64,7 @@ static void step_range(const DenseLeaf& leaf, int64_t begin, int64_t end) {
   if (has_only(Dtype::kBfloat16, leaf)) loop = step_pairs<Rule, AllBfloat16>;
   const int64_t tail = (end - begin) % kPair;
   loop(leaf, begin, end - tail);
-  if (tail > 0) step_tail(loop, leaf, end - tail, tail);
+  if (tail > 0) step_tail<Rule>(leaf, end - tail, static_cast<int>(tail));
 }
 
 }  // namespace JK_TARGET

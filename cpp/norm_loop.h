@@ -3,6 +3,7 @@
 
 #include "access.h"
 #include "core/leaf.h"
+#include "cpu_team.h"
 
 namespace jk {
 inline namespace JK_TARGET {
@@ -15,12 +16,16 @@ class SquareSums {
  public:
   JK_INLINE void add(const Stream& values, int64_t index) {
 #pragma GCC unroll 4
-    for (int64_t pair = 0; pair < kNormSums / kPair; ++pair) {
+    for (int pair = 0; pair < kNormSums / kPair; ++pair) {
       const Pair x = read_ahead<AnyDtype>(values, index + pair * kPair);
-      sums_[4 * pair] += square(to_doubles<0>(x.first));
-      sums_[4 * pair + 1] += square(to_doubles<1>(x.first));
-      sums_[4 * pair + 2] += square(to_doubles<0>(x.second));
-      sums_[4 * pair + 3] += square(to_doubles<1>(x.second));
+      add(2 * pair, x.first);
+      add(2 * pair + 1, x.second);
+    }
+  }
+
+  JK_INLINE void add(const Floats* tile, int count) {
+    for (int k = 0; k < CpuTeam::vectors(count); k += CpuTeam::kSums) {
+      for (int i = 0; i < CpuTeam::kSums; ++i) add(i, tile[k + i]);
     }
   }
 
@@ -33,7 +38,12 @@ class SquareSums {
   }
 
  private:
-  static JK_INLINE Doubles square(Doubles x) { return x * x; }
+  JK_INLINE void add(int64_t vector, Floats x) {
+    const Doubles low = to_doubles<0>(x);
+    const Doubles high = to_doubles<1>(x);
+    sums_[2 * vector] += low * low;
+    sums_[2 * vector + 1] += high * high;
+  }
 
   Doubles sums_[2 * kNormSums / kLanes] = {};
 };
@@ -44,8 +54,9 @@ static double sum_squares(const NormLeaf& leaf, int64_t begin, int64_t end) {
   SquareSums sums;
   for (int64_t i = begin; i < end - tail; i += kNormSums) sums.add(values, i);
   if (tail > 0) {
-    PaddedTail<kNormSums> padded;
-    sums.add(padded.open(values, end - tail, tail), 0);
+    Tile<CpuTeam> tile;
+    read_tile<CpuTeam>(tile, values, end - tail, static_cast<int>(tail));
+    sums.add(tile, static_cast<int>(tail));
   }
   return sums.total();
 }

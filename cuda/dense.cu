@@ -1,4 +1,4 @@
-// One optimizer step on many leaves: a block for each tile.
+// One optimizer step on many leaves: a block for each span.
 #include <array>
 
 #include "core/rules.h"
@@ -9,7 +9,7 @@ namespace jk::cuda {
 namespace {
 
 // One launch for each custom call: see LEAVES_PER_CALL in jaxopt_kernels/_xla/dense_step.py.
-using DenseBatch = Batch<DenseLeaf, 64, kTile>;
+using DenseBatch = Batch<DenseLeaf, 64, kSpan>;
 
 template <class Rule>
 JK_DEVICE void step_group(const Rule& rule, float scale, const DenseLeaf& leaf, GroupAt at) {
@@ -64,16 +64,16 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const int index = batch.leaf_of(blockIdx.x);
   const DenseLeaf& leaf = batch.leaves[index];
   const Layout layout = batch.layouts[index];
-  const int64_t start = (blockIdx.x - batch.first_chunk[index]) * kTile;
+  const int64_t start = (blockIdx.x - batch.first_chunk[index]) * kSpan;
   const float scale = leaf.scalars[0];
   const Rule rule = *reinterpret_cast<const Rule*>(leaf.scalars + 1);
 
   // Groups cover what they can; a leaf's last few elements go one at a time.
-  const int64_t length = leaf.size - start < kTile ? leaf.size - start : kTile;
+  const int64_t length = leaf.size - start < kSpan ? leaf.size - start : kSpan;
   const int64_t grouped = layout == Layout::kUnaligned ? 0 : length / kGroup * kGroup;
   if (int64_t{threadIdx.x} * kGroup < grouped) {
     step_group(rule, scale, leaf,
-               group_in_tile(start, length == kTile ? layout : Layout::kAdjacent));
+               group_in_span(start, length == kSpan ? layout : Layout::kAdjacent));
   }
 #pragma unroll 1
   for (int64_t i = grouped + threadIdx.x; i < length; i += kThreads)

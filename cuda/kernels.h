@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/leaf.h"
+#include "core/sparse.h"
 
 namespace jk::cuda {
 
@@ -24,5 +25,10 @@ inline constexpr int kNormPartials = 1024;
 
 void enqueue_norm(cudaStream_t stream, const std::vector<NormLeaf>& leaves, double* partials,
                   float* norm);
+
+void enqueue_bags(cudaStream_t stream, const BagCall& call);
+void enqueue_sparse_norm(cudaStream_t stream, const SortedRows& rows, double* partials,
+                         float* norm);
+void enqueue_sparse(cudaStream_t stream, const SparseCall& call);
 
 }  // namespace jk::cuda

@@ -19,8 +19,16 @@ inline constexpr int kResidentBlocks = 3;
 inline constexpr int kWarp = 32;
 inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
 
+// Every lane gets the sum.
+template <class T>
+JK_DEVICE T warp_sum(T value) {
+  for (int distance = kWarp / 2; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(kWholeWarp, value, distance);
+  return value;
+}
+
 // What one block covers with one group for each thread.
-inline constexpr int64_t kTile = int64_t{kThreads} * kGroup;
+inline constexpr int64_t kSpan = int64_t{kThreads} * kGroup;
 
 enum class Layout : uint8_t {
   kUnaligned,  // One element at a time.
@@ -40,11 +48,11 @@ Layout layout_of(const Streams& streams) {
   return layout;
 }
 
-JK_DEVICE GroupAt group_in_tile(int64_t tile_start, Layout layout) {
+JK_DEVICE GroupAt group_in_span(int64_t span_start, Layout layout) {
   const int64_t thread = threadIdx.x;
   if (layout == Layout::kSplit)
-    return {tile_start + thread * 4, tile_start + kTile / 2 + thread * 4};
-  return {tile_start + thread * kGroup, tile_start + thread * kGroup + 4};
+    return {span_start + thread * 4, span_start + kSpan / 2 + thread * 4};
+  return {span_start + thread * kGroup, span_start + thread * kGroup + 4};
 }
 
 // Leaves cut into chunks of kChunk elements, numbered through all of them.

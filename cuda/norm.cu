@@ -3,44 +3,25 @@
 #include <array>
 
 #include "kernels.h"
-#include "launch.cuh"
+#include "norm.cuh"
 
 namespace jk::cuda {
 namespace {
 
 // A thread keeps this many loads in flight.
-constexpr int kTilesPerChunk = 4;
+constexpr int kSpansPerChunk = 4;
 
-using NormBatch = Batch<NormLeaf, 192, kTilesPerChunk * kTile>;
-
-// Thread 0 gets the sum.
-JK_DEVICE double block_sum(double value) {
-  __shared__ double warp_sums[kThreads / kWarp];
-  for (int distance = kWarp / 2; distance > 0; distance /= 2)
-    value += __shfl_xor_sync(kWholeWarp, value, distance);
-  if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = value;
-  __syncthreads();
-  double total = 0;
-  if (threadIdx.x == 0) {
-    for (const double sum : warp_sums) total += sum;
-  }
-  return total;
-}
-
-JK_DEVICE double add_square(double sum, float value) {
-  const double wide = value;
-  return fma(wide, wide, sum);
-}
+using NormBatch = Batch<NormLeaf, 192, kSpansPerChunk * kSpan>;
 
 JK_DEVICE double add_chunk(double sum, const NormLeaf& leaf, Layout layout, int64_t start) {
   const int64_t length =
       leaf.size - start < NormBatch::kElements ? leaf.size - start : NormBatch::kElements;
-  const int64_t tiles = layout == Layout::kUnaligned ? 0 : length / kTile;
-  RawGroup raw[kTilesPerChunk];
+  const int64_t spans = layout == Layout::kUnaligned ? 0 : length / kSpan;
+  RawGroup raw[kSpansPerChunk];
 #pragma unroll
-  for (int tile = 0; tile < kTilesPerChunk; ++tile) {
-    raw[tile] =
-        tile < tiles ? fetch(leaf.values, group_in_tile(start + tile * kTile, layout)) : RawGroup{};
+  for (int span = 0; span < kSpansPerChunk; ++span) {
+    raw[span] =
+        span < spans ? fetch(leaf.values, group_in_span(start + span * kSpan, layout)) : RawGroup{};
   }
 #pragma unroll
   for (const RawGroup& own : raw) {
@@ -48,7 +29,7 @@ JK_DEVICE double add_chunk(double sum, const NormLeaf& leaf, Layout layout, int6
 #pragma unroll
     for (const float value : group.values) sum = add_square(sum, value);
   }
-  for (int64_t i = tiles * kTile + threadIdx.x; i < length; i += kThreads) {
+  for (int64_t i = spans * kSpan + threadIdx.x; i < length; i += kThreads) {
     sum = add_square(sum, read_one(leaf.values, start + i));
   }
   return sum;
@@ -76,15 +57,23 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
+void begin_norm(cudaStream_t stream, double* partials) {
+  check(cudaMemsetAsync(partials, 0, kNormPartials * sizeof(double), stream));
+}
+
+void finish_norm(cudaStream_t stream, const double* partials, float* norm) {
+  launch(finish_norm_kernel, 1, stream, partials, norm);
+}
+
 void enqueue_norm(cudaStream_t stream, const std::vector<NormLeaf>& leaves, double* partials,
                   float* norm) {
-  check(cudaMemsetAsync(partials, 0, kNormPartials * sizeof(double), stream));
+  begin_norm(stream, partials);
   const auto layout = [](const NormLeaf& leaf) { return layout_of(std::array{leaf.values}); };
   for_each_batch<NormBatch>(leaves, layout, [&](const NormBatch& batch) {
     launch(sum_squares_kernel, std::min<int64_t>(batch.chunks, kNormPartials), stream, batch,
            partials);
   });
-  launch(finish_norm_kernel, 1, stream, partials, norm);
+  finish_norm(stream, partials, norm);
 }
 
 }  // namespace jk::cuda

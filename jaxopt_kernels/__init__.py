@@ -5,25 +5,45 @@ import pkgutil
 # In a checkout this folder hides the installed one, which holds the native modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from jaxopt_kernels._stepping import DenseGradientWarning
 from jaxopt_kernels._xla.operation import NoKernelError
 from jaxopt_kernels.dense import FtrlState, adagrad, adam, adamw, ftrl, lion, sgd
+from jaxopt_kernels.embedding import embedding_bag, embedding_lookup, sparse_gradient
 from jaxopt_kernels.export import export_checks
+from jaxopt_kernels.gradients import value_and_grad
 from jaxopt_kernels.scaling import clip_by_global_norm, scale
+from jaxopt_kernels.sparse import (
+    RowwiseAdagradState,
+    rowwise_adagrad,
+    sparse_adagrad,
+    sparse_adam,
+    sparse_ftrl,
+)
 from jaxopt_kernels.updates import apply_updates
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "DenseGradientWarning",
     "FtrlState",
     "NoKernelError",
+    "RowwiseAdagradState",
     "adagrad",
     "adam",
     "adamw",
     "apply_updates",
     "clip_by_global_norm",
+    "embedding_bag",
+    "embedding_lookup",
     "export_checks",
     "ftrl",
     "lion",
+    "rowwise_adagrad",
     "scale",
     "sgd",
+    "sparse_adagrad",
+    "sparse_adam",
+    "sparse_ftrl",
+    "sparse_gradient",
+    "value_and_grad",
 ]

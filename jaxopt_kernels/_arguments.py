@@ -85,6 +85,10 @@ def epsilon(name: str, value: Any) -> Scalar:
     return number
 
 
+def accumulator(value: Any) -> Scalar:
+    return scalar("initial_accumulator_value", value, NON_NEGATIVE)
+
+
 def flag(name: str, value: Any) -> bool:
     if isinstance(value, jax.core.Tracer) or np.ndim(value) != 0 or value not in (0, 1):
         raise TypeError(f"`{name}` takes True or False, known while tracing, but got {value!r}.")

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,13 @@ import numpy as np
 import optax
 
 from jaxopt_kernels import _arguments
-from jaxopt_kernels._stepping import Leaf, step_leaves
+from jaxopt_kernels._stepping import Leaf, Rows, step_leaves
 from jaxopt_kernels._trees import Leaves, Tree
 from jaxopt_kernels._xla.operation import BACKENDS, Backend
+from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
 from jaxopt_kernels.reference.rules import Rule, Scalar
+
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 
 class Slot(NamedTuple):
@@ -23,6 +26,7 @@ class Slot(NamedTuple):
     field: str
     dtype: np.dtype | None = None  # None follows the parameter.
     initial_value: Scalar = 0.0
+    per_row: bool = False  # One number for each row, not for each element.
 
 
 class Decay(NamedTuple):
@@ -51,12 +55,13 @@ class Optimizer:
     decay: Decay | None = None
     reads_params: bool = False  # Whether the rule reads them even without decay.
     real_only: bool = False
+    rows: Rows = Rows.DENSE
     # As the user gave them, since their dtypes take part in the dtype of Optax's updates.
     hyperparameters: Sequence[Any] = ()
     lr_ratio: Any
     backend: Backend
 
-    def transformation(self) -> optax.GradientTransformationExtraArgs:
+    def transformation(self) -> Transformation:
         _arguments.option("backend", self.backend, BACKENDS)
         if self.learning_rate is not None:
             _arguments.scalar_or_schedule(
@@ -80,7 +85,7 @@ class Optimizer:
     def _init(self, params: Tree) -> Tree:
         leaves = Leaves(params, "params")
         for index, param in leaves.arrays().items():
-            self._check_complex(leaves, index, param)
+            self._check_leaf(leaves, index, param)
         fields = {
             slot.field: jax.tree.map(functools.partial(_initial_state, slot), params)
             for slot in self.slots
@@ -117,7 +122,7 @@ class Optimizer:
             return self.rule(Step(rate * lr_ratio, decay * decayed, count))
 
         new_updates = list(gradients.values)
-        stepped = step_leaves(list(leaves.values()), make_rule, self.backend)
+        stepped = step_leaves(list(leaves.values()), make_rule, self.rows, self.backend)
         for index, (update, new_state) in zip(leaves, stepped, strict=True):
             new_updates[index] = update
             for values, new in zip(slots, new_state, strict=True):
@@ -146,10 +151,11 @@ class Optimizer:
         for index, gradient in gradients.arrays().items():
             param = gradients.array(index, param_values[index], "params") if param_values else None
             state = tuple(
-                gradients.array(index, values[index], f"state's {slot.field}")
+                gradients.array(index, values[index], f"state's {slot.field}", slot.per_row)
                 for slot, values in zip(self.slots, slots, strict=True)
             )
-            self._check_complex(gradients, index, gradient, param, *state)
+            elementwise = [x for x, slot in zip(state, self.slots, strict=True) if not slot.per_row]
+            self._check_leaf(gradients, index, gradient, param, *elementwise)
             needs_param = self.reads_params or decayed[index]
             promoted = [gradient, *constants, *self._optax_dtypes(gradient, param, state)]
             if needs_param:
@@ -174,6 +180,7 @@ class Optimizer:
         return [
             like if slot.dtype is None and like == jnp.float16 else array.dtype
             for slot, array in zip(self.slots, state, strict=True)
+            if not slot.per_row
         ]
 
     def _lr_ratios(self, gradients: Leaves, params: Tree) -> list[Scalar]:
@@ -212,7 +219,12 @@ class Optimizer:
                 f"{self.name} needs `params`{reason}: call `update(gradients, state, params)`."
             )
 
-    def _check_complex(self, leaves: Leaves, index: int, first: jax.Array, *rest: Any) -> None:
+    def _check_leaf(self, leaves: Leaves, index: int, first: jax.Array, *rest: Any) -> None:
+        if self.rows in (Rows.TOUCHED, Rows.EVERY) and first.ndim == 0:
+            raise ValueError(
+                f"{self.name} steps the rows of tables, but {leaves.name(index)} is 0-d. "
+                "Give it to a dense optimizer with `optax.partition`."
+            )
         kinds = {x.dtype.kind == "c" for x in (first, *rest) if x is not None}
         if True in kinds and self.real_only:
             raise TypeError(f"{self.name} is not defined for the complex {leaves.name(index)}.")
@@ -227,6 +239,11 @@ def _initial_state(slot: Slot, param: Any) -> jax.Array:
     dtype = jnp.result_type(param, float) if slot.dtype is None else slot.dtype
     if slot.dtype is None and dtype == jnp.float16:
         dtype = np.dtype(jnp.float32)  # Squared gradients underflow in float16.
+    if slot.per_row:
+        # From the table itself, so that the result is sharded as its rows are.
+        param = jnp.asarray(param)[(slice(None), *(slice(0, 0),) * (np.ndim(param) - 1))]
+        param = param.sum(tuple(range(1, param.ndim)))
+        dtype = real_dtype(arithmetic_dtype([param.dtype]))
     return jnp.full_like(param, slot.initial_value, dtype)
 
 

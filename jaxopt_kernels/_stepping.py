@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import enum
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -11,13 +13,31 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_kernels._xla import notes, primitive
-from jaxopt_kernels._xla.dense_step import DenseStep, Inputs, LeafPlan, flat
+from jaxopt_kernels._xla.bag_operation import present
+from jaxopt_kernels._xla.dense_step import DenseStep
 from jaxopt_kernels._xla.operation import KERNEL_DTYPES, Backend, require_reference
+from jaxopt_kernels._xla.sorted_rows import sort
+from jaxopt_kernels._xla.sparse_step import SparseStep
+from jaxopt_kernels._xla.step import Inputs, LeafPlan, Outputs, flat
+from jaxopt_kernels.reference.bags import SortedRows
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
 from jaxopt_kernels.reference.rules import Rule, Scalar
 
 # Makes the rule from the leaves' learning-rate ratios and whether each is decayed (1 or 0).
 RuleFactory = Callable[[Scalar, Scalar], Rule]
+
+
+class DenseGradientWarning(UserWarning):
+    """A sparse optimizer got a dense gradient. The result is the same, but the step is slow."""
+
+
+class Rows(enum.Enum):
+    """Which rows of a leaf an optimizer steps."""
+
+    DENSE = enum.auto()  # All, from the dense gradient.
+    IF_SPARSE = enum.auto()  # The touched ones of a sparse gradient, and all of any other.
+    TOUCHED = enum.auto()
+    EVERY = enum.auto()  # All, from the sparse gradient.
 
 
 @dataclasses.dataclass
@@ -32,28 +52,54 @@ class Leaf:
     decayed: bool
 
     @property
+    def scaled(self) -> notes.Scaled:
+        return notes.as_scaled(self.gradient)
+
+    @property
+    def sparse(self) -> notes.Sparse | None:
+        return notes.read(self.scaled.values, notes.Sparse)
+
+    @property
     def dtypes(self) -> set[np.dtype]:
-        return {x.dtype for x in (self.gradient, self.param, *self.state) if x is not None}
+        values = self.sparse.values if self.sparse else None
+        return {x.dtype for x in present((self.gradient, values, self.param, *self.state))}
 
 
 Stepped = tuple[jax.Array, tuple[jax.Array, ...]]
 
 
-def step_leaves(leaves: Sequence[Leaf], make_rule: RuleFactory, backend: Backend) -> list[Stepped]:
+def step_leaves(
+    leaves: Sequence[Leaf], make_rule: RuleFactory, rows: Rows, backend: Backend
+) -> list[Stepped]:
     """Each leaf's update and new state."""
+    if rows in (Rows.TOUCHED, Rows.EVERY):
+        _complain_of_dense_gradients(leaves, backend)
     groups = collections.defaultdict(list)
     for index, leaf in enumerate(leaves):
         groups[_backend_of(leaf, backend), real_dtype(arithmetic_dtype(leaf.dtypes))].append(index)
     stepped: dict[int, Stepped] = {}
     for (group_backend, dtype), indices in groups.items():
-        results = _step_group([leaves[i] for i in indices], make_rule, group_backend, dtype)
+        results = _step_group([leaves[i] for i in indices], make_rule, rows, group_backend, dtype)
         stepped.update(zip(indices, results, strict=True))
     return [stepped[index] for index in range(len(leaves))]
 
 
+def _complain_of_dense_gradients(leaves: Sequence[Leaf], backend: Backend) -> None:
+    names = [leaf.name() for leaf in leaves if leaf.sparse is None and leaf.gradient.size != 0]
+    if not names:
+        return
+    problem = (
+        f"the gradient of {', '.join(names)} is dense, so every row is read. The usual causes: the "
+        "table is also used outside a lookup, as by a tied output layer; `optax.clip_by_global_norm` "
+        "or another Optax transformation comes first (use `jk.clip_by_global_norm`); the table is "
+        "looked up twice, in an inner `jit` or `remat`, or by `nn.Embed` (use `jk.value_and_grad`); "
+        "or the gradient and the update are not in one jitted function"
+    )
+    require_reference(backend, problem)
+    warnings.warn(f"The result is the same, but {problem}.", DenseGradientWarning, stacklevel=2)
+
+
 def _backend_of(leaf: Leaf, backend: Backend) -> Backend:
-    if leaf.gradient.size == 0:
-        return "reference"  # There is nothing to do, and in a call it would cause copies.
     if others := leaf.dtypes - KERNEL_DTYPES:
         require_reference(backend, f"{leaf.name()} is {others.pop()}, which has no kernel")
         return "reference"
@@ -61,43 +107,78 @@ def _backend_of(leaf: Leaf, backend: Backend) -> Backend:
 
 
 def _step_group(
-    leaves: list[Leaf], make_rule: RuleFactory, backend: Backend, dtype: np.dtype
+    leaves: list[Leaf], make_rule: RuleFactory, rows: Rows, backend: Backend, dtype: np.dtype
 ) -> list[Stepped]:
-    rows = _Rows()
-    plans, inputs = [], []
-    for leaf in leaves:
-        scaled = notes.read(leaf.gradient, notes.Scaled)
-        gradient, factor = (scaled.values, scaled.factor) if scaled else (leaf.gradient, 1.0)
-        # A hyperparameter can make Optax's update wider than the arithmetic.
-        fits = leaf.update_dtype.itemsize <= arithmetic_dtype(leaf.dtypes).itemsize
-        plan = LeafPlan(
-            row=rows.index(factor, leaf.lr_ratio, float(leaf.decayed)),
-            rule_needs_param=leaf.rule_needs_param,
-            writes_param=primitive.is_jit_tracer(leaf.param),
-            update_dtype=leaf.update_dtype if fits else arithmetic_dtype(leaf.dtypes),
-        )
-        plans.append(plan)
-        inputs.append(Inputs(gradient, leaf.param if plan.reads_param else None, leaf.state))
-
-    factors, lr_ratios, decayed = rows.columns()
+    scalars = _ScalarRows()
+    plans = [_plan(leaf, scalars) for leaf in leaves]
+    factors, lr_ratios, decayed = scalars.columns()
     rule = make_rule(lr_ratios, decayed)
-    table = _table((factors, *rule), len(rows), dtype)
-    step = DenseStep(backend, type(rule), len(leaves[0].state), tuple(plans))
-    operands = [x for leaf in inputs for x in primitive.vary_alike(flat([leaf]), table)]
-    results = step.outputs(primitive.run(step, table, *operands))
+    table = _table((factors, *rule), len(scalars), dtype)
+    common = (backend, type(rule), len(leaves[0].state))
 
-    stepped = []
-    for leaf, (new_param, update, state) in zip(leaves, results, strict=True):
-        assert update is not None
-        if update.dtype != leaf.update_dtype:
-            update = update.astype(leaf.update_dtype)
-        if leaf.param is not None and new_param is not None:
-            notes.attach(update, notes.Applied(leaf.param, new_param))
-        stepped.append((update, state))
-    return stepped
+    outputs: dict[int, Outputs[jax.Array]] = {}
+    for index, (leaf, plan) in enumerate(zip(leaves, plans, strict=True)):
+        if leaf.gradient.size == 0:
+            outputs[index] = Outputs(None, jnp.zeros_like(leaf.gradient), leaf.state)
+        elif rows in (Rows.TOUCHED, Rows.EVERY) or (rows is Rows.IF_SPARSE and leaf.sparse):
+            outputs[index] = _step_rows(leaf, plan, table, common, rows is Rows.EVERY)
+    if dense := [index for index in range(len(leaves)) if index not in outputs]:
+        step = DenseStep(*common, tuple(plans[i] for i in dense))
+        operands = [
+            x for i in dense for x in _operands(leaves[i], plans[i], leaves[i].scaled.values, table)
+        ]
+        outputs.update(zip(dense, step.outputs(primitive.run(step, table, *operands)), strict=True))
+    return [_noted(leaf, outputs[index]) for index, leaf in enumerate(leaves)]
 
 
-class _Rows:
+def _plan(leaf: Leaf, scalars: "_ScalarRows") -> LeafPlan:
+    # A hyperparameter can make Optax's update wider than the arithmetic.
+    widest = arithmetic_dtype(leaf.dtypes)
+    return LeafPlan(
+        row=scalars.index(leaf.scaled.factor, leaf.lr_ratio, float(leaf.decayed)),
+        rule_needs_param=leaf.rule_needs_param,
+        writes_param=primitive.is_jit_tracer(leaf.param),
+        update_dtype=leaf.update_dtype if leaf.update_dtype.itemsize <= widest.itemsize else widest,
+    )
+
+
+def _operands(
+    leaf: Leaf, plan: LeafPlan, gradient: jax.Array, *others: jax.Array
+) -> Sequence[jax.Array]:
+    inputs = Inputs(gradient, leaf.param if plan.reads_param else None, leaf.state)
+    return primitive.vary_alike(flat([inputs]), *others)
+
+
+def _step_rows(
+    leaf: Leaf, plan: LeafPlan, table: jax.Array, common: tuple[Backend, Any, int], every_row: bool
+) -> Outputs[jax.Array]:
+    table_rows = len(leaf.gradient)
+    if note := leaf.sparse:
+        values, gradient, readers = (
+            note.values,
+            sort(note.bags, table_rows, common[0]),
+            note.readers,
+        )
+    else:
+        each_row = jnp.arange(table_rows, dtype=jnp.int32)
+        values, gradient, readers = leaf.scaled.values, SortedRows(each_row, each_row), ()
+    step = SparseStep(*common, (plan,), table_rows, gradient.weights is not None, every_row)
+    operands = _operands(leaf, plan, values, table, gradient.rows)
+    (outputs,) = step.outputs(primitive.run(step, table, *operands, *present(gradient), *readers))
+    return outputs
+
+
+def _noted(leaf: Leaf, outputs: Outputs[jax.Array]) -> Stepped:
+    new_param, update, state = outputs
+    assert update is not None
+    if update.dtype != leaf.update_dtype:
+        update = update.astype(leaf.update_dtype)
+    if leaf.param is not None and new_param is not None:
+        notes.attach(update, notes.Applied(leaf.param, new_param))
+    return update, state
+
+
+class _ScalarRows:
     """The distinct tuples of per-leaf scalars. Most steps have one or two."""
 
     def __init__(self) -> None:

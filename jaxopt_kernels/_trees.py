@@ -54,7 +54,7 @@ class Leaves:
             for _ in jax.tree.leaves(subtree, is_leaf=_is_none)
         ]
 
-    def array(self, index: int, value: Any, what: str) -> jax.Array:
+    def array(self, index: int, value: Any, what: str, per_row: bool = False) -> jax.Array:
         """The value at one of these leaves, as a floating-point array of that leaf's shape."""
         if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
             raise TypeError(
@@ -68,12 +68,12 @@ class Leaves:
                 f"In the {what}, {self.name(index)} has dtype {dtype}, which cannot be trained. "
                 "Make it floating-point, or leave it out with `optax.masked` or `optax.partition`."
             )
-        self.check_shape(index, value, what)
+        self.check_shape(index, value, what, per_row)
         return value if isinstance(value, jax.Array) else jnp.asarray(value)
 
-    def check_shape(self, index: int, value: Any, what: str) -> None:
+    def check_shape(self, index: int, value: Any, what: str, per_row: bool = False) -> None:
         ours, theirs = np.shape(self.values[index]), np.shape(value)
-        if ours != theirs:
+        if (ours[:1] if per_row else ours) != theirs:
             raise ValueError(
                 f"The shape of {self.name(index)} is {ours} in the {self._what}, "
                 f"but {theirs} in the {what}."

@@ -8,18 +8,17 @@ Besides Optax's arguments, each takes:
   raises `NoKernelError` where there is none, and "reference" never runs one.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
 
 from jaxopt_kernels import _arguments as check
-from jaxopt_kernels._optimizer import Decay, Optimizer, Slot, Step
+from jaxopt_kernels._optimizer import Decay, Optimizer, Slot, Step, Transformation
+from jaxopt_kernels._stepping import Rows
 from jaxopt_kernels._xla.operation import Backend
 from jaxopt_kernels.reference import rules
 from jaxopt_kernels.reference.rules import Scalar
-
-Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 
 def adam(
@@ -173,6 +172,8 @@ def sgd(
         trace = g + momentum * trace
         p -= learning_rate * (g + momentum * trace if nesterov else trace)
 
+    Without momentum it takes a table's sparse gradient as rows, and any other as it is.
+
     >>> tx, params = jk.sgd(0.5, momentum=0.9), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([1.0, -2.0]), tx.init(params))
     >>> print(optax.apply_updates(params, updates))
@@ -190,6 +191,7 @@ def sgd(
             name="sgd",
             rule=lambda step: rules.Sgd(step.learning_rate),
             state_class=optax.EmptyState,
+            rows=Rows.IF_SPARSE,
             **common,
         ).transformation()
     decay = check.scalar("momentum", momentum, check.MOMENTUM)
@@ -221,9 +223,7 @@ def adagrad(
     >>> print(optax.apply_updates(params, updates))
     [0.92]
     """
-    initial = check.scalar(
-        "initial_accumulator_value", initial_accumulator_value, check.NON_NEGATIVE
-    )
+    initial = check.accumulator(initial_accumulator_value)
     guard = check.epsilon("eps", eps)
     return Optimizer(
         name="adagrad",
@@ -268,23 +268,30 @@ def ftrl(
     >>> print(optax.apply_updates(params, updates))
     [ 0.    -0.074]
     """
-    if learning_rate is None:
+    return ftrl_optimizer(
+        *(l1, l2, lr_power, initial_accumulator_value),
+        name="ftrl",
+        learning_rate=learning_rate,
+        lr_ratio=lr_ratio,
+        backend=backend,
+    )
+
+
+def ftrl_optimizer(
+    l1: Scalar, l2: Scalar, lr_power: Scalar, initial_accumulator_value: Scalar, **common: Any
+) -> Transformation:
+    if common["learning_rate"] is None:
         raise TypeError("`learning_rate` must be a real number or a schedule, but is None.")
     l1 = check.scalar("l1", l1, check.NON_NEGATIVE)
     l2 = check.scalar("l2", l2, check.NON_NEGATIVE)
     exponent = -check.scalar("lr_power", lr_power, check.NON_POSITIVE)
-    initial = check.scalar(
-        "initial_accumulator_value", initial_accumulator_value, check.NON_NEGATIVE
-    )
+    initial = check.accumulator(initial_accumulator_value)
     return Optimizer(
-        name="ftrl",
         rule=lambda step: rules.Ftrl(step.learning_rate, l1, l2, exponent),
         state_class=FtrlState,
         slots=[Slot("sum_of_squares", initial_value=initial), Slot("linear")],
         reads_params=True,
         real_only=True,
-        learning_rate=learning_rate,
         learning_rate_range=check.POSITIVE,
-        lr_ratio=lr_ratio,
-        backend=backend,
+        **common,
     ).transformation()

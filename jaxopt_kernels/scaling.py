@@ -11,8 +11,10 @@ import optax
 from jaxopt_kernels import _arguments as check
 from jaxopt_kernels._trees import Leaves, Tree
 from jaxopt_kernels._xla import notes, primitive
+from jaxopt_kernels._xla.bag_operation import present
 from jaxopt_kernels._xla.global_norm import GlobalNorm
 from jaxopt_kernels._xla.operation import BACKENDS, KERNEL_DTYPES, Backend, require_reference
+from jaxopt_kernels._xla.sorted_rows import SparseNorm, sort
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype
 from jaxopt_kernels.reference.rules import Scalar
 
@@ -101,9 +103,21 @@ def _global_norm(gradients: Leaves, backend: Backend) -> Any:
             )
             backend = "reference"
 
-    values, factor = list(arrays.values()), 1.0
-    scaled = [note for array in values if (note := notes.read(array, notes.Scaled))]
-    if len(scaled) == len(values) and all(note.factor is scaled[0].factor for note in scaled):
-        values, factor = [note.values for note in scaled], abs(scaled[0].factor)
+    scaled = list(map(notes.as_scaled, arrays.values()))
+    factor = scaled[0].factor
+    if any(note.factor is not factor for note in scaled):
+        scaled, factor = [notes.Scaled(array, 1.0) for array in arrays.values()], 1.0
+    # A table counts by the norm of its merged rows, as if that were a leaf of one element.
+    values = [_sparse_norm(note.values, backend) for note in scaled]
     (norm,) = primitive.run(GlobalNorm(backend), *primitive.vary_alike(values))
-    return factor * norm
+    return abs(factor) * norm
+
+
+def _sparse_norm(gradient: jax.Array, backend: Backend) -> jax.Array:
+    """The norm of a sparse gradient, or any other gradient itself."""
+    note = notes.read(gradient, notes.Sparse)
+    if note is None or note.values.dtype not in KERNEL_DTYPES:
+        return gradient
+    rows = present(sort(note.bags, len(gradient), backend))
+    operation = SparseNorm(backend, len(gradient))
+    return primitive.run(operation, *primitive.vary_alike([note.values, *rows]))[0]

@@ -49,9 +49,11 @@ def library():
     loaded = ctypes.CDLL(str(_built()))
     loaded.handler_named.restype = ctypes.CFUNCTYPE(None)
     loaded.launch_count.restype = ctypes.c_int64
-    for handler in native.cpu.handlers():
-        capsule = jax.ffi.pycapsule(loaded.handler_named(handler.encode()))
-        jax.ffi.register_ffi_target(_emulated_name(handler), capsule, platform="cpu")
+    for name in native.cpu.handlers():
+        if handler := loaded.handler_named(name.encode()):
+            jax.ffi.register_ffi_target(
+                _emulated_name(name), jax.ffi.pycapsule(handler), platform="cpu"
+            )
     return loaded
 
 

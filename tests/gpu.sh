@@ -21,4 +21,4 @@ for tool in memcheck racecheck; do
     python -m pytest -q -k "GPU or real_gpu"
 done
 
-python -m benchmarks gpu --rounds 11
+python -m benchmarks --rounds 11

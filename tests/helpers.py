@@ -31,11 +31,27 @@ RECIPES = {
     "ftrl": ("ftrl", {"learning_rate": 0.1, "l1": 0.2, "l2": 0.05}),
     "ftrl_power": ("ftrl", {"learning_rate": 0.1, "lr_power": -0.3}),
 }
+SPARSE_RECIPES = {
+    "rowwise": ("rowwise_adagrad", {"learning_rate": 0.1, "eps": 1e-3}),
+    "rowwise_decay": ("rowwise_adagrad", {"learning_rate": 0.1, "weight_decay": 0.3}),
+    "rowwise_decoupled": (
+        "rowwise_adagrad",
+        {"learning_rate": 0.1, "weight_decay": 0.3, "decoupled": True},
+    ),
+    "lazy_adam": ("sparse_adam", {"learning_rate": 0.1, "eps": 0.1}),
+    "every_row_adam": (
+        "sparse_adam",
+        {"learning_rate": 0.1, "eps": 0.1, "lazy": False, "nesterov": True},
+    ),
+    "sparse_adagrad": ("sparse_adagrad", {"learning_rate": 0.1, "initial_accumulator_value": 0.1}),
+    "sparse_ftrl": ("sparse_ftrl", {"learning_rate": 0.1, "l1": 0.2, "l2": 0.05}),
+    "sgd": RECIPES["sgd"],
+}
 OPTAX_RECIPES = [name for name, (factory, _) in RECIPES.items() if hasattr(optax, factory)]
 
 
 def ours(recipe, backend="native", **overrides):
-    factory, arguments = RECIPES[recipe]
+    factory, arguments = (RECIPES | SPARSE_RECIPES)[recipe]
     return getattr(jk, factory)(**arguments | overrides, backend=backend)
 
 
@@ -67,6 +83,19 @@ def train(tx, params, gradients, state=None, transform=jax.jit):
     for gradient in gradients:
         params, state = step(params, state, gradient)
     return params, state
+
+
+def row_step_of(tx):
+    """A step whose gradient is given as `(ids, values)`."""
+    return lambda table, state, rows: step_of(tx)(table, state, jk.sparse_gradient(table, *rows))
+
+
+def train_rows(tx, table, batches, state=None):
+    step = jax.jit(row_step_of(tx))
+    state = tx.init(table) if state is None else state
+    for ids, values in batches:
+        table, state = step(table, state, (jnp.asarray(ids), jnp.asarray(values)))
+    return table, state
 
 
 def wide(x):

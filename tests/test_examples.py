@@ -33,3 +33,9 @@ def test_language_model_learns_as_with_optax(tmp_path):
 def test_language_model_explains_a_bad_text(content, message, tmp_path):
     (tmp_path / "text").write_bytes(content)
     assert message in run_python(TRAIN_LM, "--text", tmp_path / "text", check=False).stderr
+
+
+def test_recommender_beats_the_mean():
+    result = run_python(ROOT / "examples" / "train_recommender.py", "--steps", 200)
+    assert final_losses(result.stdout)["jaxopt_kernels"] < 0.93
+    assert "DenseGradientWarning" not in result.stderr

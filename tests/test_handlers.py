@@ -19,13 +19,17 @@ GOOD = {
 }
 
 
-def call(handler, operands, results, **attributes):
+def call(handler, operands, results, aliases=None, **attributes):
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
     attributes = {
         k: np.array(v, np.int32) if isinstance(v, list) else v for k, v in attributes.items()
     }
     return jax.block_until_ready(
-        jax.jit(lambda: native.call(handler, types)(*operands, **attributes))()
+        jax.jit(
+            lambda: native.call(handler, types, input_output_aliases=aliases)(
+                *operands, **attributes
+            )
+        )()
     )
 
 
@@ -75,3 +79,54 @@ def test_bad_norm_and_copy_calls():
         call("global_norm", [X], [X[0], X])
     with pytest.raises(Exception, match="differs in size"):
         call("copy_after", [X], [X[1:]])
+
+
+INDICES = np.arange(4, dtype=np.int32)
+ROWS = X.reshape(4, 10)
+SPARSE = {
+    "operands": [np.array([[1, 0.5]], np.float32), ROWS, INDICES, INDICES, ROWS],
+    "results": [ROWS[:1], ROWS],
+    "aliases": {4: 1},
+    "rule": "sgd",
+    "row": np.int32(0),
+    "flags": np.int32(3),
+    "table_rows": 4,
+    "weighted": False,
+    "every_row": False,
+}
+
+
+def test_sparse_indices_out_of_range_are_skipped():
+    rows, sources = np.array([-9, 1, 2, 2**31 - 1], np.int32), np.array([0, 4, 1, -1], np.int32)
+    _, table = call(
+        "sparse_step", **SPARSE | {"operands": [*SPARSE["operands"][:2], rows, sources, ROWS]}
+    )
+    assert table[:, 0].tolist() == [1, 1, 0.5, 1]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"table_rows": 5}, "differ in size"),
+        ({"table_rows": -1}, "too few or too many rows"),
+        ({"weighted": True}, "differ in size"),
+        ({"results": [ROWS[0, :9], ROWS]}, "differ in size"),
+        ({"aliases": {}}, "only in place"),
+        ({"rule": "lion"}, "no rule named"),
+    ],
+)
+def test_bad_sparse_calls(change, message):
+    with pytest.raises(Exception, match=f"jaxopt_kernels: .*{message}"):
+        call("sparse_step", **SPARSE | change)
+
+
+def test_bad_bag_calls():
+    wild = np.array([-5, 2, 2**31 - 1, 0], np.int32)
+    _, members = call(
+        "bag_sums", [ROWS, INDICES, wild, wild[::-1]], [ROWS, INDICES], weighted=False
+    )
+    assert members.tolist() == [0, 2, 0, 0]
+    with pytest.raises(Exception, match="differ in size"):
+        call("bag_sums", [ROWS, INDICES, INDICES, INDICES], [ROWS[1:], INDICES], weighted=False)
+    with pytest.raises(Exception, match="not 32- or 64-bit"):
+        call("bag_sums", [ROWS, X, INDICES, INDICES], [ROWS, INDICES], weighted=False)

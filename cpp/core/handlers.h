@@ -15,7 +15,14 @@ struct NamedHandler {
   XLA_FFI_Handler* handler;
 };
 
-// Each back end defines it, with the same names and the same operands.
-std::vector<NamedHandler> handlers();
+// Each back end defines these two. Handlers of the same name take the same operands.
+std::vector<NamedHandler> dense_handlers();
+std::vector<NamedHandler> sparse_handlers();
+
+inline std::vector<NamedHandler> handlers() {
+  std::vector<NamedHandler> all = dense_handlers();
+  for (const NamedHandler& handler : sparse_handlers()) all.push_back(handler);
+  return all;
+}
 
 }  // namespace jk

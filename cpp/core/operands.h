@@ -44,8 +44,8 @@ DenseCall decode_dense(ffi::RemainingArgs operands, ffi::RemainingRets results,
                        ffi::Span<const int32_t> flags);
 
 template <class Binding>
-auto bind_dense(Binding binding) {
-  return std::move(binding)
+auto bind_dense(Binding&& binding) {
+  return std::forward<Binding>(binding)
       .RemainingArgs()
       .RemainingRets()
       .template Attr<std::string_view>("rule")
@@ -56,16 +56,16 @@ auto bind_dense(Binding binding) {
 std::vector<NormLeaf> decode_norm(ffi::RemainingArgs operands);
 
 template <class Binding>
-auto bind_norm(Binding binding) {
-  return std::move(binding).RemainingArgs().template Ret<ffi::BufferR0<ffi::F32>>();
+auto bind_norm(Binding&& binding) {
+  return std::forward<Binding>(binding).RemainingArgs().template Ret<ffi::BufferR0<ffi::F32>>();
 }
 
 // A copy of a small array. Its other operands only make XLA run it after they are computed.
 void check_copy(const ffi::AnyBuffer& value, const ffi::AnyBuffer& copy);
 
 template <class Binding>
-auto bind_copy(Binding binding) {
-  return std::move(binding)
+auto bind_copy(Binding&& binding) {
+  return std::forward<Binding>(binding)
       .template Arg<ffi::AnyBuffer>()
       .RemainingArgs()
       .template Ret<ffi::AnyBuffer>();

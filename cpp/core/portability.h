@@ -2,9 +2,11 @@
 #pragma once
 
 #ifdef __CUDACC__
-#define JK_INLINE __host__ __device__ __forceinline__
+#define JK_INLINE __device__ __forceinline__
+#define JK_UNROLL _Pragma("unroll")
 #else
 #define JK_INLINE inline __attribute__((always_inline))
+#define JK_UNROLL
 #endif
 
 // Inline code lives in a namespace per instruction set. Without one, the linker may pick the

@@ -5,6 +5,8 @@
 // state, and returns the update.
 #pragma once
 
+#include <type_traits>
+
 #include "core/lanes.h"
 #include "core/power.h"
 
@@ -98,11 +100,71 @@ struct Ftrl {
   }
 };
 
+// With an eps of 0, an element that has never had a gradient must stay where it is.
+template <class V>
+JK_INLINE V over_root(V x, V sum, float eps) {
+  const V divisor = square_root(sum) + eps;
+  return divisor == 0.0F ? V{} : x / divisor;
+}
+
+struct SparseAdam {
+  static constexpr const char* kName = "sparseadam";
+  static constexpr int kSlots = 2;
+  float step_size, b1, one_minus_b1, b2, one_minus_b2, eps, nesterov;
+
+  template <class V>
+  JK_INLINE V step(V g, V /*p*/, V* state) const {
+    const V mu = state[0] = one_minus_b1 * g + b1 * state[0];
+    const V nu = state[1] = one_minus_b2 * (g * g) + b2 * state[1];
+    return -step_size * over_root(nesterov != 0.0F ? one_minus_b1 * g + b1 * mu : mu, nu, eps);
+  }
+};
+
+struct SparseAdagrad {
+  static constexpr const char* kName = "sparseadagrad";
+  static constexpr int kSlots = 1;
+  float learning_rate, eps;
+
+  template <class V>
+  JK_INLINE V step(V g, V /*p*/, V* state) const {
+    const V sum = state[0] = g * g + state[0];
+    return -learning_rate * over_root(g, sum, eps);
+  }
+};
+
+// Its state is one number for each row, so it takes three calls: `measure` on every element,
+// `advance` on the row's mean of that, and `step` on every element with the resulting rate.
+struct RowwiseAdagrad {
+  static constexpr const char* kName = "rowwiseadagrad";
+  static constexpr int kSlots = 1;
+  float learning_rate, eps, weight_decay, decoupled_decay;
+
+  template <class V>
+  [[nodiscard]] JK_INLINE V measure(V g, V p) const {
+    const V x = add_decay(g, p, weight_decay);
+    return x * x;
+  }
+
+  JK_INLINE float advance(float mean_square, float& sum) const {
+    sum += mean_square;
+    return over_root(1.0F, sum, eps);
+  }
+
+  template <class V>
+  [[nodiscard]] JK_INLINE V step(V g, V p, float rate) const {
+    return -learning_rate * add_decay(rate * add_decay(g, p, weight_decay), p, decoupled_decay);
+  }
+};
+
+template <class Rule>
+inline constexpr bool kIsRowwise = std::is_same_v<Rule, RowwiseAdagrad>;
+
 template <class... Rules>
 struct RuleList {};
 
-// A rule's position here is its number in a DenseCall.
+// A rule's position here is its number in a call.
 using DenseRules = RuleList<Sgd, Momentum, Adam, Lion, Adagrad, Ftrl>;
+using SparseRules = RuleList<Sgd, SparseAdam, SparseAdagrad, Ftrl, RowwiseAdagrad>;
 
 }  // namespace JK_TARGET
 }  // namespace jk

@@ -35,6 +35,19 @@ JK_INLINE Doubles to_doubles(Floats x) {
   return _mm512_maskz_cvtps_pd(0xFF, _mm512_extractf32x8_ps(x, kHalf));
 }
 
+template <class T>
+JK_INLINE T load_first(const void* from, int64_t bytes) {
+  const __m512i wide = _mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, from);
+  return load<T>(&wide);
+}
+
+template <class T>
+JK_INLINE void store_first(void* to, T value, int64_t bytes) {
+  __m512i wide{};
+  store(&wide, value);
+  _mm512_mask_storeu_epi8(to, (uint64_t{1} << bytes) - 1, wide);
+}
+
 #ifdef JK_AVX512_BF16
 // The nearest bfloat16s, ties to even: first those of `first`, then those of `second`.
 JK_INLINE Bits concatenate_bfloat16(Floats first, Floats second) {

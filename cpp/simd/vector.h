@@ -28,5 +28,20 @@ JK_INLINE void store(void* to, T value) {
   memcpy(to, &value, sizeof value);
 }
 
+#if !defined(JK_AVX512) && !defined(JK_AVX512_BF16)  // Those have masked accesses.
+// The first bytes of a vector, and zeros for the rest.
+template <class T>
+JK_INLINE T load_first(const void* from, int64_t bytes) {
+  T value{};
+  memcpy(&value, from, bytes);
+  return value;
+}
+
+template <class T>
+JK_INLINE void store_first(void* to, T value, int64_t bytes) {
+  memcpy(to, &value, bytes);
+}
+#endif
+
 }  // namespace JK_TARGET
 }  // namespace jk

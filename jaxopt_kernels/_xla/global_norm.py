@@ -9,8 +9,10 @@ from jaxopt_kernels._xla.operation import ArrayType, Lowering, Operation
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
 from jaxopt_kernels.reference.norm import global_norm
 
-# As kNormPartials in cuda/kernels.h, in float64.
-_CUDA_SCRATCH_BYTES = 1024 * 8
+
+def norm_scratch(lowering: Lowering) -> list[jax.ShapeDtypeStruct]:
+    """On CUDA, room for the kNormPartials float64 sums of cuda/kernels.h."""
+    return [jax.ShapeDtypeStruct((1024 * 8,), "uint8")] if lowering.platform == "cuda" else []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +28,5 @@ class GlobalNorm(Operation):
         return [global_norm(operands)]
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
-        types = self.result_types(*map(jax.typeof, operands))
-        if lowering.platform == "cuda":
-            types.append(jax.ShapeDtypeStruct((_CUDA_SCRATCH_BYTES,), "uint8"))
+        types = self.result_types(*map(jax.typeof, operands)) + norm_scratch(lowering)
         return native.call("global_norm", types)(*operands)[:1]

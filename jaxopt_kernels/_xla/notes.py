@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._xla.primitive import is_jit_tracer
+from jaxopt_kernels.reference.bags import Bags
 
 _ATTRIBUTE = "_jaxopt_kernels_note"
 
@@ -37,9 +38,22 @@ class Applied:
     new_param: jax.Array
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sparse:
+    """The array is zero, but that each bag's row of `values` is added at each of its ids."""
+
+    bags: Bags
+    values: jax.Array
+    readers: tuple[jax.Array, ...] = ()  # Results that read the table, before it may be changed.
+
+
 def read(array: object, kind: type[Note]) -> Note | None:
     note = getattr(type(array), _ATTRIBUTE, None)
     return note if isinstance(note, kind) else None
+
+
+def as_scaled(array: jax.Array) -> Scaled:
+    return read(array, Scaled) or Scaled(array, 1.0)
 
 
 def _subclass(array: jax.Array, members: dict[str, Any]) -> jax.Array:

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self, get_args
 
 import jax
@@ -41,6 +41,15 @@ class Lowering:
 
 
 @dataclasses.dataclass(frozen=True)
+class Batch:
+    """The operands under `vmap`."""
+
+    operands: Sequence[jax.Array]
+    dims: Sequence[int | None]  # Each one's batch axis, if it has one.
+    leading: Callable[[int], jax.Array]  # An operand, moved or broadcast to a leading batch axis.
+
+
+@dataclasses.dataclass(frozen=True)
 class Operation(abc.ABC):
     """The static part of a computation on a flat list of arrays."""
 
@@ -52,17 +61,28 @@ class Operation(abc.ABC):
     @abc.abstractmethod
     def reference(self, *operands: jax.Array) -> Sequence[jax.Array]: ...
 
-    @abc.abstractmethod
-    def kernel(self, lowering: Lowering, *operands: jax.Array) -> Sequence[jax.Array]: ...
-
-    def is_elementwise(self, batched: Sequence[bool]) -> bool:
-        """Whether a batch of these operands is just the same operation on larger arrays.
-
-        If so, the first operand stays as it is, and all others get a leading batch axis.
-        """
-        return False
-
-    def pruned(self, used: Sequence[bool]) -> tuple[Self, list[bool], list[bool]]:
-        """A cheaper operation that still gives the used results, and the operands and results
-        that it keeps."""
+    def kernel(self, lowering: Lowering, *operands: jax.Array) -> Sequence[jax.Array]:
+        """Needed unless the operation's backend is always "reference"."""
         raise NotImplementedError
+
+    def batched(self, batch: Batch) -> Sequence[jax.Array] | None:
+        """The results with a leading batch axis, or None to map over the batch."""
+        return None
+
+    def jvp(self, primals: Sequence[jax.Array], tangents: Sequence[jax.Array | None]) -> Any:
+        """The results and their tangents, where None is zero; or None to use the reference's."""
+        return None
+
+    def transposed(self, cotangents: Sequence[jax.Array], operands: Sequence[Any]) -> list[Any]:
+        """Needed by the linear operations that a `jvp` runs."""
+        raise NotImplementedError
+
+    def check(self, *operands: jax.Array) -> None:
+        """Makes the checks of the operands' values. It runs only under `checkify`."""
+        return
+
+    def pruned(
+        self, used: Sequence[bool], operand_count: int
+    ) -> tuple[Self, list[bool], list[bool]]:
+        """A cheaper operation that gives the used results, and the operands and results it keeps."""
+        return self, [True] * operand_count, [True] * len(used)

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax._src.checkify import error_checks
+from jax.experimental import checkify
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from jaxopt_kernels._xla import native
-from jaxopt_kernels._xla.operation import Lowering, Operation, require_reference
+from jaxopt_kernels._xla.operation import Batch, Lowering, Operation, require_reference
 
 _SHARDED = "the arrays are spread over several devices, outside a shard_map"
 
@@ -113,9 +115,19 @@ def _lower(ctx: Any, *operands: Any, operation: Operation, platform: str) -> Any
     return mlir.lower_fun(lambda *arrays: function(*arrays))(ctx, *operands)
 
 
+def _zero_tangent(value: jax.Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(value).to_tangent_aval())
+
+
 def _jvp(primals: Any, tangents: Any, *, operation: Operation) -> Any:
+    tangents = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
+    moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
+    if not moving:
+        results = run(operation, *primals)
+        return results, list(map(_zero_tangent, results))
+    if own := operation.jvp(primals, tangents):
+        return own[0], [_zero_tangent(x) if t is None else t for x, t in zip(*own, strict=True)]
     require_reference(operation.backend, "the kernels cannot be differentiated")
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
     # A zero tangent stays symbolic: times an infinite derivative it would be NaN.
     def of_moving(*values: jax.Array) -> list[jax.Array]:
@@ -125,22 +137,37 @@ def _jvp(primals: Any, tangents: Any, *, operation: Operation) -> Any:
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
+def _transpose(cotangents: Any, *operands: Any, operation: Operation) -> list[Any]:
+    return operation.transposed(list(map(ad.instantiate_zeros, cotangents)), operands)
+
+
 def _batch(axis: Any, operands: Any, dims: Any, *, operation: Operation) -> Any:
-    batched = [dim is not None for dim in dims]
-    if not any(batched):
-        results = run(operation, *operands)
-        return results, [None] * len(results)
+    if all(dim is None for dim in dims):
+        unbatched = run(operation, *operands)
+        return unbatched, [None] * len(unbatched)
 
-    def leading(x: jax.Array, dim: int | None) -> jax.Array:
-        return batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
+    def leading(i: int) -> jax.Array:
+        return batching.bdim_at_front(operands[i], dims[i], axis.size, axis.explicit_mesh_axis)
 
-    if operation.is_elementwise(batched):
-        results = run(operation, operands[0], *map(leading, operands[1:], dims[1:]))
-    elif operation.backend == "native":
-        results = jax.lax.map(lambda one: run(operation, *one), list(map(leading, operands, dims)))
-    else:
+    results = operation.batched(Batch(operands, dims, leading))
+    if results is None and operation.backend == "native":
+        results = jax.lax.map(
+            lambda one: run(operation, *one), list(map(leading, range(len(dims))))
+        )
+    elif results is None:
         results = jax.vmap(operation.reference, in_axes=tuple(dims))(*operands)
     return results, [0] * len(results)
+
+
+def _checkify(error: Any, enabled: Any, *operands: jax.Array, operation: Operation) -> Any:
+    # A `checkify.debug_check` would do without this private table, but its effect would stay in
+    # every program, where it slows dispatch and cannot be exported.
+    def checks() -> None:
+        checkify.check_error(error)
+        operation.check(*operands)
+
+    merged, _ = checkify.checkify(checks, enabled | checkify.user_checks)()
+    return merged, run(operation, *operands)
 
 
 def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
@@ -149,7 +176,7 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
         return [False] * len(eqn.invars), None
     if all(used):
         return [True] * len(eqn.invars), eqn
-    operation, operands, results = eqn.params["operation"].pruned(used)
+    operation, operands, results = eqn.params["operation"].pruned(used, len(eqn.invars))
     return operands, eqn.replace(
         invars=[var for var, kept in zip(eqn.invars, operands, strict=True) if kept],
         outvars=[var for var, kept in zip(eqn.outvars, results, strict=True) if kept],
@@ -160,6 +187,8 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
 _primitive.def_impl(_eager)
 _primitive.def_abstract_eval(_result_types)
 ad.primitive_jvps[_primitive] = _jvp
+ad.primitive_transposes[_primitive] = _transpose
+error_checks[_primitive] = _checkify
 batching.fancy_primitive_batchers[_primitive] = _batch
 pe.dce_rules[_primitive] = _prune
 # Not cacheable: the lowering looks at where its operands come from.

@@ -116,3 +116,48 @@ class Ftrl(NamedTuple):
             jnp.where(paused, n, new_n),
             jnp.where(paused, z, new_z),
         )
+
+
+def over_root(x: jax.Array | float, total: jax.Array, eps: Scalar) -> jax.Array:
+    # With an eps of 0, an element that has never had a gradient must stay where it is.
+    divisor = jnp.sqrt(total) + eps
+    return jnp.where(divisor == 0, 0, x / divisor)
+
+
+class SparseAdam(NamedTuple):
+    step_size: Scalar
+    b1: Scalar
+    one_minus_b1: Scalar
+    b2: Scalar
+    one_minus_b2: Scalar
+    eps: Scalar
+    nesterov: Scalar
+
+    def step(self, g: jax.Array, p: jax.Array, mu: jax.Array, nu: jax.Array) -> Arrays:
+        mu = self.one_minus_b1 * g + self.b1 * mu
+        nu = self.one_minus_b2 * square(g) + self.b2 * nu
+        numerator = jnp.where(self.nesterov != 0, self.one_minus_b1 * g + self.b1 * mu, mu)
+        return -self.step_size * over_root(numerator, nu, self.eps), mu, nu
+
+
+class SparseAdagrad(NamedTuple):
+    learning_rate: Scalar
+    eps: Scalar
+
+    def step(self, g: jax.Array, p: jax.Array, total: jax.Array) -> Arrays:
+        total = square(g) + total
+        return -self.learning_rate * over_root(g, total, self.eps), total
+
+
+class RowwiseAdagrad(NamedTuple):
+    learning_rate: Scalar
+    eps: Scalar
+    weight_decay: Scalar
+    decoupled_decay: Scalar
+
+    def step(self, g: jax.Array, p: jax.Array, total: jax.Array) -> Arrays:
+        within_row = tuple(range(1, g.ndim))
+        x = add_decay(g, p, self.weight_decay)
+        total = total + square(x).mean(within_row)
+        rate = jnp.expand_dims(over_root(1.0, total, self.eps), within_row)
+        return -self.learning_rate * add_decay(rate * x, p, self.decoupled_decay), total

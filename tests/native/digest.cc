@@ -7,6 +7,7 @@
 #include "cases.h"
 #include "dispatch.h"
 #include "flush_subnormals.h"
+#include "sparse_cases.h"
 
 namespace jk {
 
@@ -20,6 +21,9 @@ struct Target {
   std::string name;
   std::function<void(int, const std::vector<DenseLeaf>&)> dense;
   std::function<float(const std::vector<NormLeaf>&)> norm;
+  std::function<void(const BagCall&)> bags;
+  std::function<float(const SortedRows&)> sparse_norm;
+  std::function<void(const SparseCall&)> sparse;
 };
 
 Target cpu_target(const std::string& name, const Kernels& kernels) {
@@ -31,6 +35,18 @@ Target cpu_target(const std::string& name, const Kernels& kernels) {
             double sum = 0;
             for (const NormLeaf& leaf : leaves) sum += kernels.sum_squares(leaf, 0, leaf.size);
             return static_cast<float>(std::sqrt(sum));
+          },
+          [&kernels](const BagCall& call) { kernels.sum_bags(call, 0, call.bags.count); },
+          [&kernels](const SortedRows& rows) {
+            kernels.sum_segments(rows, 0, rows.entries / kSegment);
+            return static_cast<float>(std::sqrt(kernels.sum_row_squares(rows, 0, rows.entries)));
+          },
+          [&kernels](const SparseCall& call) {
+            kernels.sum_segments(call.gradient, 0, call.gradient.entries / kSegment);
+            // In two ranges, as two threads would.
+            const int64_t count = call.every_row ? call.gradient.table_rows : call.gradient.entries;
+            kernels.sparse[call.rule](call, count / 3, count);
+            kernels.sparse[call.rule](call, 0, count / 3);
           }};
 }
 
@@ -44,12 +60,35 @@ Target cuda_target() {
             float norm = 0;
             cuda::enqueue_norm(nullptr, leaves, partials.data(), &norm);
             return norm;
-          }};
+          },
+          [](const BagCall& call) { cuda::enqueue_bags(nullptr, call); },
+          [](const SortedRows& rows) {
+            std::vector<double> partials(cuda::kNormPartials, -1.0);
+            float norm = 0;
+            cuda::enqueue_sparse_norm(nullptr, rows, partials.data(), &norm);
+            return norm;
+          },
+          [](const SparseCall& call) { cuda::enqueue_sparse(nullptr, call); }};
+}
+
+template <class... Rules>
+uint64_t sparse_digest(const Target& target, RuleList<Rules...> /*rules*/) {
+  uint64_t hash = 0;
+  for (int variant = 0; variant < 24; ++variant) {
+    Arrays arrays;
+    SparseCase inputs(arrays, variant);
+    target.bags(inputs.bag_call());
+    hash = Arrays::mix(hash, bits_of(target.sparse_norm(inputs.sorted())));
+    int rule = 0;
+    (target.sparse(inputs.step_call<Rules>(rule++)), ...);
+    hash = Arrays::mix(hash, arrays.digest());
+  }
+  return hash;
 }
 
 void print_digest(const Target& target) {
   const FlushSubnormals flush;
-  uint64_t hash = 0;
+  uint64_t hash = sparse_digest(target, SparseRules{});
   const std::vector<int> slots = slots_of(DenseRules{});
   for (size_t rule = 0; rule < slots.size(); ++rule) {
     Arrays arrays;

@@ -44,6 +44,8 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void(
 void block_barrier();
 // Every lane of the warp offers a value, and gets that of the lane it names.
 uint64_t exchange(unsigned mask, uint64_t value, unsigned lane);
+// Whether any lane of the warp says yes.
+bool vote(unsigned mask, bool yes);
 
 }  // namespace cuda_on_host
 
@@ -56,6 +58,10 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
   bits = cuda_on_host::exchange(mask, bits, (threadIdx.x % 32) ^ distance);
   std::memcpy(&value, &bits, sizeof value);
   return value;
+}
+
+inline int __any_sync(unsigned mask, int predicate) {
+  return static_cast<int>(cuda_on_host::vote(mask, predicate != 0));
 }
 
 inline const char* cudaGetErrorString(cudaError_t /*status*/) { return "invalid configuration"; }

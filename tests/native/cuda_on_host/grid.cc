@@ -1,6 +1,7 @@
 // Runs a grid: see cuda_runtime.h.
 #include <ucontext.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
@@ -57,13 +58,15 @@ class Block {
 
   void sync() { wait(block_barrier_, blockDim.x); }
 
-  uint64_t exchange(uint64_t value, unsigned lane) {
+  // The values that the lanes of this warp offer.
+  const uint64_t* share(unsigned mask, uint64_t value) {
+    if (mask != 0xFFFFFFFFU) fail("only operations of a whole warp are emulated");
     const unsigned warp = threadIdx.x / kWarp;
     // Two sets of slots, since a lane can be one shuffle ahead of the others.
     uint64_t* slots = offered_[warp_barriers_[warp].generation % 2];
     slots[threadIdx.x] = value;
     wait(warp_barriers_[warp], kWarp);
-    return slots[warp * kWarp + lane];
+    return slots + warp * kWarp;
   }
 
  private:
@@ -135,8 +138,12 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void(
 void block_barrier() { block.sync(); }
 
 uint64_t exchange(unsigned mask, uint64_t value, unsigned lane) {
-  if (mask != 0xFFFFFFFFU) fail("only shuffles of a whole warp are emulated");
-  return block.exchange(value, lane);
+  return block.share(mask, value)[lane];
+}
+
+bool vote(unsigned mask, bool yes) {
+  const uint64_t* votes = block.share(mask, yes ? 1 : 0);
+  return std::count(votes, votes + kWarp, 1) > 0;
 }
 
 }  // namespace cuda_on_host

@@ -12,7 +12,8 @@ struct xla::ffi::CtxDecoding<xla::ffi::PlatformStream<cudaStream_t>> {
   }
 };
 
-#include "../../../cuda/handlers.cc"
+#include "../../../cuda/dense_handlers.cc"
+#include "../../../cuda/sparse_handlers.cc"
 
 extern "C" XLA_FFI_Handler* handler_named(const char* wanted) {
   for (const auto& [name, handler] : jk::handlers()) {

@@ -1,11 +1,10 @@
-// The CPU's custom calls.
-#include "core/handlers.h"
-
+// The CPU's custom calls for dense leaves.
 #include <cmath>
 #include <cstring>
 #include <numeric>
 
 #include "chunks.h"
+#include "core/handlers.h"
 #include "core/operands.h"
 #include "dispatch.h"
 #include "parallel.h"
@@ -51,15 +50,13 @@ ffi::Error copy_after(ffi::AnyBuffer value, ffi::RemainingArgs /*after*/,
   });
 }
 
-auto with_pool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
-
 XLA_FFI_DEFINE_HANDLER(kDenseStep, dense_step, bind_dense(with_pool()));
 XLA_FFI_DEFINE_HANDLER(kGlobalNorm, global_norm, bind_norm(with_pool()));
 XLA_FFI_DEFINE_HANDLER(kCopyAfter, copy_after, bind_copy(ffi::Ffi::Bind()));
 
 }  // namespace
 
-std::vector<NamedHandler> handlers() {
+std::vector<NamedHandler> dense_handlers() {
   return {{"dense_step", kDenseStep}, {"global_norm", kGlobalNorm}, {"copy_after", kCopyAfter}};
 }
 

@@ -1,8 +1,5 @@
-// The CUDA custom calls. Their operands are the CPU's; scratch memory is a further result.
-#include "core/handlers.h"
-
-#include "core/operands.h"
-#include "kernels.h"
+// The CUDA custom calls for dense leaves.
+#include "binding.h"
 
 namespace jk {
 namespace {
@@ -19,10 +16,7 @@ ffi::Error dense_step(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rem
 ffi::Error global_norm(cudaStream_t stream, ffi::RemainingArgs operands,
                        ffi::ResultBufferR0<ffi::F32> norm, ffi::Result<ffi::AnyBuffer> scratch) {
   return guarded([&] {
-    require(scratch->size_bytes() >= cuda::kNormPartials * sizeof(double),
-            "the scratch array is too small");
-    cuda::enqueue_norm(stream, decode_norm(operands), static_cast<double*>(scratch->untyped_data()),
-                       norm->typed_data());
+    cuda::enqueue_norm(stream, decode_norm(operands), norm_partials(*scratch), norm->typed_data());
   });
 }
 
@@ -35,18 +29,13 @@ ffi::Error copy_after(cudaStream_t stream, ffi::AnyBuffer value, ffi::RemainingA
   });
 }
 
-auto with_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
-
-#define JK_CAPTURABLE_HANDLER(name, function, ...) \
-  XLA_FFI_DEFINE_HANDLER(name, function, (__VA_ARGS__), {ffi::Traits::kCmdBufferCompatible})
-
 JK_CAPTURABLE_HANDLER(kDenseStep, dense_step, bind_dense(with_stream()));
 JK_CAPTURABLE_HANDLER(kGlobalNorm, global_norm, bind_norm(with_stream()).Ret<ffi::AnyBuffer>());
 JK_CAPTURABLE_HANDLER(kCopyAfter, copy_after, bind_copy(with_stream()));
 
 }  // namespace
 
-std::vector<NamedHandler> handlers() {
+std::vector<NamedHandler> dense_handlers() {
   return {{"dense_step", kDenseStep}, {"global_norm", kGlobalNorm}, {"copy_after", kCopyAfter}};
 }
 

@@ -1,0 +1,62 @@
+// Sums the rows of a bag, for any team (see tile.h).
+#pragma once
+
+#include "core/rows.h"
+
+namespace jk {
+inline namespace JK_TARGET {
+
+JK_INLINE int64_t id_at(const Bags& bags, int64_t position) {
+  if (bags.id_type == IdType::kInt32) return static_cast<const int32_t*>(bags.ids)[position];
+  if (bags.id_type == IdType::kUint32) return static_cast<const uint32_t*>(bags.ids)[position];
+  const int64_t id = static_cast<const int64_t*>(bags.ids)[position];
+  return bags.id_type == IdType::kUint64 && id < 0 ? INT64_MAX : id;
+}
+
+struct Positions {
+  int64_t begin, end;
+};
+
+JK_INLINE Positions positions_of(const Bags& bags, int64_t bag) {
+  return {bags.starts[bag] > 0 ? bags.starts[bag] : 0,
+          bags.ends[bag] < bags.positions ? bags.ends[bag] : bags.positions};
+}
+
+// Returns the bag's largest id, which the caller may want to report.
+template <class Team>
+JK_INLINE int64_t sum_bag(const BagCall& call, int64_t bag) {
+  // Enough rows on their way to cover the latency of memory.
+  constexpr int64_t kRowsAhead = 16;
+  const Bags& bags = call.bags;
+  const Positions positions = positions_of(bags, bag);
+  const int64_t bytes = byte_width(call.table.dtype);
+  int64_t largest = -1;
+  for (int64_t column = 0; column < call.width; column += kTileWidth) {
+    const int count = tile_count(call.width, column);
+    Tile<Team> sum;
+    clear<Team>(sum, count);
+    int64_t members = 0;
+    for (int64_t position = positions.begin; position < positions.end; ++position) {
+      const int64_t coming =
+          position + kRowsAhead < bags.positions ? id_at(bags, position + kRowsAhead) : -1;
+      if (is_below(coming, call.table_rows)) {
+        Team::prefetch(
+            static_cast<const char*>(call.table.in) + (coming * call.width + column) * bytes,
+            count * bytes);
+      }
+      const int64_t id = id_at(bags, position);
+      if (id > largest) largest = id;
+      if (!is_below(id, call.table_rows)) continue;
+      ++members;
+      const float weight = bags.weights != nullptr ? bags.weights[position] : 1.0F;
+      Team::read(call.table.in, call.table.dtype, id * call.width + column, count,
+                 [&](int k, auto value) { sum[k] += weight * value; });
+    }
+    write_tile<Team>(sum, {nullptr, call.sums, Dtype::kFloat32}, bag * call.width + column, count);
+    if (Team::leads()) call.members[bag] = static_cast<int32_t>(members);
+  }
+  return largest;
+}
+
+}  // namespace JK_TARGET
+}  // namespace jk

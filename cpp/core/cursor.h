@@ -1,0 +1,78 @@
+// Reads a custom call's operands and results in order, checking each.
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "core/operands.h"
+#include "core/rules.h"
+
+namespace jk {
+
+inline int64_t size_of(const ffi::AnyBuffer& buffer) {
+  return static_cast<int64_t>(buffer.element_count());
+}
+
+Stream input_stream(const ffi::AnyBuffer& buffer);
+
+// The data of an array that must have this dtype and size.
+template <ffi::DataType kType>
+ffi::NativeType<kType>* data_of(const ffi::AnyBuffer& buffer, int64_t size) {
+  require(buffer.element_type() == kType, "an array has the wrong dtype");
+  require(size_of(buffer) == size, "arrays that belong together differ in size");
+  return static_cast<ffi::NativeType<kType>*>(buffer.untyped_data());
+}
+
+struct RuleShape {
+  std::string_view name;
+  int number;
+  int slots;
+  int64_t scalars;
+  bool rowwise;
+};
+
+template <class... Rules>
+RuleShape find_rule(std::string_view name, RuleList<Rules...> /*rules*/) {
+  static_assert(((Rules::kSlots <= kMaxSlots) && ...));
+  int number = 0;
+  for (const RuleShape& shape : {RuleShape{Rules::kName, number++, Rules::kSlots,
+                                           sizeof(Rules) / sizeof(float), kIsRowwise<Rules>}...}) {
+    if (shape.name == name) return shape;
+  }
+  throw std::invalid_argument("there is no rule named '" + std::string(name) + "'");
+}
+
+class Cursor {
+ public:
+  Cursor(ffi::RemainingArgs operands, ffi::RemainingRets results)
+      : operands_(operands), results_(results) {}
+
+  ffi::AnyBuffer operand();
+  ffi::AnyBuffer result();
+
+  // Reads the table of scalars, which comes before any leaf.
+  void scalars(const RuleShape& rule);
+
+  // Reads all of a leaf of `rows` rows but its gradient.
+  DenseLeaf leaf(int32_t scalar_row, int32_t flags, int64_t size, int64_t rows);
+
+  void finish_operands() const {
+    require(next_operand_ == operands_.size(), "the call has too many operands");
+  }
+  void finish_results() const {
+    require(next_result_ == results_.size(), "the call has too many results");
+  }
+
+ private:
+  Stream stream(int64_t size, bool reads, bool writes);
+
+  ffi::RemainingArgs operands_;
+  ffi::RemainingRets results_;
+  size_t next_operand_ = 0;
+  size_t next_result_ = 0;
+  RuleShape rule_{};
+  const float* scalars_ = nullptr;
+  int64_t scalar_rows_ = 0;
+};
+
+}  // namespace jk

@@ -1,0 +1,168 @@
+// Merges the entries of a sparse gradient and steps the table's rows, for any team (see tile.h).
+//
+// The entries of one row are a run. A run is summed in order, except that each aligned segment
+// of kSegment entries inside it is summed first, by itself. So one very frequent id is shared
+// among many teams, and the result does not depend on how many.
+#pragma once
+
+#include "core/sparse.h"
+#include "core/tile.h"
+
+namespace jk {
+inline namespace JK_TARGET {
+
+// The kernels trust no index that they read from memory.
+JK_INLINE bool is_below(int64_t index, int64_t limit) { return index >= 0 && index < limit; }
+
+JK_INLINE bool starts_run(const SortedRows& s, int64_t entry) {
+  return is_below(s.rows[entry], s.table_rows) &&
+         (entry == 0 || s.rows[entry - 1] != s.rows[entry]);
+}
+
+// The end of the row's entries from `entry` on.
+JK_INLINE int64_t end_of_run(const SortedRows& s, int64_t row, int64_t entry) {
+  while (entry < s.entries && s.rows[entry] == row) {
+    const bool long_run = entry + 1 < s.entries && s.rows[entry + 1] == row &&
+                          entry + kSegment <= s.entries && s.rows[entry + kSegment - 1] == row;
+    entry += long_run ? kSegment : 1;
+  }
+  return entry;
+}
+
+JK_INLINE int64_t first_entry_from(const SortedRows& s, int64_t row) {
+  int64_t low = 0;
+  for (int64_t high = s.entries; low < high;) {
+    const int64_t middle = (low + high) / 2;
+    if (s.rows[middle] < row) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+template <class Team>
+JK_INLINE void add_entries(Tile<Team>& sum, const SortedRows& s, int64_t begin, int64_t end,
+                           int64_t column, int count) {
+  for (int64_t entry = begin; entry < end; ++entry) {
+    const int64_t source = s.sources[entry];
+    if (!is_below(source, s.value_rows)) continue;
+    const float weight = s.weights != nullptr ? s.weights[entry] : 1.0F;
+    Team::read(s.values.in, s.values.dtype, source * s.width + column, count,
+               [&](int k, auto value) { sum[k] += weight * value; });
+  }
+}
+
+// Must run for every whole segment before any row is merged.
+template <class Team>
+JK_INLINE void sum_segment(const SortedRows& s, int64_t segment) {
+  const int64_t begin = segment * kSegment;
+  if (!is_below(s.rows[begin], s.table_rows) || s.rows[begin] != s.rows[begin + kSegment - 1])
+    return;
+  for (int64_t column = 0; column < s.width; column += kTileWidth) {
+    const int count = tile_count(s.width, column);
+    Tile<Team> sum;
+    clear<Team>(sum, count);
+    add_entries<Team>(sum, s, begin, begin + kSegment, column, count);
+    write_tile<Team>(sum, {nullptr, s.segment_sums, Dtype::kFloat32}, segment * s.width + column,
+                     count);
+  }
+}
+
+struct Run {
+  int64_t row, begin, end;
+};
+
+template <class Team>
+JK_INLINE void merge(Tile<Team>& sum, const SortedRows& s, Run run, int64_t column, float scale) {
+  const int count = tile_count(s.width, column);
+  clear<Team>(sum, count);
+  for (int64_t entry = run.begin; entry < run.end;) {
+    const int64_t segment = entry / kSegment;
+    const int64_t next = (segment + 1) * kSegment < run.end ? (segment + 1) * kSegment : run.end;
+    if (next - entry == kSegment) {
+      Team::read(s.segment_sums, Dtype::kFloat32, segment * s.width + column, count,
+                 [&](int k, auto value) { sum[k] += value; });
+    } else {
+      add_entries<Team>(sum, s, entry, next, column, count);
+    }
+    entry = next;
+  }
+  JK_UNROLL
+  for (int k = 0; k < Team::vectors(count); ++k) sum[k] *= scale;
+}
+
+// A row's merged gradient, a tile at a time. A row of one tile is merged only once.
+template <class Team>
+class RowGradient {
+ public:
+  JK_INLINE RowGradient(const SortedRows& rows, Run run, float scale)
+      : rows_(rows), run_(run), scale_(scale) {}
+
+  JK_INLINE Tile<Team>& at(int64_t column) {
+    if (column != column_) merge<Team>(tile_, rows_, run_, column, scale_);
+    column_ = column;
+    return tile_;
+  }
+
+ private:
+  const SortedRows& rows_;
+  Run run_;
+  float scale_;
+  int64_t column_ = -1;
+  Tile<Team> tile_;
+};
+
+template <class Team, class Rule>
+JK_INLINE void step_rowwise(const Rule& rule, const SparseCall& call, int64_t row,
+                            RowGradient<Team>& gradient) {
+  const DenseLeaf& leaf = call.leaf;
+  const int64_t width = call.gradient.width;
+  float accumulator = static_cast<const float*>(leaf.state[0].in)[row];
+  Tile<Team> p;
+  typename Team::V sums[Team::kSums] = {};
+  for (int64_t column = 0; column < width; column += kTileWidth) {
+    const int count = tile_count(width, column);
+    const Tile<Team>& g = gradient.at(column);
+    read_tile<Team>(p, leaf.param, row * width + column, count);
+    JK_UNROLL
+    for (int k = 0; k < Team::vectors(count); k += Team::kSums) {
+      for (int i = 0; i < Team::kSums; ++i) sums[i] += rule.measure(g[k + i], p[k + i]);
+    }
+  }
+  const float rate = rule.advance(Team::total(sums) / static_cast<float>(width), accumulator);
+  if (Team::leads()) static_cast<float*>(leaf.state[0].out)[row] = accumulator;
+
+  for (int64_t column = 0; column < width; column += kTileWidth) {
+    const int count = tile_count(width, column);
+    Tile<Team>& g = gradient.at(column);
+    if (width > kTileWidth) read_tile<Team>(p, leaf.param, row * width + column, count);
+    JK_UNROLL
+    for (int k = 0; k < Team::vectors(count); ++k) g[k] = rule.step(g[k], p[k], rate);
+    apply_tile<Team>(leaf, row * width + column, count, p, g);
+  }
+}
+
+template <class Team, class Rule>
+JK_INLINE void step_row(const Rule& rule, float scale, const SparseCall& call, Run run) {
+  const int64_t width = call.gradient.width;
+  RowGradient<Team> gradient(call.gradient, run, scale);
+  bool touched = call.every_row;
+  for (int64_t column = 0; column < width && !touched; column += kTileWidth) {
+    touched = Team::any(gradient.at(column), tile_count(width, column));
+  }
+  if (!touched) return;
+
+  if constexpr (kIsRowwise<Rule>) {
+    step_rowwise<Team>(rule, call, run.row, gradient);
+  } else {
+    for (int64_t column = 0; column < width; column += kTileWidth) {
+      step_tile<Team>(rule, call.leaf, run.row * width + column, tile_count(width, column),
+                      gradient.at(column));
+    }
+  }
+}
+
+}  // namespace JK_TARGET
+}  // namespace jk

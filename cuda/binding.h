@@ -1,0 +1,21 @@
+// What the CUDA handlers share. Their operands are the CPU's; scratch memory is a further result.
+#pragma once
+
+#include "core/handlers.h"
+#include "core/operands.h"
+#include "kernels.h"
+
+#define JK_CAPTURABLE_HANDLER(name, function, ...) \
+  XLA_FFI_DEFINE_HANDLER(name, function, (__VA_ARGS__), {ffi::Traits::kCmdBufferCompatible})
+
+namespace jk {
+
+inline auto with_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
+
+inline double* norm_partials(const ffi::AnyBuffer& scratch) {
+  require(scratch.size_bytes() >= cuda::kNormPartials * sizeof(double),
+          "the scratch array is too small");
+  return static_cast<double*>(scratch.untyped_data());
+}
+
+}  // namespace jk

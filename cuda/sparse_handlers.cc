@@ -1,0 +1,46 @@
+// The CUDA custom calls for embedding tables. XLA itself sorts the ids and sums the lengths.
+#include "binding.h"
+#include "core/sparse_operands.h"
+
+namespace jk {
+namespace {
+
+ffi::Error bag_sums(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                    bool weighted) {
+  return guarded(
+      [&] { cuda::enqueue_bags(stream, decode_bag_sums({operands, results}, weighted)); });
+}
+
+ffi::Error sparse_norm(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                       bool weighted, int64_t table_rows) {
+  return guarded([&] {
+    Cursor cursor(operands, results);
+    const SortedRows rows = decode_sorted_rows(cursor, table_rows, weighted);
+    float* norm = data_of<ffi::F32>(cursor.result(), 1);
+    double* partials = norm_partials(cursor.result());
+    cursor.finish_operands();
+    cursor.finish_results();
+    cuda::enqueue_sparse_norm(stream, rows, partials, norm);
+  });
+}
+
+ffi::Error sparse_step(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                       bool weighted, int64_t table_rows, std::string_view rule, int32_t row,
+                       int32_t flags, bool every_row) {
+  return guarded([&] {
+    cuda::enqueue_sparse(stream, decode_sparse({operands, results}, rule, row, flags, table_rows,
+                                               weighted, every_row));
+  });
+}
+
+JK_CAPTURABLE_HANDLER(kBagSums, bag_sums, bind_bags(with_stream()));
+JK_CAPTURABLE_HANDLER(kSparseNorm, sparse_norm, bind_rows(with_stream()));
+JK_CAPTURABLE_HANDLER(kSparseStep, sparse_step, bind_sparse(with_stream()));
+
+}  // namespace
+
+std::vector<NamedHandler> sparse_handlers() {
+  return {{"bag_sums", kBagSums}, {"sparse_norm", kSparseNorm}, {"sparse_step", kSparseStep}};
+}
+
+}  // namespace jk

@@ -1,0 +1,41 @@
+"""What the operations on bags of ids share."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import checkify
+
+from jaxopt_kernels._xla.operation import Operation
+from jaxopt_kernels.reference.bags import Bags, bag_of_each
+
+T = TypeVar("T")
+
+ID_PAST_TABLE = "The id {} is past the end of a table of {} rows."
+NEGATIVE_LENGTH = "A bag has the negative length {}."
+LENGTHS_PAST_IDS = "The bag lengths add up to {}, but there are only {} ids."
+
+
+def present(values: Iterable[T | None]) -> list[T]:
+    return [value for value in values if value is not None]
+
+
+@dataclasses.dataclass(frozen=True)
+class BagOperation(Operation):
+    """Its first operands are `Bags`."""
+
+    table_rows: int
+    weighted: bool
+
+    def split(self, operands: Sequence[Any]) -> tuple[Bags, Sequence[Any]]:
+        count = 3 + self.weighted
+        return Bags(*operands[:count]), operands[count:]
+
+    def check(self, *operands: jax.Array) -> None:
+        bags, _ = self.split(operands)
+        largest = jnp.where(bag_of_each(bags)[1], bags.ids, 0).max()
+        checkify.check(
+            largest < self.table_rows, ID_PAST_TABLE, largest, jnp.asarray(self.table_rows)
+        )

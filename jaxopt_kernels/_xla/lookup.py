@@ -1,0 +1,141 @@
+"""Sums of bags of a table's rows, and their derivatives."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import checkify
+
+from jaxopt_kernels._xla import native, primitive
+from jaxopt_kernels._xla.bag_operation import (
+    LENGTHS_PAST_IDS,
+    NEGATIVE_LENGTH,
+    BagOperation,
+    present,
+)
+from jaxopt_kernels._xla.operation import ArrayType, Batch, Lowering, Operation
+from jaxopt_kernels._xla.sparse_gradient import table_gradient
+from jaxopt_kernels.reference import bags as reference
+from jaxopt_kernels.reference.bags import Bags
+from jaxopt_kernels.reference.dtypes import arithmetic_dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class BagEnds(Operation):
+    """Operand: int32 lengths, along the last axis. Result: where each bag ends."""
+
+    positions: int
+
+    def result_types(self, *operands: ArrayType) -> Sequence[ArrayType]:
+        return operands
+
+    def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        return [reference.bag_ends(operands[0], self.positions)]
+
+    def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
+        if lowering.platform == "cuda":
+            return self.reference(*operands)  # XLA's own scan.
+        return native.call("bag_ends", [jax.typeof(operands[0])])(
+            *operands, positions=self.positions
+        )
+
+    def batched(self, batch: Batch) -> Sequence[jax.Array]:
+        return primitive.run(self, batch.leading(0))
+
+    def check(self, *operands: jax.Array) -> None:
+        (lengths,) = operands
+        checkify.check(lengths.min() >= 0, NEGATIVE_LENGTH, lengths.min())
+        # With room for one more, the last end shows whether the lengths pass the limit.
+        fits = reference.bag_ends(lengths, self.positions + 1).max() <= self.positions
+        total = lengths.sum(-1, dtype=jnp.uint32).max()
+        checkify.check(fits, LENGTHS_PAST_IDS, total, jnp.asarray(self.positions))
+
+
+@dataclasses.dataclass(frozen=True)
+class BagSums(BagOperation):
+    """Operands: the `Bags`, then the table. Results: each bag's sum, and its number of members."""
+
+    def result_types(self, *operands: ArrayType) -> list[ArrayType]:
+        bags, (table,) = self.split(operands)
+        shape = (*bags.ends.shape, *table.shape[1:])
+        return [table.update(shape=shape, dtype=arithmetic_dtype([table.dtype])), bags.ends]
+
+    def reference(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        bags, (table,) = self.split(operands)
+        return reference.bag_sums(table, bags)
+
+    def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
+        types = self.result_types(*map(jax.typeof, operands))
+        return native.call("bag_sums", types)(operands[-1], *operands[:-1], weighted=self.weighted)
+
+    def batched(self, batch: Batch) -> Sequence[jax.Array] | None:
+        """Many lookups in one table are one lookup, and so have one sparse gradient."""
+        if batch.dims[-1] is not None:
+            return None
+        ids, starts, ends, weights = Bags(*map(batch.leading, range(len(batch.dims) - 1)))
+        shift = jnp.arange(len(ids), dtype=jnp.int32)[:, None] * ids.shape[1]
+        joined = [x.ravel() for x in present((ids, starts + shift, ends + shift, weights))]
+        if ids.size == 0:
+            return None
+        results = primitive.run(self, *primitive.vary_alike([*joined, batch.operands[-1]]))
+        return [x.reshape(*ends.shape, *x.shape[1:]) for x in results]
+
+    def jvp(self, primals: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
+        bags, (table,) = self.split(primals)
+        moving, (table_tangent,) = self.split(tangents)
+        sums, members = primitive.run(self, *primals)
+        linear = BagTangent(
+            "reference",
+            self.table_rows,
+            self.weighted,
+            table_tangent is not None,
+            moving.weights is not None,
+        )
+        kept_table = table if linear.of_weights else None
+        operands = present((*bags, sums, kept_table, table_tangent, moving.weights))
+        return (sums, members), (*primitive.run(linear, *operands), None)
+
+
+@dataclasses.dataclass(frozen=True)
+class BagTangent(BagOperation):
+    """The derivative of `BagSums`, which is linear in the tangents of the table and the weights.
+
+    Operands: the `Bags`, the sums, the table if the weights move, then each tangent there is.
+    """
+
+    of_table: bool
+    of_weights: bool
+
+    def _parts(self, operands: Sequence[Any]) -> tuple[Bags, Any, Any, Any, Any]:
+        bags, others = self.split(operands)
+        rest = iter(others)
+        there = (True, self.of_weights, self.of_table, self.of_weights)
+        sums, table, table_tangent, weight_tangent = (next(rest) if x else None for x in there)
+        return bags, sums, table, table_tangent, weight_tangent
+
+    def result_types(self, *operands: ArrayType) -> list[ArrayType]:
+        return [self._parts(operands)[1]]
+
+    def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        bags, _, table, table_tangent, weight_tangent = self._parts(operands)
+        terms = []
+        if self.of_table:
+            terms.append(reference.bag_sums(table_tangent, bags)[0])
+        if self.of_weights:
+            terms.append(reference.bag_sums(table, bags._replace(weights=weight_tangent))[0])
+        return [sum(terms[1:], terms[0])]
+
+    def transposed(self, cotangents: Sequence[jax.Array], operands: Sequence[Any]) -> list[Any]:
+        bags, sums, table, table_tangent, _ = self._parts(operands)
+        (values,) = cotangents
+        results, readers = [], [sums]
+        if self.of_weights:
+            results.append(reference.weight_gradients(table, bags, values))
+            readers += results
+        if self.of_table:
+            dtype: np.dtype = table_tangent.aval.dtype
+            results.insert(0, table_gradient(bags, values, self.table_rows, dtype, tuple(readers)))
+        return [None] * (len(operands) - len(results)) + results

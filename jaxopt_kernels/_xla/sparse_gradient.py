@@ -1,0 +1,71 @@
+"""A table's gradient: a real dense array, noted with the rows that it is made of."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_kernels._xla import notes, primitive
+from jaxopt_kernels._xla.bag_operation import BagOperation, present
+from jaxopt_kernels._xla.operation import ArrayType
+from jaxopt_kernels.reference import bags as reference
+from jaxopt_kernels.reference.bags import Bags
+from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Scatter(BagOperation):
+    """Operands: the `Bags`, then a row of values for each bag. Result: the dense gradient.
+
+    It has no kernel. It is an operation so that `value_and_grad` can find it in a jaxpr.
+    """
+
+    dtype: np.dtype
+
+    def result_types(self, *operands: ArrayType) -> list[ArrayType]:
+        values = operands[-1]
+        return [values.update(shape=(self.table_rows, *values.shape[1:]), dtype=self.dtype)]
+
+    def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        bags, (values,) = self.split(operands)
+        entries = reference.entries(bags, self.table_rows)
+        return [reference.scatter(values, entries, self.table_rows).astype(self.dtype)]
+
+
+def table_gradient(
+    bags: Bags,
+    values: jax.Array,
+    table_rows: int,
+    dtype: np.dtype,
+    readers: tuple[jax.Array, ...] = (),
+) -> jax.Array:
+    operation = Scatter("reference", table_rows, bags.weights is not None, dtype)
+    (dense,) = primitive.run(operation, *primitive.vary_alike([*present(bags), values]))
+    return notes.attach(dense, notes.Sparse(bags, values, readers))
+
+
+def even_bags(ids: jax.Array, slots: int, weights: jax.Array | None = None) -> Bags:
+    """The ids, in order, as bags of `slots` each."""
+    starts = jnp.arange(ids.size // slots, dtype=jnp.int32) * slots
+    return Bags(ids.ravel(), starts, starts + slots, None if weights is None else weights.ravel())
+
+
+def joined(parts: Sequence[notes.Sparse], table_rows: int) -> tuple[Bags, jax.Array]:
+    """The bags and values of the sum of several sparse gradients."""
+    if len(parts) == 1:
+        return parts[0].bags, parts[0].values
+    values = jnp.concatenate([part.values for part in parts])
+    same_ids = len({part.bags.ids.dtype for part in parts}) == 1
+    weighted = any(part.bags.weights is not None for part in parts)
+    shift, shifted = 0, []
+    for ids, starts, ends, weights in (part.bags for part in parts):
+        if not same_ids:
+            rows = reference.rows_of(ids, table_rows)
+            ids = jnp.where(rows < table_rows, rows, -1)
+        if weighted and weights is None:
+            weights = jnp.ones(ids.shape, real_dtype(arithmetic_dtype([values.dtype])))
+        shifted.append(Bags(ids, starts + shift, ends + shift, weights))
+        shift += ids.size
+    return jax.tree.map(lambda *columns: jnp.concatenate(columns), *shifted), values

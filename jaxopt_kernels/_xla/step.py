@@ -1,0 +1,136 @@
+"""What the dense and the sparse optimizer step share."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_kernels._xla.operation import ArrayType, Operation
+from jaxopt_kernels.reference.dtypes import arithmetic_dtype
+
+# As in cpp/core/cursor.cc.
+_READS_PARAM, _WRITES_PARAM, _WRITES_UPDATE = 1, 2, 4
+
+T = TypeVar("T")
+
+
+class Inputs(NamedTuple, Generic[T]):
+    gradient: T
+    param: T | None
+    state: tuple[T, ...]
+
+
+class Outputs(NamedTuple, Generic[T]):
+    param: T | None
+    update: T | None
+    state: tuple[T, ...]
+
+
+def flat(leaves: Iterable[Inputs[T] | Outputs[T]]) -> list[T]:
+    return [x for *first, state in leaves for x in (*first, *state) if x is not None]
+
+
+class LeafPlan(NamedTuple):
+    row: int  # Of the table of scalars.
+    rule_needs_param: bool
+    writes_param: bool
+    update_dtype: np.dtype | None  # None if the update is not written.
+
+    @property
+    def reads_param(self) -> bool:
+        return self.rule_needs_param or self.writes_param
+
+    @property
+    def flags(self) -> int:
+        return (
+            _READS_PARAM * self.reads_param
+            | _WRITES_PARAM * self.writes_param
+            | _WRITES_UPDATE * (self.update_dtype is not None)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Step(Operation):
+    """Operands: a table of scalars, then each leaf's `Inputs`. Results: each leaf's `Outputs`.
+
+    A row of the table holds a factor for the gradient, then the fields of the rule.
+    """
+
+    rule: Any
+    slots: int
+    leaves: tuple[LeafPlan, ...]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.rule_name}, {len(self.leaves)} leaves, {self.backend})"
+
+    @property
+    def rule_name(self) -> str:
+        return self.rule.__name__.lower()
+
+    def update_type(self, gradient: ArrayType) -> ArrayType:
+        return gradient
+
+    def inputs(self, operands: Iterable[T]) -> Iterator[Inputs[T]]:
+        rest = iter(operands)
+        for leaf in self.leaves:
+            gradient = next(rest)
+            param = next(rest) if leaf.reads_param else None
+            yield Inputs(gradient, param, tuple(itertools.islice(rest, self.slots)))
+
+    def outputs(self, results: Iterable[T]) -> Iterator[Outputs[T]]:
+        rest = iter(results)
+        for leaf in self.leaves:
+            param = next(rest) if leaf.writes_param else None
+            update = next(rest) if leaf.update_dtype is not None else None
+            yield Outputs(param, update, tuple(itertools.islice(rest, self.slots)))
+
+    def result_types(self, *operands: ArrayType) -> list[ArrayType]:
+        return flat(
+            Outputs(
+                param if leaf.writes_param else None,
+                None
+                if leaf.update_dtype is None
+                else self.update_type(gradient).update(dtype=leaf.update_dtype),
+                state,
+            )
+            for leaf, (gradient, param, state) in zip(
+                self.leaves, self.inputs(operands[1:]), strict=True
+            )
+        )
+
+    def reference_leaf(
+        self, leaf: LeafPlan, scalars: list[jax.Array], inputs: Inputs[jax.Array]
+    ) -> Outputs[jax.Array]:
+        gradient, param, state = inputs
+        dtype = arithmetic_dtype(x.dtype for x in (scalars[0], *flat([inputs])))
+        g = gradient.astype(dtype) * scalars[0]
+        p = jnp.zeros_like(g) if param is None else param.astype(dtype)
+        update, *new_state = self.rule(*scalars[1:]).step(g, p, *(x.astype(dtype) for x in state))
+        return Outputs(
+            (p + update).astype(param.dtype) if param is not None and leaf.writes_param else None,
+            None if leaf.update_dtype is None else update.astype(leaf.update_dtype),
+            tuple(new.astype(old.dtype) for new, old in zip(new_state, state, strict=True)),
+        )
+
+    def pruned(
+        self, used: Sequence[bool], operand_count: int
+    ) -> tuple[Self, list[bool], list[bool]]:
+        leaves, operands, results = [], [True], []
+        for leaf, wanted in zip(self.leaves, self.outputs(used), strict=True):
+            alive = any((wanted.param, wanted.update, *wanted.state))
+            smaller = leaf._replace(
+                writes_param=bool(wanted.param),
+                update_dtype=leaf.update_dtype if wanted.update else None,
+            )
+            state = (alive,) * self.slots
+            param = (alive and smaller.reads_param) if leaf.reads_param else None
+            operands += flat([Inputs(alive, param, state)])
+            results += flat([wanted._replace(state=state)])
+            if alive:
+                leaves.append(smaller)
+        operands += [True] * (operand_count - len(operands))
+        return dataclasses.replace(self, leaves=tuple(leaves)), operands, results

@@ -1,0 +1,87 @@
+"""Differentiation that keeps the gradients of embedding tables sparse."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_kernels._xla import find_sparse, jaxprs, notes, primitive
+from jaxopt_kernels._xla.ordering import CopyAfter
+from jaxopt_kernels._xla.sparse_gradient import even_bags, joined
+
+
+def value_and_grad(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
+) -> Callable[..., Any]:
+    """As `jax.value_and_grad`, with the same values.
+
+    Under `jit`, a table's gradient stays sparse where JAX's would not: if the table is looked up
+    several times or not at all, inside an inner `jit` or `remat`, or by `nn.Embed`, `nnx.Embed`,
+    `jnp.take` or `table[ids]`, whose own rules for indices then stand.
+
+    >>> tx = jk.sparse_adagrad(0.5, backend="native")
+    >>> @jax.jit
+    ... def step(table, ids):
+    ...     loss, gradient = jk.value_and_grad(lambda t: t[ids].sum() + t[ids + 1].sum())(table)
+    ...     return optax.apply_updates(table, tx.update(gradient, tx.init(table), table)[0])
+    >>> print(step(jnp.ones(4), jnp.array([0])))
+    [0.5 0.5 1.  1. ]
+    """
+    plain = jax.value_and_grad(fun, argnums, has_aux, holomorphic, allow_int)
+
+    @functools.wraps(fun)
+    def sparse_value_and_grad(*args: Any, **kwargs: Any) -> Any:
+        if not any(map(primitive.is_jit_tracer, jax.tree.leaves((args, kwargs)))):
+            return plain(*args, **kwargs)  # Nothing could carry a note.
+
+        outputs: list[Any] = []
+
+        # The arguments are closed over, and other results bypass the trace, so that neither has
+        # to be an array.
+        def arrays_only() -> list[jax.Array]:
+            value, gradients = plain(*args, **kwargs)
+            leaves, structure = jax.tree.flatten((value, gradients))
+            traced = [isinstance(leaf, jax.Array) for leaf in leaves]
+            others = [None if t else leaf for t, leaf in zip(traced, leaves, strict=True)]
+            outputs.extend((structure, others, len(jax.tree.leaves(value))))
+            return [leaf for t, leaf in zip(traced, leaves, strict=True) if t]
+
+        body = jaxprs.opened(jax.make_jaxpr(arrays_only)())
+        structure, others, first_gradient = outputs
+        found = iter(find_sparse.evaluate(body.jaxpr, list(map(find_sparse.Value, body.consts))))
+        values = [next(found) if other is None else find_sparse.Value(other) for other in others]
+        values[:first_gradient] = [x._replace(parts=None) for x in values[:first_gradient]]
+        return structure.unflatten(_noted(values))
+
+    return sparse_value_and_grad
+
+
+def _noted(values: list[find_sparse.Value]) -> list[Any]:
+    sparse = {
+        index: joined(parts or [_no_rows(array)], len(array))
+        for index, (array, parts) in enumerate(values)
+        if parts is not None and array.ndim > 0 and array.size != 0
+    }
+    arrays = [value.array for value in values]
+    if sparse:
+        # Whatever reads a table leads to one of these, so a step that waits for them is safe.
+        results = [sparse[i][1] if i in sparse else array for i, array in enumerate(arrays)]
+        awaited = [
+            x for x in results if primitive.is_jit_tracer(x) and jnp.issubdtype(x.dtype, jnp.number)
+        ]
+        done = primitive.run(CopyAfter("auto"), jnp.zeros((), jnp.float32), *awaited)
+        for index, (bags, rows) in sparse.items():
+            notes.attach(arrays[index], notes.Sparse(bags, rows, tuple(done)))
+    return arrays
+
+
+def _no_rows(table: jax.Array) -> notes.Sparse:
+    return notes.Sparse(
+        even_bags(jnp.full(1, -1), 1), jnp.zeros((1, *table.shape[1:]), table.dtype)
+    )

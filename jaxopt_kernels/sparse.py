@@ -1,0 +1,190 @@
+"""Optimizers for embedding tables, which step only the rows that have a gradient.
+
+Each is a function of the gradient's value: the gradients of a repeated id are summed first, and a
+row whose sum is all zero is untouched. So a dense gradient gives the same result, slowly and with a
+`DenseGradientWarning`. They take `lr_ratio` and `backend` as the dense optimizers do.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+
+from jaxopt_kernels import _arguments as check
+from jaxopt_kernels._optimizer import Optimizer, Slot, Step, Transformation
+from jaxopt_kernels._stepping import Rows
+from jaxopt_kernels._xla.operation import Backend
+from jaxopt_kernels.dense import ftrl_optimizer
+from jaxopt_kernels.reference import rules
+from jaxopt_kernels.reference.rules import Scalar
+
+
+class RowwiseAdagradState(NamedTuple):
+    """The `h` of `rowwise_adagrad`: one float32 for each row."""
+
+    sum_of_squares: optax.Updates
+
+
+def rowwise_adagrad(
+    learning_rate: optax.ScalarOrSchedule,
+    eps: Scalar = 1e-8,
+    weight_decay: Scalar = 0.0,
+    decoupled: bool = False,
+    initial_accumulator_value: Scalar = 0.0,
+    *,
+    lr_ratio: Any = None,
+    backend: Backend = "auto",
+) -> Transformation:
+    """Adagrad with one accumulator for each row, as in Caffe2 and FBGEMM. For each touched row::
+
+        x = g + weight_decay * p
+        h += mean(x^2)
+        p -= learning_rate * x / (sqrt(h) + eps)
+
+    With `decoupled`, `x = g`, and `p` is first multiplied by `1 - learning_rate * weight_decay`.
+
+    >>> tx = jk.rowwise_adagrad(0.1)
+    >>> @jax.jit
+    ... def step(table, ids):
+    ...     gradient = jax.grad(lambda t: jk.embedding_lookup(t, ids).sum())(table)
+    ...     return optax.apply_updates(table, tx.update(gradient, tx.init(table), table)[0])
+    >>> print(step(jnp.ones((2, 2)), jnp.array([1])))
+    [[1.  1. ]
+     [0.9 0.9]]
+    """
+    guard = check.epsilon("eps", eps)
+    decay = check.scalar("weight_decay", weight_decay, check.NON_NEGATIVE)
+    decays = (0.0, decay) if check.flag("decoupled", decoupled) else (decay, 0.0)
+    initial = check.accumulator(initial_accumulator_value)
+    return Optimizer(
+        name="rowwise_adagrad",
+        rule=lambda step: rules.RowwiseAdagrad(step.learning_rate, guard, *decays),
+        state_class=RowwiseAdagradState,
+        slots=[Slot("sum_of_squares", initial_value=initial, per_row=True)],
+        reads_params=not (isinstance(decay, float) and decay == 0),
+        rows=Rows.TOUCHED,
+        learning_rate=learning_rate,
+        lr_ratio=lr_ratio,
+        backend=backend,
+    ).transformation()
+
+
+def sparse_adam(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    *,
+    lazy: bool = True,
+    nesterov: bool = False,
+    lr_ratio: Any = None,
+    backend: Backend = "auto",
+) -> Transformation:
+    """Adam on rows, as in MindSpore and `torch.optim.SparseAdam`. At step t, counted from 1::
+
+        mu = b1 * mu + (1 - b1) * g
+        nu = b2 * nu + (1 - b2) * g^2
+        p -= learning_rate * sqrt(1 - b2^t) / (1 - b1^t) * mu / (sqrt(nu) + eps)
+
+    With `nesterov` the last `mu` becomes `b1 * mu + (1 - b1) * g`. With `lazy=False` every row
+    takes the step, with a gradient of zero if it has none, and still no dense gradient is made.
+
+    >>> tx = jk.sparse_adam(0.1)
+    >>> @jax.jit
+    ... def step(table):
+    ...     gradient = jk.sparse_gradient(table, [1], [3.0])
+    ...     return optax.apply_updates(table, tx.update(gradient, tx.init(table), table)[0])
+    >>> print(step(jnp.ones(2)))
+    [1.  0.9]
+    """
+    b1 = check.scalar("b1", b1, check.BELOW_ONE)
+    b2 = check.second_moment_decay("b2", b2)
+    eps = check.epsilon("eps", eps)
+    nesterov = check.flag("nesterov", nesterov)
+
+    def rule(step: Step) -> rules.SparseAdam:
+        t = jnp.asarray(step.number, float)
+        correction = jnp.sqrt(_one_minus_power(b2, t)) / _one_minus_power(b1, t)
+        return rules.SparseAdam(
+            step.learning_rate * correction, b1, 1 - b1, b2, 1 - b2, eps, nesterov
+        )
+
+    return Optimizer(
+        name="sparse_adam",
+        rule=rule,
+        state_class=optax.ScaleByAdamState,
+        slots=[Slot("mu"), Slot("nu")],
+        rows=Rows.TOUCHED if check.flag("lazy", lazy) else Rows.EVERY,
+        learning_rate=learning_rate,
+        lr_ratio=lr_ratio,
+        backend=backend,
+    ).transformation()
+
+
+def _one_minus_power(base: Scalar, exponent: Scalar) -> Scalar:
+    """`1 - base**exponent`, which written so loses four of float32's digits at 0.999."""
+    return -jnp.expm1(exponent * jnp.log1p(base - 1))
+
+
+def sparse_adagrad(
+    learning_rate: optax.ScalarOrSchedule,
+    initial_accumulator_value: Scalar = 0.0,
+    eps: Scalar = 1e-10,
+    *,
+    lr_ratio: Any = None,
+    backend: Backend = "auto",
+) -> Transformation:
+    """Adagrad on the touched rows, as `torch.optim.Adagrad` with a sparse gradient::
+
+        n += g^2
+        p -= learning_rate * g / (sqrt(n) + eps)
+
+    >>> tx = jk.sparse_adagrad(0.1)
+    >>> @jax.jit
+    ... def step(table):
+    ...     gradient = jk.sparse_gradient(table, [0, 0], [1.0, 2.0])
+    ...     return optax.apply_updates(table, tx.update(gradient, tx.init(table), table)[0])
+    >>> print(step(jnp.ones(2)))
+    [0.9 1. ]
+    """
+    guard = check.epsilon("eps", eps)
+    return Optimizer(
+        name="sparse_adagrad",
+        rule=lambda step: rules.SparseAdagrad(step.learning_rate, guard),
+        state_class=optax.ScaleByRssState,
+        slots=[Slot("sum_of_squares", initial_value=check.accumulator(initial_accumulator_value))],
+        rows=Rows.TOUCHED,
+        learning_rate=learning_rate,
+        lr_ratio=lr_ratio,
+        backend=backend,
+    ).transformation()
+
+
+def sparse_ftrl(
+    learning_rate: optax.ScalarOrSchedule,
+    l1: Scalar = 0.0,
+    l2: Scalar = 0.0,
+    lr_power: Scalar = -0.5,
+    initial_accumulator_value: Scalar = 0.1,
+    *,
+    lr_ratio: Any = None,
+    backend: Backend = "auto",
+) -> Transformation:
+    """`ftrl` on the touched rows. The others keep their values, where `ftrl` would reset them.
+
+    >>> tx = jk.sparse_ftrl(0.1)
+    >>> @jax.jit
+    ... def step(table):
+    ...     gradient = jk.sparse_gradient(table, [1], [1.0])
+    ...     return optax.apply_updates(table, tx.update(gradient, tx.init(table), table)[0])
+    >>> print(step(jnp.full(2, 2.0)))
+    [2.    1.302]
+    """
+    return ftrl_optimizer(
+        *(l1, l2, lr_power, initial_accumulator_value),
+        name="sparse_ftrl",
+        rows=Rows.TOUCHED,
+        learning_rate=learning_rate,
+        lr_ratio=lr_ratio,
+        backend=backend,
+    )
