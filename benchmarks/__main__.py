@@ -5,13 +5,14 @@ import os
 
 import jax
 
-from benchmarks import dense, gpu, sparse
+from benchmarks import dense, gpu, precision, sparse
 from jaxopt_kernels.__main__ import main as describe_machine
 
 CPU_SUITES = {
     "dense": dense.optimizers,
     "compile": dense.compilation,
     "train": dense.train_steps,
+    "precision": precision.modes,
     "sparse": sparse.tables,
 }
 GPU_SUITES = {"gpu": gpu.optimizers, "sparse": sparse.tables}

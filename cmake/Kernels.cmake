@@ -19,6 +19,8 @@ target_include_directories(options INTERFACE "${JK_ROOT}/cpp")
 # Without contracted multiply-adds, every instruction set gives the same bits.
 target_compile_options(options INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wextra;-Wshadow>"
+  # Only the part of a tile that is in use is set, which GCC cannot follow.
+  "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${JAXOPT_KERNELS_WERROR}>>:-Werror>")
 
 add_library(cpu_kernels STATIC "${JK_ROOT}/cpp/dispatch.cc" "${JK_ROOT}/cpp/sort.cc")

@@ -8,7 +8,7 @@ namespace jk {
 
 // Lays the leaves end to end and cuts them into equal chunks, one for each task. The cuts depend
 // on the sizes alone, never on the number of threads.
-template <class Leaf>
+template <class AnyLeaf>
 class Chunks {
  public:
   // About 100 microseconds of work: enough to repay waking a thread, and so little that none
@@ -17,9 +17,9 @@ class Chunks {
   // A leaf counts as a multiple of this, so that a cut splits no vector and no cache line.
   static constexpr int64_t kAlignment = 64;
 
-  explicit Chunks(const std::vector<Leaf>& leaves) : leaves_(leaves) {
+  explicit Chunks(const std::vector<AnyLeaf>& leaves) : leaves_(leaves) {
     starts_.reserve(leaves.size());
-    for (const Leaf& leaf : leaves) {
+    for (const AnyLeaf& leaf : leaves) {
       starts_.push_back(total_);
       total_ += (leaf.size + kAlignment - 1) / kAlignment * kAlignment;
     }
@@ -40,7 +40,7 @@ class Chunks {
   }
 
  private:
-  const std::vector<Leaf>& leaves_;
+  const std::vector<AnyLeaf>& leaves_;
   std::vector<int64_t> starts_;
   int64_t total_ = 0;
 };

@@ -14,9 +14,9 @@ namespace {
 
 ffi::Error dense_step(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                       std::string_view rule, ffi::Span<const int32_t> rows,
-                      ffi::Span<const int32_t> flags) {
+                      ffi::Span<const int32_t> flags, ffi::Span<const uint32_t> salts) {
   return guarded([&] {
-    const DenseCall call = decode_dense(operands, results, rule, rows, flags);
+    const DenseCall call = decode_dense(operands, results, rule, rows, flags, salts);
     const DenseKernel kernel = active_kernels().dense[call.rule];
     const Chunks chunks(call.leaves);
     parallel_for(pool, chunks.count(),

@@ -3,7 +3,7 @@
 
 #include "access.h"
 #include "core/leaf.h"
-#include "core/rules.h"
+#include "core/storage.h"
 #include "cpu_team.h"
 
 namespace jk {
@@ -12,7 +12,7 @@ inline namespace JK_TARGET {
 // The leaf comes by value: a store through one of its pointers could otherwise change it, as far
 // as the compiler knows, and every pointer would be read again for every vector.
 template <class Rule, class Access>
-static void step_pairs(const DenseLeaf leaf, int64_t begin, int64_t end) {
+static void step_pairs(const PlainLeaf leaf, int64_t begin, int64_t end) {
   const auto scale = load_scalars<float>(leaf.scalars);
   const auto rule = load_scalars<Rule>(leaf.scalars + 1);
   for (int64_t i = begin; i < end; i += kPair) {
@@ -37,18 +37,38 @@ static void step_pairs(const DenseLeaf leaf, int64_t begin, int64_t end) {
   }
 }
 
-using PairLoop = void (*)(DenseLeaf, int64_t, int64_t);
+using PairLoop = void (*)(PlainLeaf, int64_t, int64_t);
 
+// Steps the tiles that start in the range. No tile spans two rows of a scaled leaf.
 template <class Rule>
-static void step_tail(const DenseLeaf& leaf, int64_t index, int count) {
+static void step_precisely(const Leaf& leaf, int64_t begin, int64_t end) {
   const auto scale = load_scalars<float>(leaf.scalars);
-  Tile<CpuTeam> g;
-  CpuTeam::read(leaf.gradient.in, leaf.gradient.dtype, index, count,
-                [&](int k, Floats x) { g[k] = x * scale; });
-  step_tile<CpuTeam>(load_scalars<Rule>(leaf.scalars + 1), leaf, index, count, g);
+  const auto rule = load_scalars<Rule>(leaf.scalars + 1);
+  int64_t column = begin % leaf.width / kTileWidth * kTileWidth;
+  for (int64_t index = begin / leaf.width * leaf.width + column; index < end;) {
+    const int count = tile_count(leaf.width, column);
+    const auto look_ahead = [&](const Stream& stream) {
+      const int64_t bytes = byte_width(stream.dtype);
+      const intptr_t ahead =
+          reinterpret_cast<intptr_t>(stream.in) + (index + int64_t{4} * kTileWidth) * bytes;
+      if (stream.in != nullptr)
+        CpuTeam::prefetch(reinterpret_cast<const void*>(ahead), count * bytes);
+    };
+    look_ahead(leaf.gradient);
+    look_ahead(leaf.param);
+    look_ahead(leaf.remainder);
+    for (int slot = 0; slot < Rule::kSlots; ++slot) look_ahead(leaf.state[slot]);
+    if (index >= begin && count == kTileWidth && kLanes >= 8) {
+      step_dense_tile<ThreadTeam<true>, PreciseTile>(rule, scale, leaf, index, kTileWidth);
+    } else if (index >= begin) {
+      step_dense_tile<CpuTeam, PreciseTile>(rule, scale, leaf, index, count);
+    }
+    index += count;
+    column = column + count < leaf.width ? column + count : 0;
+  }
 }
 
-static bool has_only(Dtype dtype, const DenseLeaf& leaf) {
+static bool has_only(Dtype dtype, const Leaf& leaf) {
   const auto fits = [dtype](const Stream& stream) {
     return stream.dtype == dtype || (stream.in == nullptr && stream.out == nullptr);
   };
@@ -58,13 +78,20 @@ static bool has_only(Dtype dtype, const DenseLeaf& leaf) {
 }
 
 template <class Rule>
-static void step_range(const DenseLeaf& leaf, int64_t begin, int64_t end) {
+static void step_range(const Leaf& leaf, int64_t begin, int64_t end) {
+  if (leaf.precise) {
+    step_precisely<Rule>(leaf, begin, end);
+    return;
+  }
   PairLoop loop = step_pairs<Rule, AnyDtype>;
   if (has_only(Dtype::kFloat32, leaf)) loop = step_pairs<Rule, AllFloat32>;
   if (has_only(Dtype::kBfloat16, leaf)) loop = step_pairs<Rule, AllBfloat16>;
   const int64_t tail = (end - begin) % kPair;
   loop(leaf, begin, end - tail);
-  if (tail > 0) step_tail<Rule>(leaf, end - tail, static_cast<int>(tail));
+  if (tail == 0) return;
+  step_dense_tile<CpuTeam, PlainTile>(load_scalars<Rule>(leaf.scalars + 1),
+                                      load_scalars<float>(leaf.scalars), leaf, end - tail,
+                                      static_cast<int>(tail));
 }
 
 }  // namespace JK_TARGET

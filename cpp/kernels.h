@@ -8,7 +8,7 @@
 
 namespace jk {
 
-using DenseKernel = void (*)(const DenseLeaf& leaf, int64_t begin, int64_t end);
+using DenseKernel = void (*)(const Leaf& leaf, int64_t begin, int64_t end);
 using SparseKernel = void (*)(const SparseCall& call, int64_t begin, int64_t end);
 
 struct Kernels {

@@ -131,10 +131,11 @@ ffi::Error sparse_norm(ffi::ThreadPool pool, ffi::RemainingArgs operands,
 
 ffi::Error sparse_step(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                        ffi::RemainingRets results, bool weighted, int64_t table_rows,
-                       std::string_view rule, int32_t row, int32_t flags, bool every_row) {
+                       std::string_view rule, int32_t row, int32_t flags, uint32_t salt,
+                       bool every_row) {
   return guarded([&] {
-    const SparseCall call =
-        decode_sparse({operands, results}, rule, row, flags, table_rows, weighted, every_row);
+    const SparseCall call = decode_sparse({operands, results}, rule, {row, flags, salt}, table_rows,
+                                          weighted, every_row);
     sum_segments(pool, call.gradient);
     const Ranges ranges(every_row ? table_rows : call.gradient.entries, 1, call.gradient.width);
     ranges.run(pool, [&](int64_t /*range*/, int64_t begin, int64_t end) {

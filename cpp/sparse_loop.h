@@ -104,7 +104,7 @@ static double sum_row_squares(const SortedRows& shared, int64_t begin, int64_t e
   return sums.total();
 }
 
-template <class Rule, class Width>
+template <class Rule, template <class> class Stored, class Width>
 static void step_rows_of_width(SparseCall call, Width /*width*/, int64_t begin, int64_t end) {
   if constexpr (!std::is_integral_v<Width>) call.gradient.width = Width::value;
   const SortedRows& s = call.gradient;
@@ -112,22 +112,27 @@ static void step_rows_of_width(SparseCall call, Width /*width*/, int64_t begin, 
   const auto rule = load_scalars<Rule>(call.leaf.scalars + 1);
   const auto look_ahead = [&](int64_t row) {
     prefetch_row(call.leaf.param, row, s.width);
+    prefetch_row(call.leaf.remainder, row, s.width);
     for (int slot = 0; slot < Rule::kSlots; ++slot)
       prefetch_row(call.leaf.state[slot], row, kIsRowwise<Rule> ? 1 : s.width);
   };
   for (Runs runs(s, begin, end, call.every_row); runs.advance(look_ahead);)
-    step_row<CpuTeam>(rule, scale, call, runs.current());
+    step_row<CpuTeam, Stored>(rule, scale, call, runs.current());
 }
 
 // The range is of entries, or of the table's rows if the call steps every row.
 template <class Rule>
 static void step_rows(const SparseCall& call, int64_t begin, int64_t end) {
+  if (call.leaf.precise) {
+    step_rows_of_width<Rule, PreciseTile>(call, call.gradient.width, begin, end);
+    return;
+  }
   // The other rules have whole rows of state, and wait on memory in any case.
   if constexpr (kIsRowwise<Rule>) {
     with_width(call.gradient.width,
-               [&](auto width) { step_rows_of_width<Rule>(call, width, begin, end); });
+               [&](auto width) { step_rows_of_width<Rule, PlainTile>(call, width, begin, end); });
   } else {
-    step_rows_of_width<Rule>(call, call.gradient.width, begin, end);
+    step_rows_of_width<Rule, PlainTile>(call, call.gradient.width, begin, end);
   }
 }
 

@@ -8,6 +8,7 @@
 #include "core/rounding.h"
 
 #define JK_DEVICE __device__ __forceinline__
+#define JK_HOST_DEVICE __host__ JK_DEVICE
 
 namespace jk::cuda {
 

@@ -9,10 +9,10 @@ namespace jk::cuda {
 namespace {
 
 // One launch for each custom call: see LEAVES_PER_CALL in jaxopt_kernels/_xla/dense_step.py.
-using DenseBatch = Batch<DenseLeaf, 64, kSpan>;
+using DenseBatch = Batch<PlainLeaf, 64>;
 
 template <class Rule>
-JK_DEVICE void step_group(const Rule& rule, float scale, const DenseLeaf& leaf, GroupAt at) {
+JK_DEVICE void step_group(const Rule& rule, float scale, const PlainLeaf& leaf, GroupAt at) {
   const RawGroup raw_gradient = fetch(leaf.gradient, at);
   const RawGroup raw_param = leaf.param.in != nullptr ? fetch(leaf.param, at) : RawGroup{};
   RawGroup raw_state[kMaxSlots];
@@ -45,7 +45,7 @@ JK_DEVICE void step_group(const Rule& rule, float scale, const DenseLeaf& leaf, 
 }
 
 template <class Rule>
-JK_DEVICE void step_one(const Rule& rule, float scale, const DenseLeaf& leaf, int64_t index) {
+JK_DEVICE void step_one(const Rule& rule, float scale, const PlainLeaf& leaf, int64_t index) {
   const float g = read_one(leaf.gradient, index);
   const float p = leaf.param.in != nullptr ? read_one(leaf.param, index) : 0.0F;
   float state[kMaxSlots];
@@ -62,7 +62,7 @@ template <class Rule>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     dense_kernel(const __grid_constant__ DenseBatch batch) {
   const int index = batch.leaf_of(blockIdx.x);
-  const DenseLeaf& leaf = batch.leaves[index];
+  const PlainLeaf& leaf = batch.leaves[index];
   const Layout layout = batch.layouts[index];
   const int64_t start = (blockIdx.x - batch.first_chunk[index]) * kSpan;
   const float scale = leaf.scalars[0];
@@ -85,19 +85,22 @@ auto kernels_of(RuleList<Rules...> /*rules*/) {
   return std::array<void (*)(DenseBatch), sizeof...(Rules)>{dense_kernel<Rules>...};
 }
 
-Layout dense_layout(const DenseLeaf& leaf) {
+Placement place(const Leaf& leaf) {
   static_assert(kMaxSlots == 2);
-  return layout_of(
-      std::array{leaf.gradient, leaf.param, leaf.update, leaf.state[0], leaf.state[1]});
+  return {pieces(leaf.size, kSpan), layout_of(std::array{leaf.gradient, leaf.param, leaf.update,
+                                                         leaf.state[0], leaf.state[1]})};
 }
 
 }  // namespace
 
-void enqueue_dense(cudaStream_t stream, int rule, const std::vector<DenseLeaf>& leaves) {
+void enqueue_dense(cudaStream_t stream, int rule, const std::vector<Leaf>& leaves) {
+  std::vector<Leaf> plain;
+  std::vector<Leaf> precise;
+  for (const Leaf& leaf : leaves) (leaf.precise ? precise : plain).push_back(leaf);
   const auto kernel = kernels_of(DenseRules{}).at(rule);
-  for_each_batch<DenseBatch>(leaves, dense_layout, [&](const DenseBatch& batch) {
-    launch(kernel, batch.chunks, stream, batch);
-  });
+  for_each_batch<DenseBatch>(
+      plain, place, [&](const DenseBatch& batch) { launch(kernel, batch.chunks, stream, batch); });
+  enqueue_precise(stream, rule, precise);
 }
 
 }  // namespace jk::cuda

@@ -6,9 +6,9 @@ namespace {
 
 ffi::Error dense_step(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                       std::string_view rule, ffi::Span<const int32_t> rows,
-                      ffi::Span<const int32_t> flags) {
+                      ffi::Span<const int32_t> flags, ffi::Span<const uint32_t> salts) {
   return guarded([&] {
-    const DenseCall call = decode_dense(operands, results, rule, rows, flags);
+    const DenseCall call = decode_dense(operands, results, rule, rows, flags, salts);
     cuda::enqueue_dense(stream, call.rule, call.leaves);
   });
 }

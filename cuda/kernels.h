@@ -18,7 +18,9 @@ inline void check(cudaError_t status) {
     throw std::runtime_error(std::string("CUDA failed: ") + cudaGetErrorString(status));
 }
 
-void enqueue_dense(cudaStream_t stream, int rule, const std::vector<DenseLeaf>& leaves);
+void enqueue_dense(cudaStream_t stream, int rule, const std::vector<Leaf>& leaves);
+// The part of that for the leaves that are `precise`.
+void enqueue_precise(cudaStream_t stream, int rule, const std::vector<Leaf>& leaves);
 
 // About as many blocks as the largest GPUs hold at once. As in jaxopt_kernels/_xla/global_norm.py.
 inline constexpr int kNormPartials = 1024;

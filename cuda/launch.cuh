@@ -55,13 +55,19 @@ JK_DEVICE GroupAt group_in_span(int64_t span_start, Layout layout) {
   return {span_start + thread * kGroup, span_start + thread * kGroup + 4};
 }
 
-// Leaves cut into chunks of kChunk elements, numbered through all of them.
-template <class Leaf, int kCapacity, int64_t kChunk>
+JK_HOST_DEVICE int64_t pieces(int64_t size, int64_t piece) { return (size + piece - 1) / piece; }
+
+struct Placement {
+  int64_t chunks;
+  Layout layout;
+};
+
+// Leaves cut into chunks, which are numbered through all of them.
+template <class AnyLeaf, int kCapacity>
 struct Batch {
   static constexpr int kLeaves = kCapacity;
-  static constexpr int64_t kElements = kChunk;
 
-  Leaf leaves[kCapacity];
+  AnyLeaf leaves[kCapacity];
   int64_t first_chunk[kCapacity];
   Layout layouts[kCapacity];
   int count;
@@ -81,16 +87,17 @@ struct Batch {
   }
 };
 
-template <class AnyBatch, class Leaf, class GetLayout, class Visit>
-void for_each_batch(const std::vector<Leaf>& leaves, GetLayout get_layout, Visit visit) {
+template <class AnyBatch, class AnyLeaf, class Place, class Visit>
+void for_each_batch(const std::vector<AnyLeaf>& leaves, Place place, Visit visit) {
   static_assert(sizeof(AnyBatch) < 32000, "CUDA limits a kernel's arguments to 32,764 bytes");
   for (size_t next = 0; next < leaves.size();) {
     AnyBatch batch{};
     for (; next < leaves.size() && batch.count < AnyBatch::kLeaves; ++next, ++batch.count) {
       batch.leaves[batch.count] = leaves[next];
-      batch.layouts[batch.count] = get_layout(leaves[next]);
+      const Placement placement = place(leaves[next]);
+      batch.layouts[batch.count] = placement.layout;
       batch.first_chunk[batch.count] = batch.chunks;
-      batch.chunks += (leaves[next].size + AnyBatch::kElements - 1) / AnyBatch::kElements;
+      batch.chunks += placement.chunks;
     }
     visit(batch);
   }

@@ -11,11 +11,12 @@ namespace {
 // A thread keeps this many loads in flight.
 constexpr int kSpansPerChunk = 4;
 
-using NormBatch = Batch<NormLeaf, 192, kSpansPerChunk * kSpan>;
+constexpr int64_t kChunk = kSpansPerChunk * kSpan;
+
+using NormBatch = Batch<NormLeaf, 192>;
 
 JK_DEVICE double add_chunk(double sum, const NormLeaf& leaf, Layout layout, int64_t start) {
-  const int64_t length =
-      leaf.size - start < NormBatch::kElements ? leaf.size - start : NormBatch::kElements;
+  const int64_t length = leaf.size - start < kChunk ? leaf.size - start : kChunk;
   const int64_t spans = layout == Layout::kUnaligned ? 0 : length / kSpan;
   RawGroup raw[kSpansPerChunk];
 #pragma unroll
@@ -40,7 +41,7 @@ __global__ void __launch_bounds__(kThreads)
   double sum = 0;
   for (int64_t chunk = blockIdx.x; chunk < batch.chunks; chunk += gridDim.x) {
     const int index = batch.leaf_of(chunk);
-    const int64_t start = (chunk - batch.first_chunk[index]) * NormBatch::kElements;
+    const int64_t start = (chunk - batch.first_chunk[index]) * kChunk;
     sum = add_chunk(sum, batch.leaves[index], batch.layouts[index], start);
   }
   sum = block_sum(sum);
@@ -68,8 +69,10 @@ void finish_norm(cudaStream_t stream, const double* partials, float* norm) {
 void enqueue_norm(cudaStream_t stream, const std::vector<NormLeaf>& leaves, double* partials,
                   float* norm) {
   begin_norm(stream, partials);
-  const auto layout = [](const NormLeaf& leaf) { return layout_of(std::array{leaf.values}); };
-  for_each_batch<NormBatch>(leaves, layout, [&](const NormBatch& batch) {
+  const auto place = [](const NormLeaf& leaf) {
+    return Placement{pieces(leaf.size, kChunk), layout_of(std::array{leaf.values})};
+  };
+  for_each_batch<NormBatch>(leaves, place, [&](const NormBatch& batch) {
     launch(sum_squares_kernel, std::min<int64_t>(batch.chunks, kNormPartials), stream, batch,
            partials);
   });

@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 }
 
 template <class Rule>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks - 1)
     sparse_kernel(const __grid_constant__ SparseCall call) {
   const SortedRows& s = call.gradient;
   const int64_t index = warp_index();
@@ -51,7 +51,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const Run run = call.every_row ? run_at(s, index, first_entry_from(s, index))
                                  : run_at(s, s.rows[index], index);
   const Rule rule = *reinterpret_cast<const Rule*>(call.leaf.scalars + 1);
-  step_row<WarpTeam>(rule, call.leaf.scalars[0], call, run);
+  // It serves a plain leaf too, and a second copy of each kernel would double the build's time.
+  step_row<WarpTeam, PreciseTile>(rule, call.leaf.scalars[0], call, run);
 }
 
 template <class... Rules>

@@ -41,6 +41,33 @@ struct WarpTeam {
     }
   }
 
+  template <class Element, class Visit>
+  static JK_DEVICE void read_bits(const void* data, int64_t index, int count, Visit visit) {
+#pragma unroll
+    for (int k = 0; k < kVectors; ++k)
+      visit(k, element(k) < count ? uint32_t{static_cast<const Element*>(data)[index + element(k)]}
+                                  : 0U);
+  }
+
+  template <class Element, class Value>
+  static JK_DEVICE void write_bits(void* data, int64_t index, int count, Value value) {
+#pragma unroll
+    for (int k = 0; k < kVectors; ++k) {
+      if (element(k) < count)
+        static_cast<Element*>(data)[index + element(k)] = static_cast<Element>(value(k));
+    }
+  }
+
+  static JK_DEVICE uint32_t places(int k) { return element(k); }
+
+  static JK_DEVICE uint32_t largest(uint32_t bits) {
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      const uint32_t other = __shfl_xor_sync(kWholeWarp, bits, distance);
+      bits = other > bits ? other : bits;
+    }
+    return bits;
+  }
+
   static JK_DEVICE bool any(const float* tile, int /*count*/) {
     bool own = false;
 #pragma unroll

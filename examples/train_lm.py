@@ -9,8 +9,10 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 from types import ModuleType
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.training.train_state import TrainState
@@ -23,12 +25,23 @@ BATCH, LENGTH = 4, 64
 VOCABULARY = 8192
 
 
-def optimizer(library: ModuleType, steps: int) -> optax.GradientTransformation:
-    """`library` is `jk` or `optax`: nothing else differs between the two runs."""
+# For each choice of --precision: the parameters' dtype, and the keywords for our optimizer.
+PRECISIONS: dict[str, tuple[Any, dict[str, Any]]] = {
+    "float32": (jnp.float32, {}),
+    "plain-bfloat16": (jnp.bfloat16, {}),
+    "master": (jnp.bfloat16, {"master_weights": True}),
+    "stochastic": (jnp.bfloat16, {"rounding": "stochastic"}),
+    "float16-state": (jnp.bfloat16, {"rounding": "stochastic", "state_dtype": "float16"}),
+    "int8-state": (jnp.bfloat16, {"rounding": "stochastic", "state_dtype": "int8"}),
+}
+
+
+def optimizer(library: ModuleType, steps: int, **keywords: Any) -> optax.GradientTransformation:
+    """`library` is `jk` or `optax`: nothing else need differ between the two."""
     schedule = optax.warmup_cosine_decay_schedule(0.0, 1e-3, steps // 10, steps, 1e-4)
     return optax.chain(
         library.clip_by_global_norm(1.0),
-        library.adamw(schedule, weight_decay=0.1, mask=matrices),
+        library.adamw(schedule, weight_decay=0.1, mask=matrices, **keywords),
     )
 
 
@@ -47,32 +60,38 @@ class Run:
     seconds: list[float] = dataclasses.field(default_factory=list)
 
     @property
+    def bytes_per_parameter(self) -> float:
+        stored = jax.tree.leaves((self.state.params, self.state.opt_state))
+        return sum(array.nbytes for array in stored) / optax.tree.size(self.state.params)
+
+    @property
     def recent_loss(self) -> float:
         return statistics.fmean(self.losses[-20:])
 
 
-def train(tokens: np.ndarray, steps: int, width: int) -> dict[str, Run]:
+def start(
+    tokens: np.ndarray, width: int, seed: int, dtype: Any, tx: optax.GradientTransformation
+) -> Run:
     model = Transformer(int(tokens.max()) + 1, width, layers=4, heads=4, positions=LENGTH)
-    init, step = jax.jit(model.init), jax.jit(train_step, donate_argnums=0)
-    runs = {}
-    for library in (jk, optax):
-        params = init(jax.random.key(0), tokens[None, :LENGTH])["params"]
-        state = TrainState.create(apply_fn=model.apply, params=params, tx=optimizer(library, steps))
-        runs[library.__name__] = Run(state)
-    print(f"{len(tokens):,} tokens, {optax.tree.size(params):,} parameters")
+    # Drawn in float32, so that every precision starts from the same weights.
+    params = jax.jit(model.init)(jax.random.key(seed), tokens[None, :LENGTH])["params"]
+    apply = model.clone(param_dtype=dtype).apply
+    return Run(TrainState.create(apply_fn=apply, params=optax.tree.cast(params, dtype), tx=tx))
 
+
+def train(runs: dict[str, Run], tokens: np.ndarray, steps: int, seed: int) -> None:
+    step = jax.jit(train_step, donate_argnums=0)
     windows = np.lib.stride_tricks.sliding_window_view(tokens, LENGTH + 1)
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     progress = trange(steps, unit="step")
     for _ in progress:
         batch = windows[rng.integers(len(windows), size=BATCH)]
         for run in runs.values():  # In turn, so that both meet the same load on the machine.
-            start = time.perf_counter()
+            began = time.perf_counter()
             run.state, loss = jax.block_until_ready(step(run.state, batch))
-            run.seconds.append(time.perf_counter() - start)
+            run.seconds.append(time.perf_counter() - began)
             run.losses.append(float(loss))
         progress.set_postfix({name: run.recent_loss for name, run in runs.items()}, refresh=False)
-    return runs
 
 
 def plot(runs: dict[str, Run], path: Path) -> None:
@@ -92,10 +111,14 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: Python's help topics)")
     parser.add_argument("--steps", type=int, default=250)
     parser.add_argument("--width", type=int, default=256, help="of the model; a multiple of 4")
+    parser.add_argument(
+        "--precision", choices=PRECISIONS, default="float32", help="of our run; Optax's is float32"
+    )
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", type=Path, help="save the loss curves in this file")
     args = parser.parse_args()
-    if args.steps < 1:
-        parser.error("--steps must be at least 1")
+    if args.steps < 1 or args.seed < 0:
+        parser.error("--steps must be at least 1, and --seed at least 0")
     if args.width < 4 or args.width % 4:
         parser.error("--width must be a positive multiple of 4")
     if args.plot and not (
@@ -110,10 +133,21 @@ def main() -> None:
     if len(tokens) <= LENGTH:
         parser.error(f"{args.text} has {len(tokens)} words and marks, but needs {LENGTH + 1}")
 
-    runs = train(tokens, args.steps, args.width)
-    print(f"{'':<16}{'final loss':>12}{'ms per step':>14}")
+    dtype, keywords = PRECISIONS[args.precision]
+    runs = {
+        "jaxopt_kernels": start(
+            tokens, args.width, args.seed, dtype, optimizer(jk, args.steps, **keywords)
+        ),
+        "optax": start(tokens, args.width, args.seed, jnp.float32, optimizer(optax, args.steps)),
+    }
+    print(f"{len(tokens):,} tokens, {optax.tree.size(runs['optax'].state.params):,} parameters")
+    train(runs, tokens, args.steps, args.seed)
+    print(f"{'':<16}{'final loss':>12}{'ms per step':>14}{'bytes per parameter':>22}")
     for name, run in runs.items():
-        print(f"{name:<16}{run.recent_loss:>12.4f}{1e3 * statistics.median(run.seconds):>14.1f}")
+        milliseconds = 1e3 * statistics.median(run.seconds)
+        print(
+            f"{name:<16}{run.recent_loss:>12.4f}{milliseconds:>14.1f}{run.bytes_per_parameter:>22.2f}"
+        )
     if args.plot:
         plot(runs, args.plot)
 

@@ -11,12 +11,12 @@ from flax.training.train_state import TrainState
 
 class Block(nn.Module):
     heads: int
-    dtype: Any
+    param_dtype: Any
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         batch, length, width = x.shape
-        dtypes = {"dtype": self.dtype, "param_dtype": self.dtype}
+        dtypes = {"dtype": jnp.float32, "param_dtype": self.param_dtype}
         qkv = nn.Dense(3 * width, **dtypes)(nn.LayerNorm(**dtypes)(x))
         q, k, v = jnp.split(qkv.reshape(batch, length, 3 * self.heads, -1), 3, axis=2)
         attended = nn.dot_product_attention(q, k, v, mask=jnp.tri(length, dtype=bool))
@@ -26,29 +26,28 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """The defaults give 30M parameters in 76 leaves."""
+    """The defaults give 30M parameters in 76 leaves. It computes in float32."""
 
     vocabulary: int = 50257
     width: int = 384
     layers: int = 6
     heads: int = 6
     positions: int = 1024
-    dtype: Any = jnp.float32
+    param_dtype: Any = jnp.float32
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        dtypes = {"dtype": self.dtype, "param_dtype": self.dtype}
+        dtypes = {"dtype": jnp.float32, "param_dtype": self.param_dtype}
         init = nn.initializers.normal(0.02)
         embed = nn.Embed(self.vocabulary, self.width, embedding_init=init, **dtypes)
-        positions = self.param("positions", init, (self.positions, self.width), self.dtype)
+        positions = self.param("positions", init, (self.positions, self.width), self.param_dtype)
         x = embed(tokens) + positions[: tokens.shape[1]]
         for _ in range(self.layers):
-            x = Block(self.heads, self.dtype)(x)
+            x = Block(self.heads, self.param_dtype)(x)
         return embed.attend(nn.LayerNorm(**dtypes)(x))
 
 
 def next_token_loss(logits: jax.Array, targets: jax.Array) -> jax.Array:
-    logits = logits.astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
 
 

@@ -5,12 +5,14 @@ import pkgutil
 # In a checkout this folder hides the installed one, which holds the native modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from jaxopt_kernels._layout import PrecisionState
 from jaxopt_kernels._stepping import DenseGradientWarning
 from jaxopt_kernels._xla.operation import NoKernelError
 from jaxopt_kernels.dense import FtrlState, adagrad, adam, adamw, ftrl, lion, sgd
 from jaxopt_kernels.embedding import embedding_bag, embedding_lookup, sparse_gradient
 from jaxopt_kernels.export import export_checks
 from jaxopt_kernels.gradients import value_and_grad
+from jaxopt_kernels.precision import convert_state, master_params
 from jaxopt_kernels.scaling import clip_by_global_norm, scale
 from jaxopt_kernels.sparse import (
     RowwiseAdagradState,
@@ -27,17 +29,20 @@ __all__ = [
     "DenseGradientWarning",
     "FtrlState",
     "NoKernelError",
+    "PrecisionState",
     "RowwiseAdagradState",
     "adagrad",
     "adam",
     "adamw",
     "apply_updates",
     "clip_by_global_norm",
+    "convert_state",
     "embedding_bag",
     "embedding_lookup",
     "export_checks",
     "ftrl",
     "lion",
+    "master_params",
     "rowwise_adagrad",
     "scale",
     "sgd",

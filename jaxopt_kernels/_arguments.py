@@ -85,6 +85,10 @@ def epsilon(name: str, value: Any) -> Scalar:
     return number
 
 
+def ratio(value: Any) -> Scalar:
+    return scalar("lr_ratio", value, NON_NEGATIVE)
+
+
 def accumulator(value: Any) -> Scalar:
     return scalar("initial_accumulator_value", value, NON_NEGATIVE)
 

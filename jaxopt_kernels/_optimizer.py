@@ -11,22 +11,14 @@ import numpy as np
 import optax
 
 from jaxopt_kernels import _arguments
-from jaxopt_kernels._stepping import Leaf, Rows, step_leaves
-from jaxopt_kernels._trees import Leaves, Tree
-from jaxopt_kernels._xla.operation import BACKENDS, Backend
-from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
+from jaxopt_kernels._layout import OTHER_PRECISION, Layout, PrecisionState, Slot, StateColumns
+from jaxopt_kernels._options import Options
+from jaxopt_kernels._stepping import Leaf, Rows, Stepper
+from jaxopt_kernels._trees import Leaves, Tree, is_function
+from jaxopt_kernels.reference.rounding import fold_in
 from jaxopt_kernels.reference.rules import Rule, Scalar
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
-
-
-class Slot(NamedTuple):
-    """A field of the state that has an array for each parameter."""
-
-    field: str
-    dtype: np.dtype | None = None  # None follows the parameter.
-    initial_value: Scalar = 0.0
-    per_row: bool = False  # One number for each row, not for each element.
 
 
 class Decay(NamedTuple):
@@ -44,7 +36,9 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Optimizer:
-    """The state is Optax's: `(state_class(...), [the decay's state,] the rate's state)`."""
+    """The state is Optax's: `(state_class(...), [the decay's state,] the rate's state)`,
+    and then a `PrecisionState` if the options need one.
+    """
 
     name: str
     rule: Callable[[Step], Rule]
@@ -58,20 +52,22 @@ class Optimizer:
     rows: Rows = Rows.DENSE
     # As the user gave them, since their dtypes take part in the dtype of Optax's updates.
     hyperparameters: Sequence[Any] = ()
-    lr_ratio: Any
-    backend: Backend
+    options: Options
 
     def transformation(self) -> Transformation:
-        _arguments.option("backend", self.backend, BACKENDS)
         if self.learning_rate is not None:
             _arguments.scalar_or_schedule(
                 "learning_rate", self.learning_rate, self.learning_rate_range
             )
         if self.decay:
             _arguments.scalar_or_schedule("weight_decay", self.decay.rate, _arguments.NON_NEGATIVE)
-        if not _is_function(self.lr_ratio):
-            for ratio in jax.tree.leaves(self.lr_ratio):
-                _checked_ratio(ratio)
+        if self.options.state_dtype is not None and any(
+            slot.dtype is not None for slot in self.slots
+        ):
+            other = "accumulator_dtype" if self.name == "sgd" else "mu_dtype"
+            raise ValueError(
+                f"`state_dtype` and `{other}` both set the state's dtype: give only one."
+            )
 
         # Plain functions, as in Optax: Flax hashes and compares them.
         def init(params: Tree) -> Tree:
@@ -82,15 +78,20 @@ class Optimizer:
 
         return optax.GradientTransformationExtraArgs(init, update)
 
+    @functools.cached_property
+    def _layout(self) -> Layout:
+        return Layout(self.slots, self.options, "count" in self.state_class._fields, self._by_rows)
+
+    @property
+    def _by_rows(self) -> bool:
+        return self.rows in (Rows.TOUCHED, Rows.EVERY)
+
     def _init(self, params: Tree) -> Tree:
         leaves = Leaves(params, "params")
         for index, param in leaves.arrays().items():
             self._check_leaf(leaves, index, param)
-        fields = {
-            slot.field: jax.tree.map(functools.partial(_initial_state, slot), params)
-            for slot in self.slots
-        }
-        if self._has_count:
+        fields = self._layout.fields(params)
+        if self._layout.has_count:
             fields["count"] = jnp.zeros([], jnp.int32)
         state = [self.state_class(**fields)]
         if self.decay:
@@ -98,20 +99,24 @@ class Optimizer:
                 self._decayed(leaves, True)  # Our message for a bad mask comes before Optax's.
             state.append(optax.add_decayed_weights(*self.decay).init(params))
         schedule = self.learning_rate if callable(self.learning_rate) else None
-        return (*state, optax.scale_by_learning_rate(schedule).init(params))
+        state.append(optax.scale_by_learning_rate(schedule).init(params))
+        if self._layout.has_precision_state:
+            state.append(self._layout.precision_state(params))
+        return tuple(state)
 
     def _update(self, updates: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
         self._check_call(state, params)
         own, *schedule_states = state
+        precision = schedule_states.pop() if self._layout.has_precision_state else None
         learning_rate = _value_at(self.learning_rate, schedule_states[-1], "learning_rate")
         weight_decay = _value_at(self.decay.rate, state[1], "weight_decay") if self.decay else 0.0
-        count = optax.safe_increment(own.count) if self._has_count else None
+        count = optax.safe_increment(own.count) if self._layout.has_count else None
+        # It wraps, where Optax's counts stop, so that the noise stays new.
+        step = count if precision is None else jnp.add(precision.step, 1)
 
         gradients = Leaves(updates, "gradients")
-        slots = [
-            gradients.matching(getattr(own, s.field), f"state's {s.field}") for s in self.slots
-        ]
-        leaves = self._leaves(gradients, params, slots, weight_decay)
+        columns = StateColumns(self._layout, gradients, own, precision)
+        leaves = self._leaves(gradients, params, columns, weight_decay)
 
         def make_rule(lr_ratio: Scalar, decayed: Scalar) -> Rule:
             # Without a learning rate, Optax neither scales nor negates.
@@ -121,23 +126,28 @@ class Optimizer:
             decay = _arguments.scalar("weight_decay", weight_decay)
             return self.rule(Step(rate * lr_ratio, decay * decayed, count))
 
+        key = None
+        if any(leaf.storage.noisy for leaf in leaves.values()):
+            key = fold_in(fold_in(1, 0 if self.options.seed is None else self.options.seed), step)
+        stepper = Stepper(make_rule, len(self.slots), self.rows, self.options.backend, key)
         new_updates = list(gradients.values)
-        stepped = step_leaves(list(leaves.values()), make_rule, self.rows, self.backend)
-        for index, (update, new_state) in zip(leaves, stepped, strict=True):
+        for (index, leaf), (update, new_state) in zip(
+            leaves.items(), stepper.step(list(leaves.values())), strict=True
+        ):
             new_updates[index] = update
-            for values, new in zip(slots, new_state, strict=True):
-                values[index] = new
+            columns.put(index, leaf.storage, new_state)
 
-        fields = {
-            s.field: gradients.unflatten(new) for s, new in zip(self.slots, slots, strict=True)
-        }
-        if self._has_count:
-            fields["count"] = count
-        advanced = jax.tree.map(optax.safe_increment, schedule_states)
-        return gradients.unflatten(new_updates), (self.state_class(**fields), *advanced)
+        fields = columns.fields() | ({} if count is None else {"count": count})
+        new_states = [
+            self.state_class(**fields),
+            *jax.tree.map(optax.safe_increment, schedule_states),
+        ]
+        if step is not None and precision is not None:
+            new_states.append(columns.precision_state(step))
+        return gradients.unflatten(new_updates), tuple(new_states)
 
     def _leaves(
-        self, gradients: Leaves, params: Tree, slots: list[list[Any]], weight_decay: Any
+        self, gradients: Leaves, params: Tree, columns: StateColumns, weight_decay: Any
     ) -> dict[int, Leaf]:
         param_values = None if params is None else gradients.matching(params, "params")
         ratios = self._lr_ratios(gradients, params)
@@ -146,15 +156,16 @@ class Optimizer:
         constants = list(self.hyperparameters)
         if self.learning_rate is not None and not callable(self.learning_rate):
             constants.append(self.learning_rate)
+        if self.options.whole_steps:
+            constants.append(jnp.float32)  # The difference of two 16-bit values can need it.
 
         leaves = {}
         for index, gradient in gradients.arrays().items():
             param = gradients.array(index, param_values[index], "params") if param_values else None
-            state = tuple(
-                gradients.array(index, values[index], f"state's {slot.field}", slot.per_row)
-                for slot, values in zip(self.slots, slots, strict=True)
-            )
-            elementwise = [x for x, slot in zip(state, self.slots, strict=True) if not slot.per_row]
+            storage, state = columns.get(index, param)
+            elementwise = [
+                x for x, slot in zip(state, self.slots, strict=False) if not slot.per_row
+            ]
             self._check_leaf(gradients, index, gradient, param, *elementwise)
             needs_param = self.reads_params or decayed[index]
             promoted = [gradient, *constants, *self._optax_dtypes(gradient, param, state)]
@@ -165,8 +176,10 @@ class Optimizer:
                 gradient=gradient,
                 param=param,
                 state=state,
+                storage=storage,
                 update_dtype=jnp.result_type(*promoted),
-                rule_needs_param=needs_param,
+                rule_needs_param=needs_param
+                or (param is not None and storage.whole_step(param.dtype)),
                 lr_ratio=ratios[index],
                 decayed=decayed[index],
             )
@@ -177,50 +190,52 @@ class Optimizer:
     ) -> list[np.dtype]:
         """The dtypes that this leaf's state has in Optax."""
         like = (gradient if param is None else param).dtype
+        ours = like == jnp.float16 or self.options.state_dtype is not None
         return [
-            like if slot.dtype is None and like == jnp.float16 else array.dtype
-            for slot, array in zip(self.slots, state, strict=True)
+            like if slot.dtype is None and ours else array.dtype
+            for slot, array in zip(self.slots, state, strict=False)
             if not slot.per_row
         ]
 
     def _lr_ratios(self, gradients: Leaves, params: Tree) -> list[Scalar]:
-        ratios = self.lr_ratio(params) if _is_function(self.lr_ratio) else self.lr_ratio
-        ratios = jax.tree.map(_checked_ratio, ratios)
+        ratios = self.options.lr_ratio
+        ratios = jax.tree.map(_arguments.ratio, ratios(params) if is_function(ratios) else ratios)
         return [1.0 if r is None else r for r in gradients.broadcast(ratios, "`lr_ratio`")]
 
     def _decayed(self, leaves: Leaves, has_decay: bool) -> list[bool]:
         if self.decay is None or self.decay.mask is None:
             return [has_decay] * len(leaves.values)
         mask = self.decay.mask
-        if _is_function(mask):
+        if is_function(mask):
             # As in Optax, an update shows it the gradients, whose tree is sure to be the right one.
             mask = mask(leaves.tree)
         flags = leaves.broadcast(mask, "`mask`")
         return [flag is not None and _arguments.flag("mask", flag) and has_decay for flag in flags]
 
-    @property
-    def _has_count(self) -> bool:
-        return "count" in self.state_class._fields
-
     def _check_call(self, state: Tree, params: Tree) -> None:
+        entries = list(state) if isinstance(state, tuple | list) else []
+        precise = bool(entries) and isinstance(entries[-1], PrecisionState)
         length = 3 if self.decay else 2
-        if not (
-            isinstance(state, tuple | list)
-            and len(state) == length
-            and isinstance(state[0], self.state_class)
-        ):
+        if len(entries) != length + precise or not isinstance(entries[0], self.state_class):
             raise TypeError(
-                f"`state` is not a state of {self.name}, which is a tuple of {length} that starts "
-                f"with {self.state_class.__name__}. Pass what `init` or `update` returned."
+                f"`state` is not a state of {self.name}, which is a tuple that starts with "
+                f"{self.state_class.__name__}. Pass what `init` or `update` returned."
             )
-        if params is None and (self.decay or self.reads_params or _is_function(self.lr_ratio)):
-            reason = "" if self.decay or self.reads_params else " for its `lr_ratio` function"
-            raise ValueError(
-                f"{self.name} needs `params`{reason}: call `update(gradients, state, params)`."
-            )
+        if precise != self._layout.has_precision_state:
+            raise ValueError(OTHER_PRECISION)
+        reasons = {
+            "": self.decay or self.reads_params,
+            " for its `lr_ratio` function": is_function(self.options.lr_ratio),
+            " for `master_weights` and `rounding`": self.options.whole_steps,
+        }
+        for reason, applies in reasons.items():
+            if applies and params is None:
+                raise ValueError(
+                    f"{self.name} needs `params`{reason}: call `update(gradients, state, params)`."
+                )
 
     def _check_leaf(self, leaves: Leaves, index: int, first: jax.Array, *rest: Any) -> None:
-        if self.rows in (Rows.TOUCHED, Rows.EVERY) and first.ndim == 0:
+        if self._by_rows and first.ndim == 0:
             raise ValueError(
                 f"{self.name} steps the rows of tables, but {leaves.name(index)} is 0-d. "
                 "Give it to a dense optimizer with `optax.partition`."
@@ -235,18 +250,6 @@ class Optimizer:
             )
 
 
-def _initial_state(slot: Slot, param: Any) -> jax.Array:
-    dtype = jnp.result_type(param, float) if slot.dtype is None else slot.dtype
-    if slot.dtype is None and dtype == jnp.float16:
-        dtype = np.dtype(jnp.float32)  # Squared gradients underflow in float16.
-    if slot.per_row:
-        # From the table itself, so that the result is sharded as its rows are.
-        param = jnp.asarray(param)[(slice(None), *(slice(0, 0),) * (np.ndim(param) - 1))]
-        param = param.sum(tuple(range(1, param.ndim)))
-        dtype = real_dtype(arithmetic_dtype([param.dtype]))
-    return jnp.full_like(param, slot.initial_value, dtype)
-
-
 def _value_at(rate: Any, state: Tree, name: str) -> Any:
     counts = jax.tree.leaves(state)
     if not callable(rate):
@@ -257,13 +260,3 @@ def _value_at(rate: Any, state: Tree, name: str) -> Any:
             "it was made by an optimizer with a constant one."
         )
     return rate(counts[0])
-
-
-def _checked_ratio(ratio: Any) -> Scalar:
-    return _arguments.scalar("lr_ratio", ratio, _arguments.NON_NEGATIVE)
-
-
-def _is_function(value: Any) -> bool:
-    """An Equinox module of booleans is callable too, but it is a tree."""
-    leaves = jax.tree.leaves(value)
-    return callable(value) and bool(leaves) and all(map(callable, leaves))

@@ -21,7 +21,9 @@ from jaxopt_kernels._xla.sparse_step import SparseStep
 from jaxopt_kernels._xla.step import Inputs, LeafPlan, Outputs, flat
 from jaxopt_kernels.reference.bags import SortedRows
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
+from jaxopt_kernels.reference.rounding import fold_in
 from jaxopt_kernels.reference.rules import Rule, Scalar
+from jaxopt_kernels.reference.storage import Storage
 
 # Makes the rule from the leaves' learning-rate ratios and whether each is decayed (1 or 0).
 RuleFactory = Callable[[Scalar, Scalar], Rule]
@@ -46,6 +48,7 @@ class Leaf:
     gradient: jax.Array
     param: jax.Array | None
     state: tuple[jax.Array, ...]
+    storage: Storage
     update_dtype: np.dtype
     rule_needs_param: bool
     lr_ratio: Scalar
@@ -62,26 +65,95 @@ class Leaf:
     @property
     def dtypes(self) -> set[np.dtype]:
         values = self.sparse.values if self.sparse else None
-        return {x.dtype for x in present((self.gradient, values, self.param, *self.state))}
+        floats = [x for x in self.state if x.dtype.kind not in "iu"]
+        return {x.dtype for x in present((self.gradient, values, self.param, *floats))}
 
 
 Stepped = tuple[jax.Array, tuple[jax.Array, ...]]
 
 
-def step_leaves(
-    leaves: Sequence[Leaf], make_rule: RuleFactory, rows: Rows, backend: Backend
-) -> list[Stepped]:
-    """Each leaf's update and new state."""
-    if rows in (Rows.TOUCHED, Rows.EVERY):
-        _complain_of_dense_gradients(leaves, backend)
-    groups = collections.defaultdict(list)
-    for index, leaf in enumerate(leaves):
-        groups[_backend_of(leaf, backend), real_dtype(arithmetic_dtype(leaf.dtypes))].append(index)
-    stepped: dict[int, Stepped] = {}
-    for (group_backend, dtype), indices in groups.items():
-        results = _step_group([leaves[i] for i in indices], make_rule, rows, group_backend, dtype)
-        stepped.update(zip(indices, results, strict=True))
-    return [stepped[index] for index in range(len(leaves))]
+@dataclasses.dataclass(frozen=True)
+class Stepper:
+    make_rule: RuleFactory
+    slots: int
+    rows: Rows
+    backend: Backend
+    key: jax.Array | None  # Of this step's noise.
+
+    def step(self, leaves: Sequence[Leaf]) -> list[Stepped]:
+        """Each leaf's update and new state."""
+        if self.rows in (Rows.TOUCHED, Rows.EVERY):
+            _complain_of_dense_gradients(leaves, self.backend)
+        groups = collections.defaultdict(list)
+        for index, leaf in enumerate(leaves):
+            groups[
+                _backend_of(leaf, self.backend), real_dtype(arithmetic_dtype(leaf.dtypes))
+            ].append(index)
+        stepped: dict[int, Stepped] = {}
+        for (backend, dtype), indices in groups.items():
+            results = dataclasses.replace(self, backend=backend)._group(
+                [leaves[i] for i in indices], dtype
+            )
+            stepped.update(zip(indices, results, strict=True))
+        return [stepped[index] for index in range(len(leaves))]
+
+    def _group(self, leaves: list[Leaf], dtype: np.dtype) -> list[Stepped]:
+        scalars = _ScalarRows()
+        plans = [_plan(leaf, scalars) for leaf in leaves]
+        factors, lr_ratios, decayed = scalars.columns()
+        rule = self.make_rule(lr_ratios, decayed)
+        table = _table((factors, *rule), len(scalars), dtype)
+
+        outputs: dict[int, Outputs[jax.Array]] = {}
+        for index, (leaf, plan) in enumerate(zip(leaves, plans, strict=True)):
+            if leaf.gradient.size == 0:
+                outputs[index] = Outputs(None, jnp.zeros_like(leaf.gradient), leaf.state)
+            elif self.rows is not Rows.DENSE and (self.rows is not Rows.IF_SPARSE or leaf.sparse):
+                outputs[index] = self._by_rows(leaf, plan, type(rule), table)
+        if dense := [index for index in range(len(leaves)) if index not in outputs]:
+            step = DenseStep(self.backend, type(rule), self.slots, tuple(plans[i] for i in dense))
+            operands = [
+                x
+                for i in dense
+                for x in self._operands(leaves[i], plans[i], leaves[i].scaled.values, table)
+            ]
+            outputs.update(
+                zip(dense, step.outputs(primitive.run(step, table, *operands)), strict=True)
+            )
+        return [_noted(leaf, outputs[index]) for index, leaf in enumerate(leaves)]
+
+    def _by_rows(
+        self, leaf: Leaf, plan: LeafPlan, rule: Any, table: jax.Array
+    ) -> Outputs[jax.Array]:
+        table_rows = len(leaf.gradient)
+        if note := leaf.sparse:
+            values, gradient, readers = (
+                note.values,
+                sort(note.bags, table_rows, self.backend),
+                note.readers,
+            )
+        else:
+            each_row = jnp.arange(table_rows, dtype=jnp.int32)
+            values, gradient, readers = leaf.scaled.values, SortedRows(each_row, each_row), ()
+        weighted, every_row = gradient.weights is not None, self.rows is Rows.EVERY
+        step = SparseStep(self.backend, rule, self.slots, (plan,), table_rows, weighted, every_row)
+        operands = self._operands(leaf, plan, values, table, gradient.rows)
+        (outputs,) = step.outputs(
+            primitive.run(step, table, *operands, *present(gradient), *readers)
+        )
+        return outputs
+
+    def _operands(
+        self, leaf: Leaf, plan: LeafPlan, gradient: jax.Array, *others: jax.Array
+    ) -> Sequence[jax.Array]:
+        inputs = Inputs(gradient, leaf.param if plan.reads_param else None, None, leaf.state)
+        if leaf.storage.noisy:
+            # Inside `shard_map` each shard counts its elements from 0, so it needs its own key.
+            key = self.key
+            for axis in primitive.varying_axes_of([*flat([inputs]), *others]):
+                key = fold_in(key, jax.lax.axis_index(axis))
+            inputs = inputs._replace(key=key)
+        return primitive.vary_alike(flat([inputs]), *others)
 
 
 def _complain_of_dense_gradients(leaves: Sequence[Leaf], backend: Backend) -> None:
@@ -106,66 +178,16 @@ def _backend_of(leaf: Leaf, backend: Backend) -> Backend:
     return backend
 
 
-def _step_group(
-    leaves: list[Leaf], make_rule: RuleFactory, rows: Rows, backend: Backend, dtype: np.dtype
-) -> list[Stepped]:
-    scalars = _ScalarRows()
-    plans = [_plan(leaf, scalars) for leaf in leaves]
-    factors, lr_ratios, decayed = scalars.columns()
-    rule = make_rule(lr_ratios, decayed)
-    table = _table((factors, *rule), len(scalars), dtype)
-    common = (backend, type(rule), len(leaves[0].state))
-
-    outputs: dict[int, Outputs[jax.Array]] = {}
-    for index, (leaf, plan) in enumerate(zip(leaves, plans, strict=True)):
-        if leaf.gradient.size == 0:
-            outputs[index] = Outputs(None, jnp.zeros_like(leaf.gradient), leaf.state)
-        elif rows in (Rows.TOUCHED, Rows.EVERY) or (rows is Rows.IF_SPARSE and leaf.sparse):
-            outputs[index] = _step_rows(leaf, plan, table, common, rows is Rows.EVERY)
-    if dense := [index for index in range(len(leaves)) if index not in outputs]:
-        step = DenseStep(*common, tuple(plans[i] for i in dense))
-        operands = [
-            x for i in dense for x in _operands(leaves[i], plans[i], leaves[i].scaled.values, table)
-        ]
-        outputs.update(zip(dense, step.outputs(primitive.run(step, table, *operands)), strict=True))
-    return [_noted(leaf, outputs[index]) for index, leaf in enumerate(leaves)]
-
-
 def _plan(leaf: Leaf, scalars: "_ScalarRows") -> LeafPlan:
     # A hyperparameter can make Optax's update wider than the arithmetic.
     widest = arithmetic_dtype(leaf.dtypes)
     return LeafPlan(
         row=scalars.index(leaf.scaled.factor, leaf.lr_ratio, float(leaf.decayed)),
+        storage=leaf.storage,
         rule_needs_param=leaf.rule_needs_param,
         writes_param=primitive.is_jit_tracer(leaf.param),
         update_dtype=leaf.update_dtype if leaf.update_dtype.itemsize <= widest.itemsize else widest,
     )
-
-
-def _operands(
-    leaf: Leaf, plan: LeafPlan, gradient: jax.Array, *others: jax.Array
-) -> Sequence[jax.Array]:
-    inputs = Inputs(gradient, leaf.param if plan.reads_param else None, leaf.state)
-    return primitive.vary_alike(flat([inputs]), *others)
-
-
-def _step_rows(
-    leaf: Leaf, plan: LeafPlan, table: jax.Array, common: tuple[Backend, Any, int], every_row: bool
-) -> Outputs[jax.Array]:
-    table_rows = len(leaf.gradient)
-    if note := leaf.sparse:
-        values, gradient, readers = (
-            note.values,
-            sort(note.bags, table_rows, common[0]),
-            note.readers,
-        )
-    else:
-        each_row = jnp.arange(table_rows, dtype=jnp.int32)
-        values, gradient, readers = leaf.scaled.values, SortedRows(each_row, each_row), ()
-    step = SparseStep(*common, (plan,), table_rows, gradient.weights is not None, every_row)
-    operands = _operands(leaf, plan, values, table, gradient.rows)
-    (outputs,) = step.outputs(primitive.run(step, table, *operands, *present(gradient), *readers))
-    return outputs
 
 
 def _noted(leaf: Leaf, outputs: Outputs[jax.Array]) -> Stepped:
@@ -174,7 +196,9 @@ def _noted(leaf: Leaf, outputs: Outputs[jax.Array]) -> Stepped:
     if update.dtype != leaf.update_dtype:
         update = update.astype(leaf.update_dtype)
     if leaf.param is not None and new_param is not None:
-        notes.attach(update, notes.Applied(leaf.param, new_param))
+        notes.attach(
+            update, notes.Applied(leaf.param, new_param, leaf.storage.whole_step(leaf.param.dtype))
+        )
     return update, state
 
 

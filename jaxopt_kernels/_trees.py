@@ -1,5 +1,6 @@
 """Lines up the leaves of several trees, with errors that name the leaf."""
 
+import functools
 from typing import Any
 
 import jax
@@ -17,6 +18,12 @@ def _flatten(tree: Tree) -> tuple[list[Any], Any]:
     return jax.tree.flatten(tree, is_leaf=_is_none)
 
 
+def is_function(value: Any) -> bool:
+    """An Equinox module of booleans is callable too, but it is a tree."""
+    leaves = jax.tree.leaves(value)
+    return callable(value) and bool(leaves) and all(map(callable, leaves))
+
+
 class Leaves:
     """The leaves of one tree, against which other trees are flattened.
 
@@ -27,8 +34,15 @@ class Leaves:
         self.tree, self._what = tree, what
         self.values, self._structure = _flatten(tree)
 
+    @functools.cached_property
+    def _paths(self) -> list[Any]:
+        return [path for path, _ in jax.tree.leaves_with_path(self.tree, is_leaf=_is_none)]
+
+    def path(self, index: int) -> str:
+        return jax.tree_util.keystr(self._paths[index], simple=True, separator="/")
+
     def name(self, index: int) -> str:
-        path, _ = jax.tree.leaves_with_path(self.tree, is_leaf=_is_none)[index]
+        path = self._paths[index]
         return f"leaf {jax.tree_util.keystr(path)}" if path else "the only leaf"
 
     def unflatten(self, values: list[Any]) -> Tree:
@@ -54,8 +68,10 @@ class Leaves:
             for _ in jax.tree.leaves(subtree, is_leaf=_is_none)
         ]
 
-    def array(self, index: int, value: Any, what: str, per_row: bool = False) -> jax.Array:
-        """The value at one of these leaves, as a floating-point array of that leaf's shape."""
+    def array(
+        self, index: int, value: Any, what: str, shape: tuple[int, ...] | None = None
+    ) -> jax.Array:
+        """The value at one of these leaves, as a floating-point array of that leaf's shape or `shape`."""
         if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
             raise TypeError(
                 f"In the {what}, {self.name(index)} is not an array, but {type(value).__name__}."
@@ -68,12 +84,14 @@ class Leaves:
                 f"In the {what}, {self.name(index)} has dtype {dtype}, which cannot be trained. "
                 "Make it floating-point, or leave it out with `optax.masked` or `optax.partition`."
             )
-        self.check_shape(index, value, what, per_row)
+        self.check_shape(index, value, what, shape)
         return value if isinstance(value, jax.Array) else jnp.asarray(value)
 
-    def check_shape(self, index: int, value: Any, what: str, per_row: bool = False) -> None:
+    def check_shape(
+        self, index: int, value: Any, what: str, shape: tuple[int, ...] | None = None
+    ) -> None:
         ours, theirs = np.shape(self.values[index]), np.shape(value)
-        if (ours[:1] if per_row else ours) != theirs:
+        if (ours if shape is None else shape) != theirs:
             raise ValueError(
                 f"The shape of {self.name(index)} is {ours} in the {self._what}, "
                 f"but {theirs} in the {what}."

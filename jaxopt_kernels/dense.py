@@ -6,21 +6,29 @@ Besides Optax's arguments, each takes:
   a prefix of the parameters' tree, or a function of the parameters that returns one.
 - `backend`: "auto" runs a kernel where there is one and the jnp reference elsewhere, "native"
   raises `NoKernelError` where there is none, and "reference" never runs one.
+- `master_weights`: 16-bit parameters follow the float32 trajectory.
+- `rounding`: "nearest", "stochastic" or "truncate", for 16-bit parameters and state.
+- `state_dtype`: "float32", "bfloat16", or with a scale for each block, "float16" or "int8".
+- `seed`: of the noise of stochastic rounding and of block-scaled state.
+
+With `master_weights` or a `rounding`, the optimizer must be the last to change the updates.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import jax.numpy as jnp
 import optax
 
 from jaxopt_kernels import _arguments as check
-from jaxopt_kernels._optimizer import Decay, Optimizer, Slot, Step, Transformation
+from jaxopt_kernels._layout import Slot
+from jaxopt_kernels._optimizer import Decay, Optimizer, Step, Transformation
+from jaxopt_kernels._options import Keywords, Options, takes_options
 from jaxopt_kernels._stepping import Rows
-from jaxopt_kernels._xla.operation import Backend
 from jaxopt_kernels.reference import rules
 from jaxopt_kernels.reference.rules import Scalar
 
 
+@takes_options
 def adam(
     learning_rate: optax.ScalarOrSchedule,
     b1: Scalar = 0.9,
@@ -30,8 +38,7 @@ def adam(
     mu_dtype: Any = None,
     *,
     nesterov: bool = False,
-    lr_ratio: Any = None,
-    backend: Backend = "auto",
+    **options: Unpack[Keywords],
 ) -> Transformation:
     """Adam (Kingma and Ba, 2015), as `optax.adam`. At step t, counted from 1::
 
@@ -47,10 +54,11 @@ def adam(
     >>> print(optax.apply_updates(params, updates))
     [0.9 1.1]
     """
-    common = {"learning_rate": learning_rate, "lr_ratio": lr_ratio, "backend": backend}
+    common = {"learning_rate": learning_rate, "options": Options(**options)}
     return _adam(b1, b2, eps, eps_root, mu_dtype, nesterov, name="adam", **common)
 
 
+@takes_options
 def adamw(
     learning_rate: optax.ScalarOrSchedule,
     b1: Scalar = 0.9,
@@ -62,8 +70,7 @@ def adamw(
     mask: Any = None,
     *,
     nesterov: bool = False,
-    lr_ratio: Any = None,
-    backend: Backend = "auto",
+    **options: Unpack[Keywords],
 ) -> Transformation:
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), as `optax.adamw`::
 
@@ -77,7 +84,7 @@ def adamw(
     >>> print(optax.apply_updates(params, updates))
     [0.85 1.05]
     """
-    common = {"learning_rate": learning_rate, "lr_ratio": lr_ratio, "backend": backend}
+    common = {"learning_rate": learning_rate, "options": Options(**options)}
     decay = Decay(weight_decay, mask)
     return _adam(b1, b2, eps, eps_root, mu_dtype, nesterov, name="adamw", decay=decay, **common)
 
@@ -113,12 +120,13 @@ def _adam(
     return Optimizer(
         rule=rule,
         state_class=optax.ScaleByAdamState,
-        slots=[Slot("mu", check.optional_dtype("mu_dtype", mu_dtype)), Slot("nu")],
+        slots=[Slot("mu", check.optional_dtype("mu_dtype", mu_dtype)), Slot("nu", squares=True)],
         hyperparameters=given,
         **common,
     ).transformation()
 
 
+@takes_options
 def lion(
     learning_rate: optax.ScalarOrSchedule,
     b1: Scalar = 0.9,
@@ -126,9 +134,7 @@ def lion(
     mu_dtype: Any = None,
     weight_decay: optax.ScalarOrSchedule = 1e-3,
     mask: Any = None,
-    *,
-    lr_ratio: Any = None,
-    backend: Backend = "auto",
+    **options: Unpack[Keywords],
 ) -> Transformation:
     """Lion (Chen et al., 2023), as `optax.lion`::
 
@@ -153,19 +159,17 @@ def lion(
         decay=Decay(weight_decay, mask),
         hyperparameters=given,
         learning_rate=learning_rate,
-        lr_ratio=lr_ratio,
-        backend=backend,
+        options=Options(**options),
     ).transformation()
 
 
+@takes_options
 def sgd(
     learning_rate: optax.ScalarOrSchedule,
     momentum: Scalar | None = None,
     nesterov: bool = False,
     accumulator_dtype: Any = None,
-    *,
-    lr_ratio: Any = None,
-    backend: Backend = "auto",
+    **options: Unpack[Keywords],
 ) -> Transformation:
     """Gradient descent, as `optax.sgd`: `p -= learning_rate * g`, or with `momentum`::
 
@@ -183,8 +187,7 @@ def sgd(
     trace = Slot("trace", check.optional_dtype("accumulator_dtype", accumulator_dtype))
     common: dict[str, Any] = {
         "learning_rate": learning_rate,
-        "lr_ratio": lr_ratio,
-        "backend": backend,
+        "options": Options(**options),
     }
     if momentum is None:
         return Optimizer(
@@ -205,13 +208,12 @@ def sgd(
     ).transformation()
 
 
+@takes_options
 def adagrad(
     learning_rate: optax.ScalarOrSchedule,
     initial_accumulator_value: Scalar = 0.1,
     eps: Scalar = 1e-7,
-    *,
-    lr_ratio: Any = None,
-    backend: Backend = "auto",
+    **options: Unpack[Keywords],
 ) -> Transformation:
     """Adagrad (Duchi et al., 2011), as `optax.adagrad`::
 
@@ -229,11 +231,10 @@ def adagrad(
         name="adagrad",
         rule=lambda step: rules.Adagrad(step.learning_rate, guard),
         state_class=optax.ScaleByRssState,
-        slots=[Slot("sum_of_squares", initial_value=initial)],
+        slots=[Slot("sum_of_squares", squares=True, initial_value=initial)],
         hyperparameters=(eps,),
         learning_rate=learning_rate,
-        lr_ratio=lr_ratio,
-        backend=backend,
+        options=Options(**options),
     ).transformation()
 
 
@@ -244,15 +245,14 @@ class FtrlState(NamedTuple):
     linear: optax.Updates
 
 
+@takes_options
 def ftrl(
     learning_rate: optax.ScalarOrSchedule,
     l1: Scalar = 0.0,
     l2: Scalar = 0.0,
     lr_power: Scalar = -0.5,
     initial_accumulator_value: Scalar = 0.1,
-    *,
-    lr_ratio: Any = None,
-    backend: Backend = "auto",
+    **options: Unpack[Keywords],
 ) -> Transformation:
     """FTRL-Proximal (McMahan et al., 2013). With `k = -lr_power`::
 
@@ -272,8 +272,7 @@ def ftrl(
         *(l1, l2, lr_power, initial_accumulator_value),
         name="ftrl",
         learning_rate=learning_rate,
-        lr_ratio=lr_ratio,
-        backend=backend,
+        options=Options(**options),
     )
 
 
@@ -289,7 +288,7 @@ def ftrl_optimizer(
     return Optimizer(
         rule=lambda step: rules.Ftrl(step.learning_rate, l1, l2, exponent),
         state_class=FtrlState,
-        slots=[Slot("sum_of_squares", initial_value=initial), Slot("linear")],
+        slots=[Slot("sum_of_squares", squares=True, initial_value=initial), Slot("linear")],
         reads_params=True,
         real_only=True,
         learning_rate_range=check.POSITIVE,

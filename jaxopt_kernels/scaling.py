@@ -77,6 +77,7 @@ def _scaled(gradients: Leaves, factor: Scalar, dtype_of: Callable[[jax.Array], n
     combined: dict[int, Scalar] = {}  # One product for all leaves that share an earlier factor.
     results = list(gradients.values)
     for index, gradient in gradients.arrays().items():
+        notes.warn_if_whole_step(gradient)
         note = notes.Scaled(gradient, factor)
         if earlier := notes.read(gradient, notes.Scaled):
             if id(earlier.factor) not in combined:

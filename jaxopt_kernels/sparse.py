@@ -2,18 +2,19 @@
 
 Each is a function of the gradient's value: the gradients of a repeated id are summed first, and a
 row whose sum is all zero is untouched. So a dense gradient gives the same result, slowly and with a
-`DenseGradientWarning`. They take `lr_ratio` and `backend` as the dense optimizers do.
+`DenseGradientWarning`. They take the same extra keywords as the dense optimizers.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax.numpy as jnp
 import optax
 
 from jaxopt_kernels import _arguments as check
-from jaxopt_kernels._optimizer import Optimizer, Slot, Step, Transformation
+from jaxopt_kernels._layout import Slot
+from jaxopt_kernels._optimizer import Optimizer, Step, Transformation
+from jaxopt_kernels._options import Keywords, Options, takes_options
 from jaxopt_kernels._stepping import Rows
-from jaxopt_kernels._xla.operation import Backend
 from jaxopt_kernels.dense import ftrl_optimizer
 from jaxopt_kernels.reference import rules
 from jaxopt_kernels.reference.rules import Scalar
@@ -25,15 +26,14 @@ class RowwiseAdagradState(NamedTuple):
     sum_of_squares: optax.Updates
 
 
+@takes_options
 def rowwise_adagrad(
     learning_rate: optax.ScalarOrSchedule,
     eps: Scalar = 1e-8,
     weight_decay: Scalar = 0.0,
     decoupled: bool = False,
     initial_accumulator_value: Scalar = 0.0,
-    *,
-    lr_ratio: Any = None,
-    backend: Backend = "auto",
+    **options: Unpack[Keywords],
 ) -> Transformation:
     """Adagrad with one accumulator for each row, as in Caffe2 and FBGEMM. For each touched row::
 
@@ -60,15 +60,15 @@ def rowwise_adagrad(
         name="rowwise_adagrad",
         rule=lambda step: rules.RowwiseAdagrad(step.learning_rate, guard, *decays),
         state_class=RowwiseAdagradState,
-        slots=[Slot("sum_of_squares", initial_value=initial, per_row=True)],
+        slots=[Slot("sum_of_squares", squares=True, initial_value=initial, per_row=True)],
         reads_params=not (isinstance(decay, float) and decay == 0),
         rows=Rows.TOUCHED,
         learning_rate=learning_rate,
-        lr_ratio=lr_ratio,
-        backend=backend,
+        options=Options(**options),
     ).transformation()
 
 
+@takes_options
 def sparse_adam(
     learning_rate: optax.ScalarOrSchedule,
     b1: Scalar = 0.9,
@@ -77,8 +77,7 @@ def sparse_adam(
     *,
     lazy: bool = True,
     nesterov: bool = False,
-    lr_ratio: Any = None,
-    backend: Backend = "auto",
+    **options: Unpack[Keywords],
 ) -> Transformation:
     """Adam on rows, as in MindSpore and `torch.optim.SparseAdam`. At step t, counted from 1::
 
@@ -113,11 +112,10 @@ def sparse_adam(
         name="sparse_adam",
         rule=rule,
         state_class=optax.ScaleByAdamState,
-        slots=[Slot("mu"), Slot("nu")],
+        slots=[Slot("mu"), Slot("nu", squares=True)],
         rows=Rows.TOUCHED if check.flag("lazy", lazy) else Rows.EVERY,
         learning_rate=learning_rate,
-        lr_ratio=lr_ratio,
-        backend=backend,
+        options=Options(**options),
     ).transformation()
 
 
@@ -126,13 +124,12 @@ def _one_minus_power(base: Scalar, exponent: Scalar) -> Scalar:
     return -jnp.expm1(exponent * jnp.log1p(base - 1))
 
 
+@takes_options
 def sparse_adagrad(
     learning_rate: optax.ScalarOrSchedule,
     initial_accumulator_value: Scalar = 0.0,
     eps: Scalar = 1e-10,
-    *,
-    lr_ratio: Any = None,
-    backend: Backend = "auto",
+    **options: Unpack[Keywords],
 ) -> Transformation:
     """Adagrad on the touched rows, as `torch.optim.Adagrad` with a sparse gradient::
 
@@ -152,23 +149,27 @@ def sparse_adagrad(
         name="sparse_adagrad",
         rule=lambda step: rules.SparseAdagrad(step.learning_rate, guard),
         state_class=optax.ScaleByRssState,
-        slots=[Slot("sum_of_squares", initial_value=check.accumulator(initial_accumulator_value))],
+        slots=[
+            Slot(
+                "sum_of_squares",
+                squares=True,
+                initial_value=check.accumulator(initial_accumulator_value),
+            )
+        ],
         rows=Rows.TOUCHED,
         learning_rate=learning_rate,
-        lr_ratio=lr_ratio,
-        backend=backend,
+        options=Options(**options),
     ).transformation()
 
 
+@takes_options
 def sparse_ftrl(
     learning_rate: optax.ScalarOrSchedule,
     l1: Scalar = 0.0,
     l2: Scalar = 0.0,
     lr_power: Scalar = -0.5,
     initial_accumulator_value: Scalar = 0.1,
-    *,
-    lr_ratio: Any = None,
-    backend: Backend = "auto",
+    **options: Unpack[Keywords],
 ) -> Transformation:
     """`ftrl` on the touched rows. The others keep their values, where `ftrl` would reset them.
 
@@ -185,6 +186,5 @@ def sparse_ftrl(
         name="sparse_ftrl",
         rows=Rows.TOUCHED,
         learning_rate=learning_rate,
-        lr_ratio=lr_ratio,
-        backend=backend,
+        options=Options(**options),
     )

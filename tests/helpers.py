@@ -47,6 +47,18 @@ SPARSE_RECIPES = {
     "sparse_ftrl": ("sparse_ftrl", {"learning_rate": 0.1, "l1": 0.2, "l2": 0.05}),
     "sgd": RECIPES["sgd"],
 }
+# One mode for each way of storing a leaf: the parameters' dtype and the optimizer's keywords.
+MODES = {
+    "stochastic": (BF16, {"rounding": "stochastic"}),
+    "master": (BF16, {"master_weights": True}),
+    "truncated_master": (
+        BF16,
+        {"master_weights": True, "rounding": "truncate", "state_dtype": "bfloat16"},
+    ),
+    "float16_master": (F16, {"master_weights": True}),
+    "int8": (BF16, {"rounding": "stochastic", "state_dtype": "int8"}),
+    "float16": (F32, {"state_dtype": "float16"}),
+}
 OPTAX_RECIPES = [name for name, (factory, _) in RECIPES.items() if hasattr(optax, factory)]
 
 

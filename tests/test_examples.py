@@ -10,7 +10,7 @@ TRAIN_LM = ROOT / "examples" / "train_lm.py"
 
 def final_losses(output):
     return {
-        name: float(loss) for name, loss in re.findall(r"^(\S+) +([\d.]+) +[\d.]+$", output, re.M)
+        name: float(loss) for name, loss in re.findall(r"^(\S+) +([\d.]+) +[\d. ]+$", output, re.M)
     }
 
 

@@ -16,6 +16,7 @@ GOOD = {
     "rule": "momentum",
     "rows": [0],
     "flags": [3],
+    "salts": np.zeros(1, np.uint32),
 }
 
 
@@ -90,6 +91,7 @@ SPARSE = {
     "rule": "sgd",
     "row": np.int32(0),
     "flags": np.int32(3),
+    "salt": np.uint32(0),
     "table_rows": 4,
     "weighted": False,
     "every_row": False,

@@ -1,5 +1,7 @@
 #include "core/cursor.h"
 
+#include <algorithm>
+
 namespace jk {
 namespace {
 
@@ -7,14 +9,34 @@ namespace {
 constexpr uint32_t kReadsParam = 1;
 constexpr uint32_t kWritesParam = 2;
 constexpr uint32_t kWritesUpdate = 4;
+constexpr uint32_t kStochastic = 8;
+constexpr uint32_t kTruncates = 16;
+constexpr uint32_t kMaster = 32;
+constexpr uint32_t kScaled = 64;
+constexpr uint32_t kAllFlags = 127;
 
-Dtype dtype_of(const ffi::AnyBuffer& buffer) {
-  switch (buffer.element_type()) {
-    case ffi::F32: return Dtype::kFloat32;
-    case ffi::BF16: return Dtype::kBfloat16;
-    case ffi::F16: return Dtype::kFloat16;
-    default: throw std::invalid_argument("an array is not float32, bfloat16 or float16");
+constexpr std::pair<ffi::DataType, Dtype> kDtypes[] = {
+    {ffi::F32, Dtype::kFloat32}, {ffi::BF16, Dtype::kBfloat16}, {ffi::F16, Dtype::kFloat16},
+    {ffi::S16, Dtype::kInt16},   {ffi::U16, Dtype::kUint16},    {ffi::S8, Dtype::kInt8},
+    {ffi::U8, Dtype::kUint8},
+};
+
+constexpr DtypeSet kFloats{{Dtype::kFloat32, Dtype::kBfloat16, Dtype::kFloat16},
+                           "an array is not float32, bfloat16 or float16"};
+constexpr DtypeSet kFloat32{{Dtype::kFloat32, Dtype::kFloat32, Dtype::kFloat32},
+                            "an array is not float32"};
+constexpr DtypeSet kCodes{{Dtype::kFloat16, Dtype::kInt8, Dtype::kUint8},
+                          "the codes are not float16, int8 or uint8"};
+constexpr DtypeSet kRemainders{{Dtype::kFloat32, Dtype::kInt16, Dtype::kUint16},
+                               "a remainder is not float32, int16 or uint16"};
+
+Dtype dtype_of(const ffi::AnyBuffer& buffer, const DtypeSet& allowed) {
+  for (const auto& [theirs, ours] : kDtypes) {
+    if (theirs == buffer.element_type() &&
+        std::count(allowed.members.begin(), allowed.members.end(), ours) > 0)
+      return ours;
   }
+  throw std::invalid_argument(allowed.problem);
 }
 
 ffi::AnyBuffer sized(ffi::AnyBuffer buffer, int64_t size) {
@@ -25,7 +47,7 @@ ffi::AnyBuffer sized(ffi::AnyBuffer buffer, int64_t size) {
 }  // namespace
 
 Stream input_stream(const ffi::AnyBuffer& buffer) {
-  return {buffer.untyped_data(), nullptr, dtype_of(buffer)};
+  return {buffer.untyped_data(), nullptr, dtype_of(buffer, kFloats)};
 }
 
 ffi::AnyBuffer Cursor::operand() {
@@ -50,38 +72,58 @@ void Cursor::scalars(const RuleShape& rule) {
   scalar_rows_ = table.dimensions()[0];
 }
 
-DenseLeaf Cursor::leaf(int32_t scalar_row, int32_t flags, int64_t size, int64_t rows) {
-  require(scalar_row >= 0 && scalar_row < scalar_rows_,
+Leaf Cursor::leaf(LeafAttributes attributes, int64_t rows, const ffi::AnyBuffer& gradient) {
+  require(attributes.row >= 0 && attributes.row < scalar_rows_,
           "a leaf's row is outside the table of scalars");
-  const auto has = [bits = static_cast<uint32_t>(flags)](uint32_t flag) {
-    return (bits & flag) != 0;
+  const auto has = [&](uint32_t flag) {
+    return (static_cast<uint32_t>(attributes.flags) & flag) != 0;
   };
-  require(!has(~(kReadsParam | kWritesParam | kWritesUpdate)), "a leaf has an unknown flag");
-  require(has(kReadsParam) || !has(kWritesParam),
+  require(!has(~kAllFlags), "a leaf has an unknown flag");
+  require(has(kReadsParam) || !has(kWritesParam | kMaster),
           "a leaf writes a parameter that it does not read");
 
-  DenseLeaf leaf{};
-  leaf.size = size;
-  leaf.scalars = scalars_ + scalar_row * (1 + rule_.scalars);
-  leaf.param = stream(size, has(kReadsParam), has(kWritesParam));
-  leaf.update = stream(size, false, has(kWritesUpdate));
+  Leaf leaf{};
+  const auto shape = gradient.dimensions();
+  leaf.size = size_of(gradient);
+  if (rows > 0) leaf.size = checked_product(rows, leaf.size / shape[0]);
+  leaf.scalars = scalars_ + attributes.row * (1 + rule_.scalars);
+  leaf.precise = has(kStochastic | kTruncates | kMaster | kScaled);
+  leaf.scaled = has(kScaled);
+  leaf.rounding = has(kStochastic)  ? Rounding::kStochastic
+                  : has(kTruncates) ? Rounding::kTruncate
+                                    : Rounding::kNearest;
+  leaf.salt = attributes.salt;
+  require(!leaf.scaled || (!rule_.rowwise && leaf.size > 0 &&
+                           (rows > 0 ? shape.size() == 2 : shape.size() > 0)),
+          "this leaf cannot have scales");
+  leaf.width = leaf.scaled ? shape.back() : leaf.size;
+
+  leaf.param = stream(leaf.size, kFloats, has(kReadsParam), has(kWritesParam));
+  leaf.update = stream(leaf.size, kFloats, false, has(kWritesUpdate));
+  if (has(kStochastic | kScaled)) leaf.key = data_of<ffi::U32>(operand(), 1);
   for (int slot = 0; slot < rule_.slots; ++slot) {
-    leaf.state[slot] = stream(rule_.rowwise ? rows : size, true, true);
-    require(!rule_.rowwise || leaf.state[slot].dtype == Dtype::kFloat32,
-            "a row's accumulator is not float32");
+    leaf.state[slot] =
+        rule_.rowwise ? stream(rows, kFloat32) : stream(leaf.size, leaf.scaled ? kCodes : kFloats);
   }
+  for (int slot = 0; slot < rule_.slots && leaf.scaled; ++slot) {
+    leaf.scales[slot] =
+        stream(leaf.size / leaf.width * ((leaf.width + kTileWidth - 1) / kTileWidth), kFloat32);
+  }
+  if (has(kMaster)) leaf.remainder = stream(leaf.size, kRemainders);
   return leaf;
 }
 
-Stream Cursor::stream(int64_t size, bool reads, bool writes) {
+Stream Cursor::stream(int64_t size, const DtypeSet& allowed, bool reads, bool writes) {
   Stream stream{};
-  if (reads) stream = input_stream(sized(operand(), size));
+  if (reads) {
+    const ffi::AnyBuffer buffer = sized(operand(), size);
+    stream = {buffer.untyped_data(), nullptr, dtype_of(buffer, allowed)};
+  }
   if (writes) {
     const ffi::AnyBuffer buffer = sized(result(), size);
-    require(!reads || dtype_of(buffer) == stream.dtype,
+    require(!reads || dtype_of(buffer, allowed) == stream.dtype,
             "a result's dtype differs from its operand's");
-    stream.out = buffer.untyped_data();
-    stream.dtype = dtype_of(buffer);
+    stream = {stream.in, buffer.untyped_data(), dtype_of(buffer, allowed)};
   }
   return stream;
 }

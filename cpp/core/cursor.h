@@ -13,6 +13,12 @@ inline int64_t size_of(const ffi::AnyBuffer& buffer) {
   return static_cast<int64_t>(buffer.element_count());
 }
 
+inline int64_t checked_product(int64_t a, int64_t b) {
+  int64_t result = 0;
+  require(!__builtin_mul_overflow(a, b, &result), "a size is too large");
+  return result;
+}
+
 Stream input_stream(const ffi::AnyBuffer& buffer);
 
 // The data of an array that must have this dtype and size.
@@ -42,6 +48,17 @@ RuleShape find_rule(std::string_view name, RuleList<Rules...> /*rules*/) {
   throw std::invalid_argument("there is no rule named '" + std::string(name) + "'");
 }
 
+struct DtypeSet {
+  std::array<Dtype, 3> members;
+  const char* problem;
+};
+
+struct LeafAttributes {
+  int32_t row;  // Of the table of scalars.
+  int32_t flags;
+  uint32_t salt;
+};
+
 class Cursor {
  public:
   Cursor(ffi::RemainingArgs operands, ffi::RemainingRets results)
@@ -53,8 +70,9 @@ class Cursor {
   // Reads the table of scalars, which comes before any leaf.
   void scalars(const RuleShape& rule);
 
-  // Reads all of a leaf of `rows` rows but its gradient.
-  DenseLeaf leaf(int32_t scalar_row, int32_t flags, int64_t size, int64_t rows);
+  // Reads all of a leaf but its gradient. That has the leaf's shape; or if `rows` is not 0, it is
+  // some rows, at least one, of a table with that many.
+  Leaf leaf(LeafAttributes attributes, int64_t rows, const ffi::AnyBuffer& gradient);
 
   void finish_operands() const {
     require(next_operand_ == operands_.size(), "the call has too many operands");
@@ -64,7 +82,7 @@ class Cursor {
   }
 
  private:
-  Stream stream(int64_t size, bool reads, bool writes);
+  Stream stream(int64_t size, const DtypeSet& allowed, bool reads = true, bool writes = true);
 
   ffi::RemainingArgs operands_;
   ffi::RemainingRets results_;

@@ -6,9 +6,15 @@
 
 namespace jk {
 
-enum class Dtype : uint8_t { kFloat32, kBfloat16, kFloat16 };
+// The integers are the remainders of master weights, and the codes of block-scaled state.
+enum class Dtype : uint8_t { kFloat32, kBfloat16, kFloat16, kInt16, kUint16, kInt8, kUint8 };
+
+enum class Rounding : uint8_t { kNearest, kStochastic, kTruncate };
 
 inline constexpr int kMaxSlots = 2;
+
+// Also the block of block-scaled state: BLOCK in jaxopt_kernels/reference/blocks.py.
+inline constexpr int kTileWidth = 128;
 
 // An array that a step reads, writes or both. `in` and `out` are equal when it works in place.
 struct Stream {
@@ -17,13 +23,24 @@ struct Stream {
   Dtype dtype;
 };
 
-struct DenseLeaf {
+struct PlainLeaf {
   int64_t size;
   const float* scalars;  // The gradient's scale, then the members of the rule.
   Stream gradient;
   Stream param;   // `in` is null if nothing needs it; `out` if nobody reads the result.
   Stream update;  // `out` is null if nobody reads it.
   Stream state[kMaxSlots];
+};
+
+struct Leaf : PlainLeaf {
+  bool precise;  // Whether any of the following is in use.
+  bool scaled;
+  Rounding rounding;
+  uint32_t salt;
+  const uint32_t* key;  // Null if the leaf takes no noise.
+  int64_t width;        // Of the last axis if the leaf is scaled, and otherwise its size.
+  Stream remainder;     // Null without a master.
+  Stream scales[kMaxSlots];
 };
 
 struct NormLeaf {

@@ -10,16 +10,17 @@ void require(bool condition, const char* problem) {
 
 DenseCall decode_dense(ffi::RemainingArgs operands, ffi::RemainingRets results,
                        std::string_view rule, ffi::Span<const int32_t> rows,
-                       ffi::Span<const int32_t> flags) {
+                       ffi::Span<const int32_t> flags, ffi::Span<const uint32_t> salts) {
   const RuleShape shape = find_rule(rule, DenseRules{});
-  require(rows.size() == flags.size(), "`rows` and `flags` differ in length");
+  require(rows.size() == flags.size() && rows.size() == salts.size(),
+          "`rows`, `flags` and `salts` differ in length");
   Cursor cursor(operands, results);
   cursor.scalars(shape);
   DenseCall call{shape.number, {}};
   call.leaves.reserve(rows.size());
   for (size_t i = 0; i < rows.size(); ++i) {
     const ffi::AnyBuffer gradient = cursor.operand();
-    DenseLeaf leaf = cursor.leaf(rows[i], flags[i], size_of(gradient), 0);
+    Leaf leaf = cursor.leaf({rows[i], flags[i], salts[i]}, 0, gradient);
     leaf.gradient = input_stream(gradient);
     if (leaf.size > 0) call.leaves.push_back(leaf);
   }

@@ -33,15 +33,15 @@ void require(bool condition, const char* problem);
 
 struct DenseCall {
   int rule;
-  std::vector<DenseLeaf> leaves;
+  std::vector<Leaf> leaves;
 };
 
-// Operands: a float32 table of scalars, then for each leaf its gradient, parameter and state.
+// Operands: a float32 table of scalars, then for each leaf its gradient, parameter, key and state.
 // Results: for each leaf its new parameter, update and new state. A leaf's `flags` say which of
 // parameter, new parameter and update are there, and `rows` which row of the table is its own.
 DenseCall decode_dense(ffi::RemainingArgs operands, ffi::RemainingRets results,
                        std::string_view rule, ffi::Span<const int32_t> rows,
-                       ffi::Span<const int32_t> flags);
+                       ffi::Span<const int32_t> flags, ffi::Span<const uint32_t> salts);
 
 template <class Binding>
 auto bind_dense(Binding&& binding) {
@@ -50,7 +50,8 @@ auto bind_dense(Binding&& binding) {
       .RemainingRets()
       .template Attr<std::string_view>("rule")
       .template Attr<ffi::Span<const int32_t>>("rows")
-      .template Attr<ffi::Span<const int32_t>>("flags");
+      .template Attr<ffi::Span<const int32_t>>("flags")
+      .template Attr<ffi::Span<const uint32_t>>("salts");
 }
 
 std::vector<NormLeaf> decode_norm(ffi::RemainingArgs operands);

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "core/sparse.h"
-#include "core/tile.h"
+#include "core/storage.h"
 
 namespace jk {
 inline namespace JK_TARGET {
@@ -114,37 +114,43 @@ class RowGradient {
   Tile<Team> tile_;
 };
 
-template <class Team, class Rule>
+template <class Team, template <class> class Stored, class Rule>
 JK_INLINE void step_rowwise(const Rule& rule, const SparseCall& call, int64_t row,
                             RowGradient<Team>& gradient) {
-  const DenseLeaf& leaf = call.leaf;
+  const Leaf& leaf = call.leaf;
   const int64_t width = call.gradient.width;
   float accumulator = static_cast<const float*>(leaf.state[0].in)[row];
-  Tile<Team> p;
   typename Team::V sums[Team::kSums] = {};
-  for (int64_t column = 0; column < width; column += kTileWidth) {
-    const int count = tile_count(width, column);
-    const Tile<Team>& g = gradient.at(column);
-    read_tile<Team>(p, leaf.param, row * width + column, count);
+  const auto measure = [&](const Tile<Team>& g, const Tile<Team>& p, int count) {
     JK_UNROLL
     for (int k = 0; k < Team::vectors(count); k += Team::kSums) {
       for (int i = 0; i < Team::kSums; ++i) sums[i] += rule.measure(g[k + i], p[k + i]);
     }
-  }
-  const float rate = rule.advance(Team::total(sums) / static_cast<float>(width), accumulator);
-  if (Team::leads()) static_cast<float*>(leaf.state[0].out)[row] = accumulator;
-
-  for (int64_t column = 0; column < width; column += kTileWidth) {
+  };
+  // It measures the tiles from last to first, and steps them from first to last. So the first,
+  // which is often the only one, is read once for both.
+  float rate = 0;
+  const int64_t last = (width - 1) / kTileWidth * kTileWidth;
+  for (int64_t turn = -last; turn <= last; turn += kTileWidth) {
+    const int64_t column = turn < 0 ? -turn : turn;
     const int count = tile_count(width, column);
     Tile<Team>& g = gradient.at(column);
-    if (width > kTileWidth) read_tile<Team>(p, leaf.param, row * width + column, count);
+    Stored<Team> stored(leaf, row * width + column, count);
+    Tile<Team> p;
+    stored.read_param(p);
+    if (turn <= 0) measure(g, p, count);
+    if (turn < 0) continue;
+    if (turn == 0) {
+      rate = rule.advance(Team::total(sums) / static_cast<float>(width), accumulator);
+      if (Team::leads()) static_cast<float*>(leaf.state[0].out)[row] = accumulator;
+    }
     JK_UNROLL
     for (int k = 0; k < Team::vectors(count); ++k) g[k] = rule.step(g[k], p[k], rate);
-    apply_tile<Team>(leaf, row * width + column, count, p, g);
+    stored.apply(p, g);
   }
 }
 
-template <class Team, class Rule>
+template <class Team, template <class> class Stored, class Rule>
 JK_INLINE void step_row(const Rule& rule, float scale, const SparseCall& call, Run run) {
   const int64_t width = call.gradient.width;
   RowGradient<Team> gradient(call.gradient, run, scale);
@@ -155,11 +161,11 @@ JK_INLINE void step_row(const Rule& rule, float scale, const SparseCall& call, R
   if (!touched) return;
 
   if constexpr (kIsRowwise<Rule>) {
-    step_rowwise<Team>(rule, call, run.row, gradient);
+    step_rowwise<Team, Stored>(rule, call, run.row, gradient);
   } else {
     for (int64_t column = 0; column < width; column += kTileWidth) {
-      step_tile<Team>(rule, call.leaf, run.row * width + column, tile_count(width, column),
-                      gradient.at(column));
+      step_tile<Team, Stored>(rule, call.leaf, run.row * width + column, tile_count(width, column),
+                              gradient.at(column));
     }
   }
 }

@@ -47,7 +47,7 @@ struct SparseCall {
   int rule;
   bool every_row;  // Whether a row with no gradient takes a step too.
   SortedRows gradient;
-  DenseLeaf leaf;  // The whole table. Its own `gradient` is not used.
+  Leaf leaf;  // The whole table. Its own `gradient` is not used.
 };
 
 }  // namespace jk

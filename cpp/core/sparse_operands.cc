@@ -19,12 +19,6 @@ int64_t rows_of(const ffi::AnyBuffer& buffer) {
   return buffer.dimensions()[0];
 }
 
-int64_t product(int64_t a, int64_t b) {
-  int64_t result = 0;
-  require(!__builtin_mul_overflow(a, b, &result), "a size is too large");
-  return result;
-}
-
 }  // namespace
 
 Bags decode_bags(Cursor& cursor, bool weighted) {
@@ -50,7 +44,7 @@ BagCall decode_bag_sums(Cursor cursor, bool weighted) {
   call.table_rows = rows_of(table);
   call.width = size_of(table) / call.table_rows;
   call.bags = decode_bags(cursor, weighted);
-  call.sums = data_of<ffi::F32>(cursor.result(), product(call.bags.count, call.width));
+  call.sums = data_of<ffi::F32>(cursor.result(), checked_product(call.bags.count, call.width));
   call.members = data_of<ffi::S32>(cursor.result(), call.bags.count);
   cursor.finish_results();
   return call;
@@ -69,20 +63,23 @@ SortedRows decode_sorted_rows(Cursor& cursor, int64_t table_rows, bool weighted)
   s.rows = data_of<ffi::S32>(rows, s.entries);
   s.sources = data_of<ffi::S32>(cursor.operand(), s.entries);
   if (weighted) s.weights = data_of<ffi::F32>(cursor.operand(), s.entries);
-  s.segment_sums = data_of<ffi::F32>(cursor.result(), product(s.entries / kSegment + 1, s.width));
+  s.segment_sums =
+      data_of<ffi::F32>(cursor.result(), checked_product(s.entries / kSegment + 1, s.width));
   return s;
 }
 
-SparseCall decode_sparse(Cursor cursor, std::string_view rule, int32_t row, int32_t flags,
+SparseCall decode_sparse(Cursor cursor, std::string_view rule, LeafAttributes attributes,
                          int64_t table_rows, bool weighted, bool every_row) {
   const RuleShape shape = find_rule(rule, SparseRules{});
   cursor.scalars(shape);
+  const ffi::AnyBuffer values = Cursor(cursor).operand();
   SparseCall call{shape.number, every_row, decode_sorted_rows(cursor, table_rows, weighted), {}};
-  call.leaf = cursor.leaf(row, flags, product(table_rows, call.gradient.width), table_rows);
+  call.leaf = cursor.leaf(attributes, table_rows, values);
   if (call.leaf.update.out != nullptr) call.leaf.update.in = cursor.operand().untyped_data();
   cursor.finish_results();
   for (const Stream& stream :
-       {call.leaf.param, call.leaf.update, call.leaf.state[0], call.leaf.state[1]}) {
+       {call.leaf.param, call.leaf.update, call.leaf.state[0], call.leaf.state[1],
+        call.leaf.scales[0], call.leaf.scales[1], call.leaf.remainder}) {
     require(stream.out == nullptr || stream.out == stream.in, "a sparse step works only in place");
   }
   return call;

@@ -17,7 +17,7 @@ SortedRows decode_sorted_rows(Cursor& cursor, int64_t table_rows, bool weighted)
 
 // As a dense call of one leaf, whose gradient is sorted rows. It works only in place, so an update
 // needs an operand of zeros. Any further operands only make XLA run it after they are computed.
-SparseCall decode_sparse(Cursor cursor, std::string_view rule, int32_t row, int32_t flags,
+SparseCall decode_sparse(Cursor cursor, std::string_view rule, LeafAttributes attributes,
                          int64_t table_rows, bool weighted, bool every_row);
 
 template <class Binding>
@@ -37,6 +37,7 @@ auto bind_sparse(Binding&& binding) {
       .template Attr<std::string_view>("rule")
       .template Attr<int32_t>("row")
       .template Attr<int32_t>("flags")
+      .template Attr<uint32_t>("salt")
       .template Attr<bool>("every_row");
 }
 

@@ -22,6 +22,12 @@ JK_INLINE Bits widen(Halves x) {
   return bit_cast<Bits>(_mm512_maskz_cvtepu16_epi32(kAllLanes, bit_cast<__m256i>(x)));
 }
 JK_INLINE Halves narrow(Bits x) { return __builtin_convertvector(x, Halves); }
+JK_INLINE Bits widen(Bytes x) {
+  return bit_cast<Bits>(_mm512_maskz_cvtepu8_epi32(kAllLanes, bit_cast<__m128i>(x)));
+}
+JK_INLINE Bytes narrow_to_bytes(Bits x) {
+  return bit_cast<Bytes>(_mm512_maskz_cvtepi32_epi8(kAllLanes, bit_cast<__m512i>(x)));
+}
 JK_INLINE Floats widen_float16(Halves x) {
   return _mm512_maskz_cvtph_ps(kAllLanes, bit_cast<__m256i>(x));
 }

@@ -15,6 +15,8 @@ JK_INLINE Floats square_root(Floats x) {
 
 JK_INLINE Bits widen(Halves x) { return vmovl_u16(x); }
 JK_INLINE Halves narrow(Bits x) { return vmovn_u32(x); }
+JK_INLINE Bits widen(Bytes x) { return widen(__builtin_convertvector(x, Halves)); }
+JK_INLINE Bytes narrow_to_bytes(Bits x) { return __builtin_convertvector(narrow(x), Bytes); }
 JK_INLINE Floats widen_float16(Halves x) { return vcvt_f32_f16(vreinterpret_f16_u16(x)); }
 JK_INLINE Halves narrow_float16(Floats x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
 

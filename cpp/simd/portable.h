@@ -15,6 +15,8 @@ JK_INLINE Floats square_root(Floats x) {
 
 JK_INLINE Bits widen(Halves x) { return __builtin_convertvector(x, Bits); }
 JK_INLINE Halves narrow(Bits x) { return __builtin_convertvector(x, Halves); }
+JK_INLINE Bits widen(Bytes x) { return widen(__builtin_convertvector(x, Halves)); }
+JK_INLINE Bytes narrow_to_bytes(Bits x) { return __builtin_convertvector(narrow(x), Bytes); }
 JK_INLINE Floats widen_float16(Halves x) { return from_float16<Floats>(widen(x)); }
 JK_INLINE Halves narrow_float16(Floats x) { return narrow(nearest_float16(x)); }
 

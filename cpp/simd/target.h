@@ -1,7 +1,7 @@
 // Picks the primitives of the instruction set being compiled. Each set supplies:
 //
 //   square_root                      correctly rounded
-//   widen, narrow                    between 16- and 32-bit lanes, for values below 2^16
+//   widen, narrow, narrow_to_bytes   between 32-bit lanes and narrower ones, for values that fit
 //   widen_float16, narrow_float16    to nearest, ties to even
 //   to_doubles<half>                 the low or high half of the lanes
 #pragma once

@@ -14,6 +14,7 @@ inline constexpr int kLanes = JK_LANES;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Bits = BitsOf<Floats>;
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 using Doubles = double __attribute__((vector_size(4 * kLanes)));
 
 template <class T>

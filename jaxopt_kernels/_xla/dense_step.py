@@ -66,11 +66,12 @@ class DenseStep(Step):
             rule=self.rule_name,
             rows=np.array([leaf.row for leaf in self.leaves], np.int32),
             flags=np.array([leaf.flags for leaf in self.leaves], np.int32),
+            salts=np.array([leaf.storage.salt for leaf in self.leaves], np.uint32),
         )
 
     def batched(self, batch: Batch) -> Sequence[jax.Array] | None:
-        """With one table of scalars for all, a batch is just larger leaves."""
-        if batch.dims[0] is not None:
+        """With one table of scalars for all, and no noise, a batch is just larger leaves."""
+        if batch.dims[0] is not None or any(leaf.storage.noisy for leaf in self.leaves):
             return None
         return primitive.run(
             self, batch.operands[0], *map(batch.leading, range(1, len(batch.dims)))

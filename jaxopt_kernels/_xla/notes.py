@@ -9,6 +9,7 @@ the notes of a trace that raised alive for ever, since a note refers to other tr
 
 import contextlib
 import dataclasses
+import warnings
 from typing import Any, TypeVar
 
 import jax
@@ -36,6 +37,7 @@ class Applied:
 
     param: jax.Array
     new_param: jax.Array
+    whole_step: bool = False  # The update is right only if it is added just as it is.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,7 +73,32 @@ def attach(array: jax.Array, note: object) -> jax.Array:
     if isinstance(note, Applied):
         # In `param + update`, Python asks the right operand first if its class is a subclass.
         members |= {"__radd__": _add, "__add__": _add}
+        if note.whole_step:
+            members |= {
+                name: _warning_of_scaling(name) for name in ("__mul__", "__rmul__", "__truediv__")
+            }
     return _subclass(array, members)
+
+
+def warn_if_whole_step(update: jax.Array) -> None:
+    """Called by whatever is about to change an update."""
+    if (note := read(update, Applied)) and note.whole_step:
+        warnings.warn(
+            "The updates of `master_weights` or `rounding` are being scaled. Each is a whole step "
+            "between 16-bit values, and a fraction of one is rounded away. Make that optimizer the "
+            "last transformation, and scale its learning rate instead.",
+            stacklevel=3,
+        )
+
+
+def _warning_of_scaling(name: str) -> Any:
+    def scaled(update: jax.Array, other: Any) -> Any:
+        # A square, as in a norm, and a flag, as in `optax.MultiSteps`, change no step.
+        if jnp.ndim(other) == 0 and other is not update and jnp.result_type(other) != jnp.bool:
+            warn_if_whole_step(update)
+        return getattr(type(update).__base__, name)(update, other)
+
+    return scaled
 
 
 def _add(update: jax.Array, other: Any) -> Any:

@@ -41,6 +41,12 @@ def varying_axes(value: jax.Array) -> frozenset[Any]:
     return jax.typeof(value).manual_axis_type.varying
 
 
+def varying_axes_of(values: Sequence[jax.Array]) -> list[Any]:
+    """The axes along which any of the values differs, in the mesh's order."""
+    axes = frozenset().union(*map(varying_axes, values))
+    return [axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in axes]
+
+
 def vary_alike(values: Sequence[jax.Array], *others: jax.Array) -> Sequence[jax.Array]:
     """Types the values as differing along every axis along which they, or the others, do."""
     axes = frozenset().union(*map(varying_axes, (*values, *others)))
@@ -159,7 +165,10 @@ def _batch(axis: Any, operands: Any, dims: Any, *, operation: Operation) -> Any:
     return results, [0] * len(results)
 
 
-def _checkify(error: Any, enabled: Any, *operands: jax.Array, operation: Operation) -> Any:
+def _checkify(*arguments: Any, operation: Operation) -> Any:
+    # Newer versions of JAX pass one more argument first.
+    error, enabled, *operands = arguments[not isinstance(arguments[0], checkify.Error) :]
+
     # A `checkify.debug_check` would do without this private table, but its effect would stay in
     # every program, where it slows dispatch and cannot be exported.
     def checks() -> None:

@@ -39,18 +39,18 @@ class SparseStep(Step):
         return gradient.update(shape=(self.table_rows, *gradient.shape[1:]))
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
-        (values, param, state), gradient, _ = self._parts(operands)
+        (values, param, key, state), gradient, _ = self._parts(operands)
         (leaf,) = self.leaves
         scalars = list(operands[0][leaf.row])
         if self.every_row:
             whole = bags.scatter(values, gradient, self.table_rows)
-            return flat([self.reference_leaf(leaf, scalars, Inputs(whole, param, state))])
+            return flat([self.reference_leaf(leaf, scalars, Inputs(whole, param, key, state))])
 
         rows, sums = bags.merge(values, gradient, self.table_rows)
         touched = jnp.any(sums * scalars[0] != 0, axis=tuple(range(1, sums.ndim)))
         rows = jnp.where(touched, rows, self.table_rows)
         own_param, own_state = jax.tree.map(lambda x: bags.take_rows(x, rows), (param, state))
-        new = self.reference_leaf(leaf, scalars, Inputs(sums, own_param, own_state))
+        new = self.reference_leaf(leaf, scalars, Inputs(sums, own_param, key, own_state), rows)
         old = Outputs(param if leaf.writes_param else None, self._zero_update(values), state)
         return [
             whole.at[rows].set(own, mode="drop")
@@ -58,11 +58,11 @@ class SparseStep(Step):
         ]
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
-        (values, param, state), gradient, awaited = self._parts(operands)
+        (values, param, key, state), gradient, awaited = self._parts(operands)
         (leaf,) = self.leaves
         zeros = self._zero_update(values)
         arguments = [
-            x for x in (operands[0], values, *gradient, param, *state, zeros) if x is not None
+            x for x in (operands[0], values, *gradient, param, key, *state, zeros) if x is not None
         ]
         written = flat([Outputs(param if leaf.writes_param else None, zeros, state)])
         places = {id(x): i for i, x in enumerate(arguments)}
@@ -78,6 +78,7 @@ class SparseStep(Step):
             rule=self.rule_name,
             row=np.int32(leaf.row),
             flags=np.int32(leaf.flags),
+            salt=np.uint32(leaf.storage.salt),
             every_row=self.every_row,
         )
         return results

@@ -6,14 +6,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_kernels._xla.operation import ArrayType, Operation
+from jaxopt_kernels.reference import rounding
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype
+from jaxopt_kernels.reference.storage import Storage, step_stored
 
 # As in cpp/core/cursor.cc.
-_READS_PARAM, _WRITES_PARAM, _WRITES_UPDATE = 1, 2, 4
+_READS_PARAM, _WRITES_PARAM, _WRITES_UPDATE, _STOCHASTIC, _TRUNCATES, _MASTER, _SCALED = (
+    1 << bit for bit in range(7)
+)
 
 T = TypeVar("T")
 
@@ -21,6 +24,7 @@ T = TypeVar("T")
 class Inputs(NamedTuple, Generic[T]):
     gradient: T
     param: T | None
+    key: T | None  # Of the noise, if the leaf takes any.
     state: tuple[T, ...]
 
 
@@ -36,6 +40,7 @@ def flat(leaves: Iterable[Inputs[T] | Outputs[T]]) -> list[T]:
 
 class LeafPlan(NamedTuple):
     row: int  # Of the table of scalars.
+    storage: Storage
     rule_needs_param: bool
     writes_param: bool
     update_dtype: np.dtype | None  # None if the update is not written.
@@ -50,6 +55,10 @@ class LeafPlan(NamedTuple):
             _READS_PARAM * self.reads_param
             | _WRITES_PARAM * self.writes_param
             | _WRITES_UPDATE * (self.update_dtype is not None)
+            | _STOCHASTIC * (self.storage.rounding == "stochastic")
+            | _TRUNCATES * (self.storage.rounding == "truncate")
+            | _MASTER * self.storage.master
+            | _SCALED * self.storage.scaled
         )
 
 
@@ -79,14 +88,22 @@ class Step(Operation):
         for leaf in self.leaves:
             gradient = next(rest)
             param = next(rest) if leaf.reads_param else None
-            yield Inputs(gradient, param, tuple(itertools.islice(rest, self.slots)))
+            key = next(rest) if leaf.storage.noisy else None
+            yield Inputs(
+                gradient,
+                param,
+                key,
+                tuple(itertools.islice(rest, leaf.storage.state_count(self.slots))),
+            )
 
     def outputs(self, results: Iterable[T]) -> Iterator[Outputs[T]]:
         rest = iter(results)
         for leaf in self.leaves:
             param = next(rest) if leaf.writes_param else None
             update = next(rest) if leaf.update_dtype is not None else None
-            yield Outputs(param, update, tuple(itertools.islice(rest, self.slots)))
+            yield Outputs(
+                param, update, tuple(itertools.islice(rest, leaf.storage.state_count(self.slots)))
+            )
 
     def result_types(self, *operands: ArrayType) -> list[ArrayType]:
         return flat(
@@ -97,23 +114,37 @@ class Step(Operation):
                 else self.update_type(gradient).update(dtype=leaf.update_dtype),
                 state,
             )
-            for leaf, (gradient, param, state) in zip(
+            for leaf, (gradient, param, _, state) in zip(
                 self.leaves, self.inputs(operands[1:]), strict=True
             )
         )
 
     def reference_leaf(
-        self, leaf: LeafPlan, scalars: list[jax.Array], inputs: Inputs[jax.Array]
+        self,
+        leaf: LeafPlan,
+        scalars: list[jax.Array],
+        inputs: Inputs[jax.Array],
+        rows: jax.Array | None = None,
     ) -> Outputs[jax.Array]:
-        gradient, param, state = inputs
-        dtype = arithmetic_dtype(x.dtype for x in (scalars[0], *flat([inputs])))
-        g = gradient.astype(dtype) * scalars[0]
-        p = jnp.zeros_like(g) if param is None else param.astype(dtype)
-        update, *new_state = self.rule(*scalars[1:]).step(g, p, *(x.astype(dtype) for x in state))
+        """`rows` says which rows of the leaf the inputs hold, if not all."""
+        gradient, param, key, state = inputs
+        g = (
+            gradient.astype(arithmetic_dtype(x.dtype for x in (scalars[0], *flat([inputs]))))
+            * scalars[0]
+        )
+
+        def noise(stream: int) -> jax.Array:
+            assert key is not None
+            return rounding.noise(
+                key, leaf.storage.salt, rounding.element_indices(g.shape, rows), stream
+            )
+
+        rule = self.rule(*scalars[1:])
+        new_param, update, new_state = step_stored(rule.step, leaf.storage, g, param, state, noise)
         return Outputs(
-            (p + update).astype(param.dtype) if param is not None and leaf.writes_param else None,
+            new_param.astype(param.dtype) if param is not None and leaf.writes_param else None,
             None if leaf.update_dtype is None else update.astype(leaf.update_dtype),
-            tuple(new.astype(old.dtype) for new, old in zip(new_state, state, strict=True)),
+            new_state,
         )
 
     def pruned(
@@ -126,9 +157,9 @@ class Step(Operation):
                 writes_param=bool(wanted.param),
                 update_dtype=leaf.update_dtype if wanted.update else None,
             )
-            state = (alive,) * self.slots
+            state = (alive,) * len(wanted.state)
             param = (alive and smaller.reads_param) if leaf.reads_param else None
-            operands += flat([Inputs(alive, param, state)])
+            operands += flat([Inputs(alive, param, alive if leaf.storage.noisy else None, state)])
             results += flat([wanted._replace(state=state)])
             if alive:
                 leaves.append(smaller)

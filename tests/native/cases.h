@@ -10,6 +10,7 @@
 
 #include "core/leaf.h"
 #include "core/rules.h"
+#include "core/tile.h"
 
 namespace jk::testing {
 
@@ -22,19 +23,22 @@ std::vector<int> slots_of(RuleList<Rules...> /*rules*/) {
   return {Rules::kSlots...};
 }
 
+inline bool is_float(Dtype dtype) { return dtype <= Dtype::kFloat16; }
+
 class Arrays {
  public:
   // Mostly values near 1, and unless `tame`, one in eight of arbitrary bits.
   void* random(int64_t size, Dtype dtype, bool positive = false, bool tame = false) {
-    const int width = dtype == Dtype::kFloat32 ? 4 : 2;
+    const auto width = static_cast<int>(byte_width(dtype));
     // Now and then not aligned to 16 bytes, as a slice of a larger buffer would be.
     const int skipped = generator_() % 32 == 0 ? width : 0;
     Array& array = arrays_.emplace_back(Array{std::vector<uint8_t>(skipped + size * width), dtype});
     for (int64_t i = 0; i < size; ++i) {
       auto bits = static_cast<uint32_t>(generator_());
-      if (tame || generator_() % 8 != 0) bits = (bits & 0x83FFFFFFU) | 0x3C000000U;
+      if (is_float(dtype) && (tame || generator_() % 8 != 0))
+        bits = (bits & 0x83FFFFFFU) | 0x3C000000U;
       if (positive) bits &= ~kSignBit;
-      if (width == 2) bits >>= 16;
+      bits >>= 32 - 8 * width;
       std::memcpy(&array.bytes[skipped + i * width], &bits, width);
     }
     return array.bytes.data() + skipped;
@@ -48,13 +52,13 @@ class Arrays {
   [[nodiscard]] uint64_t digest() const {
     uint64_t hash = 0;
     for (const Array& array : arrays_) {
-      const size_t width = array.dtype == Dtype::kFloat32 ? 4 : 2;
+      const size_t width = byte_width(array.dtype);
       const uint32_t infinity = array.dtype == Dtype::kFloat16 ? 0x7C000000U : kInfinityBits;
       for (size_t i = 0; i < array.bytes.size(); i += width) {
         uint32_t bits = 0;
         std::memcpy(&bits, &array.bytes[i], width);
         if (width == 2) bits <<= 16;
-        hash = mix(hash, (bits & ~kSignBit) > infinity ? ~0U : bits);
+        hash = mix(hash, is_float(array.dtype) && (bits & ~kSignBit) > infinity ? ~0U : bits);
       }
     }
     return hash;
@@ -76,15 +80,65 @@ class Arrays {
   std::mt19937 generator_;
 };
 
+// Gives a leaf of rows `width` long one of the low-precision modes. Its values must be tame: a
+// NaN's remainder and code are its payload, which differs between processors.
+inline void make_precise(Leaf& leaf, Arrays& arrays, int slots, int64_t width, int variant) {
+  static const uint32_t key = 12345;
+  const auto in_place = [&](int64_t size, Dtype dtype) {
+    void* data = arrays.random(size, dtype, true, true);
+    return Stream{data, data, dtype};
+  };
+  leaf.precise = true;
+  leaf.rounding = static_cast<Rounding>(variant % 3);
+  leaf.scaled = slots > 0 && variant % 4 > 1;
+  leaf.key = &key;
+  leaf.salt = variant;
+  leaf.width = leaf.scaled ? width : leaf.size;
+  for (int slot = 0; slot < slots && leaf.scaled; ++slot) {
+    leaf.state[slot] = in_place(leaf.size, variant % 4 == 2                        ? Dtype::kFloat16
+                                           : slot == slots - 1 || variant % 8 == 3 ? Dtype::kUint8
+                                                                                   : Dtype::kInt8);
+    leaf.scales[slot] =
+        in_place(leaf.size / width * ((width + kTileWidth - 1) / kTileWidth), Dtype::kFloat32);
+  }
+  if (variant % 5 < 2 || leaf.param.dtype == Dtype::kFloat32) return;
+  leaf.remainder = in_place(leaf.size, leaf.param.dtype == Dtype::kFloat16 ? Dtype::kFloat32
+                                       : variant % 2 == 0                  ? Dtype::kInt16
+                                                                           : Dtype::kUint16);
+}
+
+inline std::vector<Leaf> precise_leaves(Arrays& arrays, int slots) {
+  const float* scalars = arrays.scalars(
+      {0.7F, 0.01F, 0.1F, 0.9F, 0.3F, 0.99F, 0.01F, 1e-8F, 1e-9F, 1.5F, 0.2F, 9.0F, 1.0F});
+  std::vector<Leaf> leaves;
+  for (int variant = 0; variant < 180; ++variant) {
+    const int64_t width = kSizes[variant % 13];
+    const auto stream = [&](Dtype dtype) {
+      void* data = arrays.random(3 * width, dtype, true, true);
+      return Stream{data, data, dtype};
+    };
+    Leaf leaf{};
+    leaf.size = 3 * width;
+    leaf.scalars = scalars;
+    leaf.gradient = stream(kDtypes[variant % 7 % 3]);
+    leaf.param = stream(kDtypes[variant / 60]);
+    if (variant % 7 == 0) leaf.update = stream(Dtype::kFloat32);
+    for (int slot = 0; slot < slots; ++slot) leaf.state[slot] = stream(kDtypes[variant % 11 % 3]);
+    make_precise(leaf, arrays, slots, width, variant);
+    leaves.push_back(leaf);
+  }
+  return leaves;
+}
+
 // Leaves of every size and mix of dtypes, in place and not, with each set of optional streams.
-inline std::vector<DenseLeaf> dense_leaves(Arrays& arrays, int slots) {
+inline std::vector<Leaf> dense_leaves(Arrays& arrays, int slots) {
   const float* rows[] = {
       arrays.scalars(
           {0.7F, 0.01F, 0.1F, 0.9F, 0.3F, 0.99F, 0.01F, 1e-8F, 1e-9F, 1.5F, 0.2F, 9.0F, 1.0F}),
       arrays.scalars(
           {1.0F, 0.5F, 0.0F, 0.0F, 0.5F, 0.9F, 0.1F, 1e-3F, 0.0F, 1.0F, 0.0F, 1.0F, 0.0F}),
   };
-  std::vector<DenseLeaf> leaves;
+  std::vector<Leaf> leaves;
   for (int mix = 0; mix < 27; ++mix) {
     for (const int64_t size : kSizes) {
       const size_t variant = leaves.size();
@@ -92,7 +146,7 @@ inline std::vector<DenseLeaf> dense_leaves(Arrays& arrays, int slots) {
         void* in = arrays.random(size, dtype, positive);
         return Stream{in, variant % 3 == 0 ? arrays.random(size, dtype) : in, dtype};
       };
-      DenseLeaf leaf{};
+      Leaf leaf{};
       leaf.size = size;
       leaf.scalars = rows[variant / 5 % 2];
       const Dtype dtype = kDtypes[mix % 3];

@@ -19,7 +19,7 @@ namespace {
 // One way to run the kernels, on all the leaves at once.
 struct Target {
   std::string name;
-  std::function<void(int, const std::vector<DenseLeaf>&)> dense;
+  std::function<void(int, const std::vector<Leaf>&)> dense;
   std::function<float(const std::vector<NormLeaf>&)> norm;
   std::function<void(const BagCall&)> bags;
   std::function<float(const SortedRows&)> sparse_norm;
@@ -28,8 +28,12 @@ struct Target {
 
 Target cpu_target(const std::string& name, const Kernels& kernels) {
   return {name,
-          [&kernels](int rule, const std::vector<DenseLeaf>& leaves) {
-            for (const DenseLeaf& leaf : leaves) kernels.dense[rule](leaf, 0, leaf.size);
+          [&kernels](int rule, const std::vector<Leaf>& leaves) {
+            for (const Leaf& leaf : leaves) {
+              const int64_t cut = leaf.size / 128 * 64;  // As between two threads.
+              kernels.dense[rule](leaf, cut, leaf.size);
+              kernels.dense[rule](leaf, 0, cut);
+            }
           },
           [&kernels](const std::vector<NormLeaf>& leaves) {
             double sum = 0;
@@ -51,30 +55,29 @@ Target cpu_target(const std::string& name, const Kernels& kernels) {
 }
 
 Target cuda_target() {
-  return {"cuda_on_host",
-          [](int rule, const std::vector<DenseLeaf>& leaves) {
-            cuda::enqueue_dense(nullptr, rule, leaves);
-          },
-          [](const std::vector<NormLeaf>& leaves) {
-            std::vector<double> partials(cuda::kNormPartials, -1.0);
-            float norm = 0;
-            cuda::enqueue_norm(nullptr, leaves, partials.data(), &norm);
-            return norm;
-          },
-          [](const BagCall& call) { cuda::enqueue_bags(nullptr, call); },
-          [](const SortedRows& rows) {
-            std::vector<double> partials(cuda::kNormPartials, -1.0);
-            float norm = 0;
-            cuda::enqueue_sparse_norm(nullptr, rows, partials.data(), &norm);
-            return norm;
-          },
-          [](const SparseCall& call) { cuda::enqueue_sparse(nullptr, call); }};
+  return {
+      "cuda_on_host",
+      [](int rule, const std::vector<Leaf>& leaves) { cuda::enqueue_dense(nullptr, rule, leaves); },
+      [](const std::vector<NormLeaf>& leaves) {
+        std::vector<double> partials(cuda::kNormPartials, -1.0);
+        float norm = 0;
+        cuda::enqueue_norm(nullptr, leaves, partials.data(), &norm);
+        return norm;
+      },
+      [](const BagCall& call) { cuda::enqueue_bags(nullptr, call); },
+      [](const SortedRows& rows) {
+        std::vector<double> partials(cuda::kNormPartials, -1.0);
+        float norm = 0;
+        cuda::enqueue_sparse_norm(nullptr, rows, partials.data(), &norm);
+        return norm;
+      },
+      [](const SparseCall& call) { cuda::enqueue_sparse(nullptr, call); }};
 }
 
 template <class... Rules>
 uint64_t sparse_digest(const Target& target, RuleList<Rules...> /*rules*/) {
   uint64_t hash = 0;
-  for (int variant = 0; variant < 24; ++variant) {
+  for (int variant = 0; variant < 60; ++variant) {
     Arrays arrays;
     SparseCase inputs(arrays, variant);
     target.bags(inputs.bag_call());
@@ -93,6 +96,7 @@ void print_digest(const Target& target) {
   for (size_t rule = 0; rule < slots.size(); ++rule) {
     Arrays arrays;
     target.dense(static_cast<int>(rule), dense_leaves(arrays, slots[rule]));
+    target.dense(static_cast<int>(rule), precise_leaves(arrays, slots[rule]));
     hash = Arrays::mix(hash, arrays.digest());
   }
   Arrays arrays;

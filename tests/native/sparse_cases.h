@@ -59,7 +59,7 @@ class SparseCase {
 
   template <class Rule>
   SparseCall step_call(int rule) {
-    DenseLeaf leaf{};
+    Leaf leaf{};
     leaf.size = kRows * width_;
     leaf.scalars = arrays_.scalars({0.7F, 0.01F, 0.1F, 0.9F, 0.3F, 0.01F, 1e-3F, 1.0F});
     leaf.param = table(leaf.size, dtype_);
@@ -68,6 +68,8 @@ class SparseCase {
       leaf.state[slot] =
           kIsRowwise<Rule> ? table(kRows, Dtype::kFloat32) : table(leaf.size, dtype_);
     }
+    if (variant_ >= 24)
+      make_precise(leaf, arrays_, kIsRowwise<Rule> ? 0 : Rule::kSlots, width_, variant_ / 3);
     return {rule, variant_ % 7 == 0, sorted_, leaf};
   }
 

@@ -8,6 +8,7 @@
 #include <functional>
 
 #define __global__
+#define __host__
 #define __device__
 #define __forceinline__ inline
 #define __grid_constant__

@@ -1,0 +1,222 @@
+// Steps a tile of a leaf, however its parameter and state are stored, for any team (see tile.h).
+// The twin is jaxopt_kernels/reference/storage.py.
+#pragma once
+
+#include "core/precision.h"
+#include "core/rules.h"
+#include "core/tile.h"
+
+namespace jk {
+inline namespace JK_TARGET {
+
+// A tile of a leaf that is rounded to nearest, with no master and no scales.
+template <class Team>
+class PlainTile {
+ public:
+  JK_INLINE PlainTile(const Leaf& leaf, int64_t index, int count)
+      : leaf_(leaf), index_(index), count_(count) {}
+
+  JK_INLINE void read_param(Tile<Team>& p) const {
+    read_tile<Team>(p, leaf_.param, index_, count_);
+  }
+  JK_INLINE void read_slot(int slot, Tile<Team>& x) const {
+    read_tile<Team>(x, leaf_.state[slot], index_, count_);
+  }
+  JK_INLINE void write_slot(int slot, Tile<Team>& x) const {
+    write_tile<Team>(x, leaf_.state[slot], index_, count_);
+  }
+
+  // Adds `update` to `p`, and writes whichever of the two the leaf asks for.
+  JK_INLINE void apply(Tile<Team>& p, Tile<Team>& update) const {
+    JK_UNROLL
+    for (int k = 0; k < Team::vectors(count_); ++k) p[k] += update[k];
+    write_tile<Team>(p, leaf_.param, index_, count_);
+    write_tile<Team>(update, leaf_.update, index_, count_);
+  }
+
+ private:
+  const Leaf& leaf_;
+  int64_t index_;
+  int count_;
+};
+
+// The same for any other leaf. If it has scales, the tile must be one block.
+template <class Team>
+class PreciseTile {
+  using V = typename Team::V;
+  using Bits = BitsOf<V>;
+
+ public:
+  JK_INLINE PreciseTile(const Leaf& leaf, int64_t index, int count)
+      : leaf_(leaf), plain_(leaf, index, count), index_(index), count_(count) {
+    if (leaf.scaled)
+      block_ = index / leaf.width * ((leaf.width + kTileWidth - 1) / kTileWidth) +
+               index % leaf.width / kTileWidth;
+    if (leaf.key == nullptr) return;
+    const uint32_t key = mix(*leaf.key ^ leaf.salt);
+    each([&](int k) {
+      hashes_[k] = element_hash(key, static_cast<uint32_t>(index) + Team::places(k));
+    });
+  }
+
+  JK_OUTLINE void read_param(Tile<Team>& p) {
+    plain_.read_param(old_);
+    const Stream& remainder = leaf_.remainder;
+    if (remainder.in == nullptr) {
+      each([&](int k) { p[k] = old_[k]; });
+    } else if (remainder.dtype == Dtype::kFloat32) {
+      Team::read(remainder.in, Dtype::kFloat32, index_, count_,
+                 [&](int k, V x) { p[k] = join_float16_master(old_[k], x); });
+    } else {
+      Team::template read_bits<uint16_t>(remainder.in, index_, count_, [&](int k, Bits x) {
+        p[k] = join_bfloat16_master(old_[k], x, remainder.dtype);
+      });
+    }
+  }
+
+  JK_OUTLINE void read_slot(int slot, Tile<Team>& x) const {
+    if (!leaf_.scaled) {
+      plain_.read_slot(slot, x);
+      return;
+    }
+    const Stream& codes = leaf_.state[slot];
+    const float scale = static_cast<const float*>(leaf_.scales[slot].in)[block_];
+    if (codes.dtype == Dtype::kFloat16) {
+      Team::read(codes.in, Dtype::kFloat16, index_, count_,
+                 [&](int k, V code) { x[k] = Code<Dtype::kFloat16>::decode(code, scale); });
+    } else if (codes.dtype == Dtype::kInt8) {
+      Team::template read_bits<uint8_t>(codes.in, index_, count_, [&](int k, Bits code) {
+        x[k] = Code<Dtype::kInt8>::decode(from_whole<V>(code ^ 0x80U) - 128.0F, scale);
+      });
+    } else {
+      Team::template read_bits<uint8_t>(codes.in, index_, count_, [&](int k, Bits code) {
+        x[k] = Code<Dtype::kUint8>::decode(from_whole<V>(code), scale);
+      });
+    }
+  }
+
+  JK_OUTLINE void write_slot(int slot, Tile<Team>& x) const {
+    if (leaf_.scaled) {
+      write_codes(slot, x);
+      return;
+    }
+    if (leaf_.state[slot].dtype == Dtype::kFloat32 || leaf_.rounding == Rounding::kNearest) {
+      plain_.write_slot(slot, x);
+    } else {
+      write_rounded(leaf_.state[slot], 1 + slot, leaf_.rounding, x, [&](int k) { return x[k]; });
+    }
+  }
+
+  JK_OUTLINE void apply(Tile<Team>& p, Tile<Team>& update) const {
+    const Dtype dtype = leaf_.param.dtype;
+    const Stream& remainder = leaf_.remainder;
+    if (dtype == Dtype::kFloat32 ||
+        (remainder.in == nullptr && leaf_.rounding == Rounding::kNearest)) {
+      plain_.apply(p, update);
+      return;
+    }
+    Tile<Team>& exact = update;
+    const bool to_nearest = remainder.in != nullptr && leaf_.rounding != Rounding::kTruncate;
+    write_rounded(leaf_.param, 0, to_nearest ? Rounding::kNearest : leaf_.rounding, p, [&](int k) { return exact[k] = p[k] + update[k]; });
+    if (remainder.in != nullptr && remainder.dtype == Dtype::kFloat32) {
+      Team::write(remainder.out, Dtype::kFloat32, index_, count_, [&](int k) { return magnitude(p[k]) <= 65504.0F ? exact[k] - p[k] : V{}; });
+    } else if (remainder.in != nullptr) {
+      Team::template write_bits<uint16_t>(remainder.out, index_, count_, [&](int k) { return bits_of(exact[k]) & 0xFFFFU; });
+    }
+    if (leaf_.update.out == nullptr) return;
+    each([&](int k) { update[k] = p[k] == old_[k] ? V{} : p[k] - old_[k]; });
+    write_tile<Team>(update, leaf_.update, index_, count_);
+  }
+
+ private:
+  template <class Body>
+  JK_INLINE void each(Body body) const {
+    JK_UNROLL
+    for (int k = 0; k < Team::vectors(count_); ++k) body(k);
+  }
+
+  // Rounds each value(k) into `rounded`, and stores it if the stream is written. Here "nearest"
+  // takes ties away from zero, so that a master's remainder fits 16 bits.
+  template <class Value>
+  JK_INLINE void write_rounded(const Stream& to, int stream, Rounding rounding, Tile<Team>& rounded, Value value) const {
+    const Bits fixed = splat<Bits>(rounding == Rounding::kNearest ? kHalfNoise : 0U);
+    const auto noise = [&](int k) { return rounding == Rounding::kStochastic ? noise_of(hashes_[k], stream) : fixed; };
+    if (to.dtype == Dtype::kFloat16) {
+      each([&](int k) { rounded[k] = to_float16_grid(value(k), noise(k)); });
+      write_tile<Team>(rounded, to, index_, count_);
+      return;
+    }
+    each([&](int k) { rounded[k] = to_bfloat16_grid(value(k), noise(k)); });
+    if (to.out != nullptr) Team::template write_bits<uint16_t>(to.out, index_, count_, [&](int k) { return bits_of(rounded[k]) >> 16; });
+  }
+
+  JK_INLINE void write_codes(int slot, const Tile<Team>& x) const {
+    // By their bits, among which a NaN is the largest. Lanes past the tile's end hold zeros.
+    Bits sizes{};
+    each([&](int k) {
+      const Bits size = bits_of(magnitude(x[k]));
+      sizes = size > sizes ? size : sizes;
+    });
+    const auto largest = bit_cast<float>(Team::largest(sizes));
+    const float scale = largest > 0x1p126F ? 0x1p126F : largest;
+    const float inverse = scale > 0.0F ? 1.0F / scale : 0.0F;
+    if (Team::leads()) static_cast<float*>(leaf_.scales[slot].out)[block_] = scale;
+
+    const Stream& codes = leaf_.state[slot];
+    const auto noise = [&](int k) { return noise_of(hashes_[k], 1 + slot); };
+    if (codes.dtype == Dtype::kFloat16) {
+      Team::write(codes.out, Dtype::kFloat16, index_, count_,
+                  [&](int k) { return Code<Dtype::kFloat16>::encode(x[k], inverse, noise(k)); });
+    } else if (codes.dtype == Dtype::kInt8) {
+      Team::template write_bits<uint8_t>(codes.out, index_, count_, [&](int k) {
+        return to_whole(Code<Dtype::kInt8>::encode(x[k], inverse, noise(k))) & 0xFFU;
+      });
+    } else {
+      Team::template write_bits<uint8_t>(codes.out, index_, count_, [&](int k) {
+        return to_whole(Code<Dtype::kUint8>::encode(x[k], inverse, noise(k)));
+      });
+    }
+  }
+
+  const Leaf& leaf_;
+  PlainTile<Team> plain_;
+  int64_t index_;
+  int count_;
+  int64_t block_ = 0;
+  Bits hashes_[Team::kVectors];
+  Tile<Team> old_;
+};
+
+// `g` is the gradient, scaled already. It is overwritten.
+template <class Team, template <class> class Stored, class Rule>
+JK_INLINE void step_tile(const Rule& rule, const Leaf& leaf, int64_t index, int count,
+                         Tile<Team>& g) {
+  Stored<Team> stored(leaf, index, count);
+  Tile<Team> p;
+  Tile<Team> state[kMaxSlots];
+  stored.read_param(p);
+  JK_UNROLL
+  for (int slot = 0; slot < Rule::kSlots; ++slot) stored.read_slot(slot, state[slot]);
+  JK_UNROLL
+  for (int k = 0; k < Team::vectors(count); ++k) {
+    typename Team::V own[kMaxSlots];
+    for (int slot = 0; slot < Rule::kSlots; ++slot) own[slot] = state[slot][k];
+    g[k] = rule.step(g[k], p[k], own);
+    for (int slot = 0; slot < Rule::kSlots; ++slot) state[slot][k] = own[slot];
+  }
+  JK_UNROLL
+  for (int slot = 0; slot < Rule::kSlots; ++slot) stored.write_slot(slot, state[slot]);
+  stored.apply(p, g);
+}
+
+template <class Team, template <class> class Stored, class Rule>
+JK_INLINE void step_dense_tile(const Rule& rule, float scale, const Leaf& leaf, int64_t index,
+                               int count) {
+  Tile<Team> g;
+  Team::read(leaf.gradient.in, leaf.gradient.dtype, index, count,
+             [&](int k, auto x) { g[k] = x * scale; });
+  step_tile<Team, Stored>(rule, leaf, index, count, g);
+}
+
+}  // namespace JK_TARGET
+}  // namespace jk

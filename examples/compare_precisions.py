@@ -1,0 +1,54 @@
+"""Trains train_lm.py's model in every precision over three seeds, and plots the mean curves."""
+
+import argparse
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+from matplotlib.figure import Figure
+from train_lm import PRECISIONS, optimizer, start, tokenize, train
+
+import jaxopt_kernels as jk
+
+SEEDS, WIDTH, SMOOTHING = (0, 1, 2), 128, 20
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("plot", type=Path, help="the image to write")
+    parser.add_argument("--steps", type=int, default=600)
+    args = parser.parse_args()
+    if args.steps <= SMOOTHING:
+        parser.error(f"--steps must be above {SMOOTHING}")
+    if not args.plot.parent.is_dir():
+        parser.error(f"there is no folder {args.plot.parent}")
+
+    tokens = tokenize("\n".join(topics.values()))
+    losses: dict[str, list[list[float]]] = {name: [] for name in PRECISIONS}
+    for name, (dtype, keywords) in PRECISIONS.items():
+        tx = optimizer(jk, args.steps, **keywords)
+        for seed in SEEDS:
+            run = start(tokens, WIDTH, seed, dtype, tx)
+            train({name: run}, tokens, args.steps, seed)
+            losses[name].append(run.losses)
+
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    whole, gap = figure.subplots(1, 2)
+    window = np.ones(SMOOTHING) / SMOOTHING
+    curves = {
+        name: np.convolve(np.mean(runs, axis=0), window, "valid") for name, runs in losses.items()
+    }
+    for name, curve in curves.items():
+        steps, excess = np.arange(SMOOTHING, args.steps + 1), 100 * (curve / curves["float32"] - 1)
+        whole.plot(steps, curve, label=name, linewidth=1)
+        gap.plot(steps, excess, linewidth=1)
+        finals = " ".join(f"{np.mean(run[-SMOOTHING:]):.4f}" for run in losses[name])
+        print(f"{name:<16}{curve[-1]:.4f} ({excess[-1]:+.2f}%), by seed {finals}")
+    whole.set(xlabel="step", ylabel="training loss")
+    gap.set(xlabel="step", ylabel="% above float32")
+    whole.legend()
+    figure.savefig(args.plot, dpi=90)
+
+
+if __name__ == "__main__":
+    main()

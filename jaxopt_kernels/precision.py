@@ -1,0 +1,159 @@
+"""Reading and converting the state of the low-precision modes."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_kernels._layout import PrecisionState
+from jaxopt_kernels._trees import Tree
+from jaxopt_kernels.reference import blocks, rounding
+
+
+def master_params(state: Tree, params: Tree) -> Tree:
+    """The float32 weights behind the 16-bit parameters of `master_weights=True`.
+
+    `state` may be that of a whole chain or partition. A 16-bit leaf with no master is only
+    widened, and any other leaf is returned as it is.
+
+    >>> tx, params = jk.sgd(2.0**-10, master_weights=True), jnp.ones(1, jnp.bfloat16)
+    >>> updates, state = tx.update(params, tx.init(params), params)
+    >>> params = optax.apply_updates(params, updates)
+    >>> print(params, jk.master_params(state, params))
+    [1] [0.999]
+    """
+    remainders: dict[str, Any] = {}
+    for precision in _precision_states(state):
+        remainders |= _by_path(precision.remainders)
+
+    def master(path: Any, param: Any) -> Any:
+        if not rounding.is_16_bit(getattr(param, "dtype", np.dtype(object))):
+            return param
+        remainder = remainders.pop(name := jax.tree_util.keystr(path), None)
+        if remainder is None:
+            return jnp.astype(param, jnp.float32)
+        if remainder.shape != param.shape or (remainder.dtype == jnp.float32) != (
+            param.dtype == jnp.float16
+        ):
+            raise ValueError(
+                f"The state's remainder for leaf {name} belongs to another shape or dtype."
+            )
+        return rounding.join_master(jnp.asarray(param), jnp.asarray(remainder))
+
+    masters = jax.tree.map_with_path(master, params)
+    if remainders:
+        raise ValueError(
+            f"The state has a master for leaf {next(iter(remainders))}, but `params` has no such 16-bit leaf."
+        )
+    return masters
+
+
+def convert_state(state: Tree, like: Tree) -> Tree:
+    """`state`, stored as `like` is: from Optax's plain state to a compact one, or back.
+
+    `like` is `tx.init(params)` of the optimizer that is to go on, or the `jax.eval_shape` of that.
+    The two may differ in precision keywords and in dtypes, and in nothing else. New remainders are
+    zero. Remainders that `like` has no place for are dropped: keep `master_params` if you need them.
+
+    >>> params = jnp.ones((64, 128))
+    >>> plain = optax.adam(0.1).init(params)
+    >>> compact = jk.convert_state(plain, jk.adam(0.1, state_dtype="int8").init(params))
+    >>> compact[0].mu.dtype, jk.convert_state(compact, plain)[0].mu.dtype
+    (dtype('int8'), dtype('float32'))
+    """
+    if _ends_in_precision(state) or _ends_in_precision(like):
+        return _convert_optimizer(state, like)
+    if jax.tree_util.all_leaves([state, like]):
+        if np.shape(state) != np.shape(like):
+            raise ValueError(
+                f"An array has the shape {np.shape(state)} in `state`, but {np.shape(like)} in `like`."
+            )
+        return jnp.array(state, getattr(like, "dtype", None))
+    (ours, structure), (theirs, other) = map(_children, (state, like))
+    if structure != other:
+        raise ValueError(
+            f"`state` and `like` are of different optimizers or parameters: {structure} is not {other}."
+        )
+    return structure.unflatten(map(convert_state, ours, theirs))
+
+
+def _convert_optimizer(state: Tree, like: Tree) -> Tree:
+    (own, *rest), old = _split(state)
+    (wanted, *wanted_rest), new = _split(like)
+    if type(own) is not type(wanted):
+        raise ValueError(
+            f"`state` has a {type(own).__name__} where `like` has a {type(wanted).__name__}."
+        )
+
+    fields, scales = {}, {}
+    for field in own._fields:
+        values = getattr(own, field)
+        old_scales = _by_path(old.scales.get(field) if old else None)
+        values = _map_with(lambda x, s: x if s is None else _decode(x, s), values, old_scales)
+        new_scales = _by_path(new.scales.get(field) if new else None)
+        target = getattr(wanted, field)
+        wide = _map_with(
+            lambda x, s: x if s is None else jax.ShapeDtypeStruct(x.shape, jnp.float32),
+            target,
+            new_scales,
+        )
+        values, targets = convert_state(values, wide), _by_path(target)
+        coded = {
+            p: _encode(x, targets[p].dtype) for p, x in _by_path(values).items() if p in new_scales
+        }
+        fields[field] = _map_with(lambda x, pair: x if pair is None else pair[0], values, coded)
+        if new and field in new.scales:
+            scales[field] = _map_with(lambda _, pair: pair[1], new.scales[field], coded)
+
+    converted = (type(own)(**fields), *convert_state(rest, wanted_rest))
+    if new is None:
+        return converted
+    step = jnp.array(old.step if old else fields.get("count", 0), jnp.int32)
+    remainders = _map_with(
+        _kept_remainder, new.remainders, _by_path(old.remainders if old else None)
+    )
+    return (*converted, PrecisionState(step, remainders, scales))
+
+
+def _kept_remainder(like: Any, old: Any) -> jax.Array:
+    fits = old is not None and (old.shape, old.dtype) == (like.shape, like.dtype)
+    return jnp.array(old) if fits else jnp.zeros_like(like)
+
+
+_decode = jax.jit(blocks.decode)
+_encode = jax.jit(functools.partial(blocks.encode, noise=rounding.HALF), static_argnums=1)
+
+
+def _precision_states(state: Tree) -> Iterator[PrecisionState]:
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, PrecisionState))
+    return (node for node in nodes if isinstance(node, PrecisionState))
+
+
+def _ends_in_precision(state: Tree) -> bool:
+    return type(state) is tuple and len(state) > 0 and isinstance(state[-1], PrecisionState)
+
+
+def _split(state: Tree) -> tuple[Any, PrecisionState | None]:
+    if type(state) is not tuple or not state:
+        raise ValueError(
+            f"Only one of `state` and `like` has an optimizer where the other has {type(state).__name__}."
+        )
+    return (state[:-1], state[-1]) if _ends_in_precision(state) else (state, None)
+
+
+def _children(node: Tree) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(node, is_leaf=lambda child: child is not node)
+
+
+def _by_path(tree: Tree) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _map_with(function: Any, tree: Tree, others: dict[str, Any]) -> Tree:
+    """Maps over the leaves, each with the other leaf of the same path, or None."""
+    return jax.tree.map_with_path(
+        lambda path, x: function(x, others.get(jax.tree_util.keystr(path))), tree
+    )
