@@ -35,7 +35,7 @@ execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE
 string(REGEX MATCHALL "sm_([89]|[1-9][0-9])0" generations "${known}")
 list(TRANSFORM generations PREPEND "-gencode=arch=compute_${JK_OLDEST_CAPABILITY},code=")
 
-add_library(cuda_kernels STATIC cuda/dense.cu cuda/norm.cu cuda/precise.cu cuda/sparse.cu)
+add_library(cuda_kernels STATIC cuda/clear.cu cuda/dense.cu cuda/norm.cu cuda/precise.cu cuda/sparse.cu)
 set_target_properties(cuda_kernels PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
 target_link_libraries(cuda_kernels PUBLIC options CUDA::cudart_static)
 # No contraction, and subnormals flushed: the CPU kernels' arithmetic, bit for bit.

@@ -6,6 +6,7 @@
 #include "chunks.h"
 #include "core/handlers.h"
 #include "core/operands.h"
+#include "core/tile.h"
 #include "dispatch.h"
 #include "parallel.h"
 
@@ -14,9 +15,10 @@ namespace {
 
 ffi::Error dense_step(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                       std::string_view rule, ffi::Span<const int32_t> rows,
-                      ffi::Span<const int32_t> flags, ffi::Span<const uint32_t> salts) {
+                      ffi::Span<const int32_t> flags, ffi::Span<const uint32_t> salts,
+                      ffi::Span<const int64_t> cuts) {
   return guarded([&] {
-    const DenseCall call = decode_dense(operands, results, rule, rows, flags, salts);
+    const DenseCall call = decode_dense(operands, results, rule, rows, flags, salts, cuts);
     const DenseKernel kernel = active_kernels().dense[call.rule];
     const Chunks chunks(call.leaves);
     parallel_for(pool, chunks.count(),
@@ -27,17 +29,31 @@ ffi::Error dense_step(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Re
 ffi::Error global_norm(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                        ffi::ResultBufferR0<ffi::F32> norm) {
   return guarded([&] {
-    const std::vector<NormLeaf> leaves = decode_norm(operands);
+    FlaggedCall call = decode_norm(operands);
+    if (is_set(call.flag)) call.leaves.clear();
     const auto sum_squares = active_kernels().sum_squares;
-    const Chunks chunks(leaves);
+    const Chunks chunks(call.leaves);
     std::vector<double> sums(chunks.count());
     parallel_for(pool, chunks.count(), [&](int64_t chunk) {
-      chunks.for_each_piece(chunk, [&](const NormLeaf& leaf, int64_t begin, int64_t end) {
+      chunks.for_each_piece(chunk, [&](const Values& leaf, int64_t begin, int64_t end) {
         sums[chunk] += sum_squares(leaf, begin, end);
       });
     });
-    *norm->typed_data() =
-        static_cast<float>(std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0)));
+    *norm->typed_data() = saturated(std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0)));
+  });
+}
+
+ffi::Error clear_if(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  return guarded([&] {
+    const FlaggedCall call = decode_clear(operands, results);
+    if (!is_set(call.flag)) return;
+    const Chunks chunks(call.leaves);
+    parallel_for(pool, chunks.count(), [&](int64_t chunk) {
+      chunks.for_each_piece(chunk, [](const Values& leaf, int64_t begin, int64_t end) {
+        const int64_t bytes = byte_width(leaf.stream.dtype);
+        std::memset(static_cast<char*>(leaf.stream.out) + begin * bytes, 0, (end - begin) * bytes);
+      });
+    });
   });
 }
 
@@ -52,12 +68,16 @@ ffi::Error copy_after(ffi::AnyBuffer value, ffi::RemainingArgs /*after*/,
 
 XLA_FFI_DEFINE_HANDLER(kDenseStep, dense_step, bind_dense(with_pool()));
 XLA_FFI_DEFINE_HANDLER(kGlobalNorm, global_norm, bind_norm(with_pool()));
+XLA_FFI_DEFINE_HANDLER(kClearIf, clear_if, with_pool().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER(kCopyAfter, copy_after, bind_copy(ffi::Ffi::Bind()));
 
 }  // namespace
 
 std::vector<NamedHandler> dense_handlers() {
-  return {{"dense_step", kDenseStep}, {"global_norm", kGlobalNorm}, {"copy_after", kCopyAfter}};
+  return {{"dense_step", kDenseStep},
+          {"global_norm", kGlobalNorm},
+          {"clear_if", kClearIf},
+          {"copy_after", kCopyAfter}};
 }
 
 }  // namespace jk

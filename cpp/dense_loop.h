@@ -39,29 +39,50 @@ static void step_pairs(const PlainLeaf leaf, int64_t begin, int64_t end) {
 
 using PairLoop = void (*)(PlainLeaf, int64_t, int64_t);
 
-// Steps the tiles that start in the range. No tile spans two rows of a scaled leaf.
+// Asks for what lies a few tiles ahead, a vector at a time. All at once, the requests would fill
+// the CPU's queue and stall the arithmetic.
+template <int kSlots>
+class LookAhead {
+ public:
+  JK_INLINE explicit LookAhead(const Leaf& leaf) {
+    const Stream* streams[] = {&leaf.gradient, &leaf.param, &leaf.remainder, leaf.state,
+                               leaf.state + 1};
+    for (int i = 0; i < kStreams; ++i) {
+      const Stream& stream = streams[i]->in != nullptr ? *streams[i] : leaf.gradient;
+      starts_[i] = reinterpret_cast<intptr_t>(stream.in);
+      bytes_[i] = byte_width(stream.dtype);
+    }
+  }
+
+  JK_INLINE void operator()(int64_t index) const {
+    for (int i = 0; i < kStreams; ++i) {
+      const intptr_t ahead = starts_[i] + (index + int64_t{4} * kTileWidth) * bytes_[i];
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, kIntoL2);
+    }
+  }
+
+ private:
+  static constexpr int kStreams = 3 + kSlots;
+  intptr_t starts_[kStreams];
+  int64_t bytes_[kStreams];
+};
+
+// Steps the tiles that start in the range.
 template <class Rule>
 static void step_precisely(const Leaf& leaf, int64_t begin, int64_t end) {
   const auto scale = load_scalars<float>(leaf.scalars);
   const auto rule = load_scalars<Rule>(leaf.scalars + 1);
+  const LookAhead<Rule::kSlots> look_ahead(leaf);
   int64_t column = begin % leaf.width / kTileWidth * kTileWidth;
   for (int64_t index = begin / leaf.width * leaf.width + column; index < end;) {
     const int count = tile_count(leaf.width, column);
-    const auto look_ahead = [&](const Stream& stream) {
-      const int64_t bytes = byte_width(stream.dtype);
-      const intptr_t ahead =
-          reinterpret_cast<intptr_t>(stream.in) + (index + int64_t{4} * kTileWidth) * bytes;
-      if (stream.in != nullptr)
-        CpuTeam::prefetch(reinterpret_cast<const void*>(ahead), count * bytes);
+    const auto beside = [&](int k) {
+      if (k * kLanes % 16 == 0) look_ahead(index + int64_t{k} * kLanes);
     };
-    look_ahead(leaf.gradient);
-    look_ahead(leaf.param);
-    look_ahead(leaf.remainder);
-    for (int slot = 0; slot < Rule::kSlots; ++slot) look_ahead(leaf.state[slot]);
     if (index >= begin && count == kTileWidth && kLanes >= 8) {
-      step_dense_tile<ThreadTeam<true>, PreciseTile>(rule, scale, leaf, index, kTileWidth);
+      step_dense_tile<ThreadTeam<true>, PreciseTile>(rule, scale, leaf, index, kTileWidth, beside);
     } else if (index >= begin) {
-      step_dense_tile<CpuTeam, PreciseTile>(rule, scale, leaf, index, count);
+      step_dense_tile<CpuTeam, PreciseTile>(rule, scale, leaf, index, count, beside);
     }
     index += count;
     column = column + count < leaf.width ? column + count : 0;
@@ -79,6 +100,7 @@ static bool has_only(Dtype dtype, const Leaf& leaf) {
 
 template <class Rule>
 static void step_range(const Leaf& leaf, int64_t begin, int64_t end) {
+  if (is_set(leaf.skip)) return;
   if (leaf.precise) {
     step_precisely<Rule>(leaf, begin, end);
     return;

@@ -13,7 +13,7 @@ using SparseKernel = void (*)(const SparseCall& call, int64_t begin, int64_t end
 
 struct Kernels {
   const DenseKernel* dense;  // One for each of DenseRules.
-  double (*sum_squares)(const NormLeaf& leaf, int64_t begin, int64_t end);
+  double (*sum_squares)(const Values& leaf, int64_t begin, int64_t end);
   const SparseKernel* sparse;  // One for each of SparseRules.
   int64_t (*sum_bags)(const BagCall& call, int64_t begin, int64_t end);  // Gives the largest id.
   void (*sum_segments)(const SortedRows& rows, int64_t begin, int64_t end);

@@ -48,8 +48,8 @@ class SquareSums {
   Doubles sums_[2 * kNormSums / kLanes] = {};
 };
 
-static double sum_squares(const NormLeaf& leaf, int64_t begin, int64_t end) {
-  const Stream values = leaf.values;
+static double sum_squares(const Values& leaf, int64_t begin, int64_t end) {
+  const Stream values = leaf.stream;
   const int64_t tail = (end - begin) % kNormSums;
   SquareSums sums;
   for (int64_t i = begin; i < end - tail; i += kNormSums) sums.add(values, i);

@@ -8,6 +8,7 @@
 
 #include "core/handlers.h"
 #include "core/sparse_operands.h"
+#include "core/tile.h"
 #include "dispatch.h"
 #include "parallel.h"
 #include "sort.h"
@@ -125,7 +126,7 @@ ffi::Error sparse_norm(ffi::ThreadPool pool, ffi::RemainingArgs operands,
     ranges.run(pool, [&](int64_t range, int64_t begin, int64_t end) {
       sums[range] = active_kernels().sum_row_squares(rows, begin, end);
     });
-    *norm = static_cast<float>(std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0)));
+    *norm = saturated(std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0)));
   });
 }
 

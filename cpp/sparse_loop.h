@@ -123,6 +123,7 @@ static void step_rows_of_width(SparseCall call, Width /*width*/, int64_t begin, 
 // The range is of entries, or of the table's rows if the call steps every row.
 template <class Rule>
 static void step_rows(const SparseCall& call, int64_t begin, int64_t end) {
+  if (is_set(call.leaf.skip)) return;
   if (call.leaf.precise) {
     step_rows_of_width<Rule, PreciseTile>(call, call.gradient.width, begin, end);
     return;

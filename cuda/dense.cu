@@ -2,13 +2,14 @@
 #include <array>
 
 #include "core/rules.h"
+#include "core/tile.h"
 #include "kernels.h"
 #include "launch.cuh"
 
 namespace jk::cuda {
 namespace {
 
-// One launch for each custom call: see LEAVES_PER_CALL in jaxopt_kernels/_xla/dense_step.py.
+// One launch for each custom call: see LEAVES_PER_CALL in jaxopt_kernels/_xla/operation.py.
 using DenseBatch = Batch<PlainLeaf, 64>;
 
 template <class Rule>
@@ -63,6 +64,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     dense_kernel(const __grid_constant__ DenseBatch batch) {
   const int index = batch.leaf_of(blockIdx.x);
   const PlainLeaf& leaf = batch.leaves[index];
+  if (is_set(leaf.skip)) return;
   const Layout layout = batch.layouts[index];
   const int64_t start = (blockIdx.x - batch.first_chunk[index]) * kSpan;
   const float scale = leaf.scalars[0];

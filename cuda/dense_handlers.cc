@@ -6,9 +6,10 @@ namespace {
 
 ffi::Error dense_step(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                       std::string_view rule, ffi::Span<const int32_t> rows,
-                      ffi::Span<const int32_t> flags, ffi::Span<const uint32_t> salts) {
+                      ffi::Span<const int32_t> flags, ffi::Span<const uint32_t> salts,
+                      ffi::Span<const int64_t> cuts) {
   return guarded([&] {
-    const DenseCall call = decode_dense(operands, results, rule, rows, flags, salts);
+    const DenseCall call = decode_dense(operands, results, rule, rows, flags, salts, cuts);
     cuda::enqueue_dense(stream, call.rule, call.leaves);
   });
 }
@@ -16,7 +17,15 @@ ffi::Error dense_step(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rem
 ffi::Error global_norm(cudaStream_t stream, ffi::RemainingArgs operands,
                        ffi::ResultBufferR0<ffi::F32> norm, ffi::Result<ffi::AnyBuffer> scratch) {
   return guarded([&] {
-    cuda::enqueue_norm(stream, decode_norm(operands), norm_partials(*scratch), norm->typed_data());
+    const FlaggedCall call = decode_norm(operands);
+    cuda::enqueue_norm(stream, call.flag, call.leaves, norm_partials(*scratch), norm->typed_data());
+  });
+}
+
+ffi::Error clear_if(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  return guarded([&] {
+    const FlaggedCall call = decode_clear(operands, results);
+    cuda::enqueue_clear(stream, call.flag, call.leaves);
   });
 }
 
@@ -31,12 +40,16 @@ ffi::Error copy_after(cudaStream_t stream, ffi::AnyBuffer value, ffi::RemainingA
 
 JK_CAPTURABLE_HANDLER(kDenseStep, dense_step, bind_dense(with_stream()));
 JK_CAPTURABLE_HANDLER(kGlobalNorm, global_norm, bind_norm(with_stream()).Ret<ffi::AnyBuffer>());
+JK_CAPTURABLE_HANDLER(kClearIf, clear_if, with_stream().RemainingArgs().RemainingRets());
 JK_CAPTURABLE_HANDLER(kCopyAfter, copy_after, bind_copy(with_stream()));
 
 }  // namespace
 
 std::vector<NamedHandler> dense_handlers() {
-  return {{"dense_step", kDenseStep}, {"global_norm", kGlobalNorm}, {"copy_after", kCopyAfter}};
+  return {{"dense_step", kDenseStep},
+          {"global_norm", kGlobalNorm},
+          {"clear_if", kClearIf},
+          {"copy_after", kCopyAfter}};
 }
 
 }  // namespace jk

@@ -25,8 +25,10 @@ void enqueue_precise(cudaStream_t stream, int rule, const std::vector<Leaf>& lea
 // About as many blocks as the largest GPUs hold at once. As in jaxopt_kernels/_xla/global_norm.py.
 inline constexpr int kNormPartials = 1024;
 
-void enqueue_norm(cudaStream_t stream, const std::vector<NormLeaf>& leaves, double* partials,
-                  float* norm);
+void enqueue_norm(cudaStream_t stream, const bool* skip, const std::vector<Values>& leaves,
+                  double* partials, float* norm);
+
+void enqueue_clear(cudaStream_t stream, const bool* flag, const std::vector<Values>& leaves);
 
 void enqueue_bags(cudaStream_t stream, const BagCall& call);
 void enqueue_sparse_norm(cudaStream_t stream, const SortedRows& rows, double* partials,

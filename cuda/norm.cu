@@ -2,6 +2,7 @@
 // and dtypes alone, so a step gives the same bits every time, on every GPU.
 #include <array>
 
+#include "core/tile.h"
 #include "kernels.h"
 #include "norm.cuh"
 
@@ -13,31 +14,33 @@ constexpr int kSpansPerChunk = 4;
 
 constexpr int64_t kChunk = kSpansPerChunk * kSpan;
 
-using NormBatch = Batch<NormLeaf, 192>;
+using NormBatch = Batch<Values, 192>;
 
-JK_DEVICE double add_chunk(double sum, const NormLeaf& leaf, Layout layout, int64_t start) {
+JK_DEVICE double add_chunk(double sum, const Values& leaf, Layout layout, int64_t start) {
   const int64_t length = leaf.size - start < kChunk ? leaf.size - start : kChunk;
   const int64_t spans = layout == Layout::kUnaligned ? 0 : length / kSpan;
   RawGroup raw[kSpansPerChunk];
 #pragma unroll
   for (int span = 0; span < kSpansPerChunk; ++span) {
     raw[span] =
-        span < spans ? fetch(leaf.values, group_in_span(start + span * kSpan, layout)) : RawGroup{};
+        span < spans ? fetch(leaf.stream, group_in_span(start + span * kSpan, layout)) : RawGroup{};
   }
 #pragma unroll
   for (const RawGroup& own : raw) {
-    const Group group = unpack(own, leaf.values.dtype);
+    const Group group = unpack(own, leaf.stream.dtype);
 #pragma unroll
     for (const float value : group.values) sum = add_square(sum, value);
   }
   for (int64_t i = spans * kSpan + threadIdx.x; i < length; i += kThreads) {
-    sum = add_square(sum, read_one(leaf.values, start + i));
+    sum = add_square(sum, read_one(leaf.stream, start + i));
   }
   return sum;
 }
 
 __global__ void __launch_bounds__(kThreads)
-    sum_squares_kernel(const __grid_constant__ NormBatch batch, double* partials) {
+    sum_squares_kernel(const __grid_constant__ NormBatch batch, const bool* skip,
+                       double* partials) {
+  if (is_set(skip)) return;
   double sum = 0;
   for (int64_t chunk = blockIdx.x; chunk < batch.chunks; chunk += gridDim.x) {
     const int index = batch.leaf_of(chunk);
@@ -53,7 +56,7 @@ __global__ void __launch_bounds__(kThreads)
   double sum = 0;
   for (unsigned i = threadIdx.x; i < kNormPartials; i += kThreads) sum += partials[i];
   sum = block_sum(sum);
-  if (threadIdx.x == 0) *norm = static_cast<float>(sqrt(sum));
+  if (threadIdx.x == 0) *norm = saturated(sqrt(sum));
 }
 
 }  // namespace
@@ -66,14 +69,14 @@ void finish_norm(cudaStream_t stream, const double* partials, float* norm) {
   launch(finish_norm_kernel, 1, stream, partials, norm);
 }
 
-void enqueue_norm(cudaStream_t stream, const std::vector<NormLeaf>& leaves, double* partials,
-                  float* norm) {
+void enqueue_norm(cudaStream_t stream, const bool* skip, const std::vector<Values>& leaves,
+                  double* partials, float* norm) {
   begin_norm(stream, partials);
-  const auto place = [](const NormLeaf& leaf) {
-    return Placement{pieces(leaf.size, kChunk), layout_of(std::array{leaf.values})};
+  const auto place = [](const Values& leaf) {
+    return Placement{pieces(leaf.size, kChunk), layout_of(std::array{leaf.stream})};
   };
   for_each_batch<NormBatch>(leaves, place, [&](const NormBatch& batch) {
-    launch(sum_squares_kernel, std::min<int64_t>(batch.chunks, kNormPartials), stream, batch,
+    launch(sum_squares_kernel, std::min<int64_t>(batch.chunks, kNormPartials), stream, batch, skip,
            partials);
   });
   finish_norm(stream, partials, norm);

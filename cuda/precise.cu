@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const int64_t tiles_in_row = pieces(leaf.width, kTileWidth);
   const int64_t column = tile % tiles_in_row * kTileWidth;
   const int64_t start = tile / tiles_in_row * leaf.width + column;
-  if (start >= leaf.size) return;
+  if (start >= leaf.size || is_set(leaf.skip)) return;
   const Rule rule = *reinterpret_cast<const Rule*>(leaf.scalars + 1);
   step_dense_tile<WarpTeam, PreciseTile>(rule, leaf.scalars[0], leaf, start,
                                          tile_count(leaf.width, column));

@@ -45,6 +45,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 template <class Rule>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks - 1)
     sparse_kernel(const __grid_constant__ SparseCall call) {
+  if (is_set(call.leaf.skip)) return;
   const SortedRows& s = call.gradient;
   const int64_t index = warp_index();
   if (call.every_row ? index >= s.table_rows : index >= s.entries || !starts_run(s, index)) return;

@@ -6,14 +6,17 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jaxopt_kernels._layout import PrecisionState
+from jaxopt_kernels._row_buffer import AccumulatedRows
 from jaxopt_kernels._stepping import DenseGradientWarning
 from jaxopt_kernels._xla.operation import NoKernelError
+from jaxopt_kernels.accumulation import MultiSteps
 from jaxopt_kernels.dense import FtrlState, adagrad, adam, adamw, ftrl, lion, sgd
-from jaxopt_kernels.embedding import embedding_bag, embedding_lookup, sparse_gradient
+from jaxopt_kernels.embedding import embedding_bag, embedding_lookup, padded_rows, sparse_gradient
 from jaxopt_kernels.export import export_checks
 from jaxopt_kernels.gradients import value_and_grad
 from jaxopt_kernels.precision import convert_state, master_params
 from jaxopt_kernels.scaling import clip_by_global_norm, scale
+from jaxopt_kernels.skipping import apply_if_finite
 from jaxopt_kernels.sparse import (
     RowwiseAdagradState,
     rowwise_adagrad,
@@ -26,14 +29,17 @@ from jaxopt_kernels.updates import apply_updates
 __version__ = "0.1.0"
 
 __all__ = [
+    "AccumulatedRows",
     "DenseGradientWarning",
     "FtrlState",
+    "MultiSteps",
     "NoKernelError",
     "PrecisionState",
     "RowwiseAdagradState",
     "adagrad",
     "adam",
     "adamw",
+    "apply_if_finite",
     "apply_updates",
     "clip_by_global_norm",
     "convert_state",
@@ -43,6 +49,7 @@ __all__ = [
     "ftrl",
     "lion",
     "master_params",
+    "padded_rows",
     "rowwise_adagrad",
     "scale",
     "sgd",

@@ -99,6 +99,28 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"`{name}` takes an integer, but got {value!r}.")
+    if not 1 <= value < 2**31 - 1:
+        raise ValueError(f"`{name}` must be from 1 to 2^31 - 2, but is {value}.")
+    return int(value)
+
+
+def transformation(name: str, value: Any) -> Any:
+    if not (hasattr(value, "init") and hasattr(value, "update")):
+        raise TypeError(f"`{name}` must be a GradientTransformation, but is {value!r}.")
+    return value
+
+
+def state(value: Any, kind: type, owner: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(
+            f"`state` is not a state of {owner}, which is a {kind.__name__}. "
+            "Pass what `init` or `update` returned."
+        )
+
+
 def option(name: str, value: Any, choices: Collection[Any]) -> Any:
     if value not in choices:
         raise ValueError(

@@ -13,6 +13,7 @@ import optax
 
 from jaxopt_kernels._options import Options
 from jaxopt_kernels._trees import Leaves, Tree
+from jaxopt_kernels._xla import shards
 from jaxopt_kernels.reference import blocks, rounding
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
 from jaxopt_kernels.reference.rules import Scalar
@@ -74,8 +75,8 @@ class Layout:
         def scales(slot: Slot, param: Any) -> Any:
             if not self._is_scaled(param):
                 return optax.MaskedNode()
-            # A slice of the parameter, so that the scales are sharded as it is.
-            return jnp.full_like(param[..., :: blocks.BLOCK], slot.initial_value, jnp.float32)
+            shape = blocks.scales_shape(param.shape)
+            return shards.full_along(param, shape, slot.initial_value, jnp.float32)
 
         scaled = [slot for slot in self.slots if slot.field in self.scaled_fields]
         return PrecisionState(
@@ -101,12 +102,8 @@ class Layout:
     def _initial(self, slot: Slot, param: Any) -> jax.Array:
         own = jnp.result_type(param, float)
         if slot.per_row:
-            # From the table itself, so that the result is sharded as its rows are.
-            within_row = tuple(range(1, np.ndim(param)))
-            rows = jnp.asarray(param)[(slice(None), *(slice(0) for _ in within_row))].sum(
-                within_row
-            )
-            return jnp.full_like(rows, slot.initial_value, real_dtype(arithmetic_dtype([own])))
+            dtype = real_dtype(arithmetic_dtype([own]))
+            return shards.full_along(param, np.shape(param)[:1], slot.initial_value, dtype)
         if self._is_scaled(param):
             codes = (
                 np.dtype(np.uint8)

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_kernels._xla import notes, primitive
+from jaxopt_kernels._xla import guards, notes, primitive, shards
 from jaxopt_kernels._xla.bag_operation import present
-from jaxopt_kernels._xla.dense_step import DenseStep
+from jaxopt_kernels._xla.dense_step import DenseStep, obstacle_to_splitting
 from jaxopt_kernels._xla.operation import KERNEL_DTYPES, Backend, require_reference
 from jaxopt_kernels._xla.sorted_rows import sort
 from jaxopt_kernels._xla.sparse_step import SparseStep
@@ -27,6 +27,15 @@ from jaxopt_kernels.reference.storage import Storage
 
 # Makes the rule from the leaves' learning-rate ratios and whether each is decayed (1 or 0).
 RuleFactory = Callable[[Scalar, Scalar], Rule]
+
+
+CAUSES_OF_DENSE_GRADIENTS = (
+    "The usual causes: the table is also used outside a lookup, as by a tied output layer; "
+    "`optax.clip_by_global_norm` or another Optax transformation comes first (use "
+    "`jk.clip_by_global_norm`); the table is looked up twice, in an inner `jit` or `remat`, or by "
+    "`nn.Embed` (use `jk.value_and_grad`); `MultiSteps` has no `sparse_rows` for it; or the gradient "
+    "and the update are not in one jitted function"
+)
 
 
 class DenseGradientWarning(UserWarning):
@@ -62,6 +71,18 @@ class Leaf:
     def sparse(self) -> notes.Sparse | None:
         return notes.read(self.scaled.values, notes.Sparse)
 
+    @functools.cached_property
+    def common_spec(self) -> shards.Spec | None:
+        """How its arrays are split, if not all alike: as the sum of them all would be."""
+        arrays = [
+            x
+            for x in present((self.gradient, self.param, *self.state))
+            if x.shape == self.gradient.shape
+        ]
+        if len(set(map(shards.spec_of, arrays))) == 1:
+            return None
+        return shards.spec_of(jax.eval_shape(lambda *xs: sum(x.astype(float) for x in xs), *arrays))
+
     @property
     def dtypes(self) -> set[np.dtype]:
         values = self.sparse.values if self.sparse else None
@@ -79,6 +100,8 @@ class Stepper:
     rows: Rows
     backend: Backend
     key: jax.Array | None  # Of this step's noise.
+    guard: guards.Guard | None = dataclasses.field(default_factory=guards.current)
+    _keys: dict[tuple[Any, ...], jax.Array] = dataclasses.field(default_factory=dict)
 
     def step(self, leaves: Sequence[Leaf]) -> list[Stepped]:
         """Each leaf's update and new state."""
@@ -99,7 +122,7 @@ class Stepper:
 
     def _group(self, leaves: list[Leaf], dtype: np.dtype) -> list[Stepped]:
         scalars = _ScalarRows()
-        plans = [_plan(leaf, scalars) for leaf in leaves]
+        plans = [_plan(leaf, scalars, self.guard is not None) for leaf in leaves]
         factors, lr_ratios, decayed = scalars.columns()
         rule = self.make_rule(lr_ratios, decayed)
         table = _table((factors, *rule), len(scalars), dtype)
@@ -115,12 +138,12 @@ class Stepper:
             operands = [
                 x
                 for i in dense
-                for x in self._operands(leaves[i], plans[i], leaves[i].scaled.values, table)
+                for x in self._operands(leaves[i], plans[i], _dense_inputs(leaves[i]), table)
             ]
             outputs.update(
                 zip(dense, step.outputs(primitive.run(step, table, *operands)), strict=True)
             )
-        return [_noted(leaf, outputs[index]) for index, leaf in enumerate(leaves)]
+        return [_noted(leaf, outputs[index], self.guard) for index, leaf in enumerate(leaves)]
 
     def _by_rows(
         self, leaf: Leaf, plan: LeafPlan, rule: Any, table: jax.Array
@@ -134,26 +157,45 @@ class Stepper:
             )
         else:
             each_row = jnp.arange(table_rows, dtype=jnp.int32)
+            each_row = shards.resharded(each_row, shards.spec_of(leaf.gradient), leaf.gradient)
             values, gradient, readers = leaf.scaled.values, SortedRows(each_row, each_row), ()
         weighted, every_row = gradient.weights is not None, self.rows is Rows.EVERY
-        step = SparseStep(self.backend, rule, self.slots, (plan,), table_rows, weighted, every_row)
-        operands = self._operands(leaf, plan, values, table, gradient.rows)
+        step = SparseStep(
+            self.backend, rule, self.slots, (plan,), jax.typeof(leaf.gradient), weighted, every_row
+        )
+        inputs = Inputs(values, leaf.param, None, None, leaf.state)
+        operands = self._operands(leaf, plan, inputs, table, gradient.rows)
         (outputs,) = step.outputs(
             primitive.run(step, table, *operands, *present(gradient), *readers)
         )
         return outputs
 
     def _operands(
-        self, leaf: Leaf, plan: LeafPlan, gradient: jax.Array, *others: jax.Array
+        self, leaf: Leaf, plan: LeafPlan, inputs: Inputs[jax.Array], *others: jax.Array
     ) -> Sequence[jax.Array]:
-        inputs = Inputs(gradient, leaf.param if plan.reads_param else None, None, leaf.state)
+        inputs = inputs._replace(
+            param=inputs.param if plan.reads_param else None,
+            skip=self.guard.skip if self.guard else None,
+        )
         if leaf.storage.noisy:
-            # Inside `shard_map` each shard counts its elements from 0, so it needs its own key.
-            key = self.key
-            for axis in primitive.varying_axes_of([*flat([inputs]), *others]):
-                key = fold_in(key, jax.lax.axis_index(axis))
-            inputs = inputs._replace(key=key)
+            axes = primitive.varying_axes_of([*flat([inputs]), *others])
+            inputs = inputs._replace(key=self._key_along(tuple(axes)))
         return primitive.vary_alike(flat([inputs]), *others)
+
+    def _key_along(self, axes: tuple[Any, ...]) -> jax.Array:
+        """Inside `shard_map` each shard counts its elements from 0, so it needs its own key."""
+        if axes not in self._keys:
+            key: Any = functools.reduce(fold_in, map(jax.lax.axis_index, axes), self.key)
+            self._keys[axes] = jnp.stack([key, jnp.zeros_like(key)])
+        return self._keys[axes]
+
+
+def _dense_inputs(leaf: Leaf) -> Inputs[jax.Array]:
+    inputs = Inputs(leaf.scaled.values, leaf.param, None, None, leaf.state)
+    if (spec := leaf.common_spec) is None:
+        return inputs
+    like = next(x for x in flat([inputs]) if shards.axes_of(x))
+    return jax.tree.map(lambda x: shards.resharded(x, spec, like), inputs)
 
 
 def _complain_of_dense_gradients(leaves: Sequence[Leaf], backend: Backend) -> None:
@@ -161,24 +203,26 @@ def _complain_of_dense_gradients(leaves: Sequence[Leaf], backend: Backend) -> No
     if not names:
         return
     problem = (
-        f"the gradient of {', '.join(names)} is dense, so every row is read. The usual causes: the "
-        "table is also used outside a lookup, as by a tied output layer; `optax.clip_by_global_norm` "
-        "or another Optax transformation comes first (use `jk.clip_by_global_norm`); the table is "
-        "looked up twice, in an inner `jit` or `remat`, or by `nn.Embed` (use `jk.value_and_grad`); "
-        "or the gradient and the update are not in one jitted function"
+        f"the gradient of {', '.join(names)} is dense, so every row is read. "
+        + CAUSES_OF_DENSE_GRADIENTS
     )
     require_reference(backend, problem)
     warnings.warn(f"The result is the same, but {problem}.", DenseGradientWarning, stacklevel=2)
 
 
 def _backend_of(leaf: Leaf, backend: Backend) -> Backend:
+    obstacle = obstacle_to_splitting(jax.typeof(leaf.gradient), leaf.storage)
     if others := leaf.dtypes - KERNEL_DTYPES:
-        require_reference(backend, f"{leaf.name()} is {others.pop()}, which has no kernel")
-        return "reference"
-    return backend
+        obstacle = f"is {others.pop()}, which has no kernel"
+    elif leaf.common_spec is not None:
+        # A kernel would need each slice in a buffer of its own, where XLA fuses them.
+        obstacle = "has a gradient, parameter and state that are not sharded alike"
+    if obstacle:
+        require_reference(backend, f"{leaf.name()} {obstacle}")
+    return "reference" if obstacle else backend
 
 
-def _plan(leaf: Leaf, scalars: "_ScalarRows") -> LeafPlan:
+def _plan(leaf: Leaf, scalars: "_ScalarRows", guarded: bool) -> LeafPlan:
     # A hyperparameter can make Optax's update wider than the arithmetic.
     widest = arithmetic_dtype(leaf.dtypes)
     return LeafPlan(
@@ -187,14 +231,20 @@ def _plan(leaf: Leaf, scalars: "_ScalarRows") -> LeafPlan:
         rule_needs_param=leaf.rule_needs_param,
         writes_param=primitive.is_jit_tracer(leaf.param),
         update_dtype=leaf.update_dtype if leaf.update_dtype.itemsize <= widest.itemsize else widest,
+        guarded=guarded,
     )
 
 
-def _noted(leaf: Leaf, outputs: Outputs[jax.Array]) -> Stepped:
+def _noted(leaf: Leaf, outputs: Outputs[jax.Array], guard: guards.Guard | None) -> Stepped:
     new_param, update, state = outputs
     assert update is not None
     if update.dtype != leaf.update_dtype:
         update = update.astype(leaf.update_dtype)
+    if guard:
+        for new, old in zip((update, *state), (None, *leaf.state), strict=True):
+            guard.note(new, old)
+        if not state:
+            guard.stateless_results.append(update if new_param is None else new_param)
     if leaf.param is not None and new_param is not None:
         notes.attach(
             update, notes.Applied(leaf.param, new_param, leaf.storage.whole_step(leaf.param.dtype))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_kernels import _arguments
-from jaxopt_kernels._xla import primitive
+from jaxopt_kernels._xla import primitive, shards
 from jaxopt_kernels._xla.bag_operation import (
     ID_PAST_TABLE,
     LENGTHS_PAST_IDS,
@@ -37,9 +37,9 @@ def embedding_lookup(table: jax.Array, ids: Any, *, backend: Backend = "auto") -
      [0. 0.]]
     """
     table, ids = _table(table), _integers("ids", ids)
-    flat = _checked_ids(ids.ravel(), table)
+    flat = _checked_ids(shards.replicated(ids).ravel(), table)
     sums, _ = _sums(table, even_bags(flat, 1), backend)
-    return sums[: ids.size].astype(table.dtype).reshape(*ids.shape, *table.shape[1:])
+    return _as_batch(sums[: ids.size], table, ids, ids.ndim)
 
 
 def embedding_bag(
@@ -66,8 +66,9 @@ def embedding_bag(
     """
     _arguments.option("pooling", pooling, ("sum", "mean"))
     table, ids = _table(table), _integers("ids", ids)
+    batch, ids = ids, shards.replicated(ids)
     if weights is not None:
-        weights = _weights(weights, ids, table)
+        weights = shards.replicated(_weights(weights, ids, table))
     if lengths is None:
         if ids.ndim == 0:
             raise ValueError(
@@ -84,13 +85,14 @@ def embedding_bag(
             raise ValueError(
                 f"`ids` and `lengths` must both be flat, but have shapes {ids.shape} and {lengths.shape}."
             )
-        shape, bags = lengths.shape, _ragged(table, ids, lengths, weights, backend)
+        batch, shape = lengths, lengths.shape
+        bags = _ragged(table, ids, shards.replicated(lengths), weights, backend)
 
     sums, members = _sums(table, bags, backend)
     if pooling == "mean":
         sums /= per_row(jnp.maximum(members, 1), sums).astype(sums.dtype)
     count = int(np.prod(shape)) if 0 in shape else len(sums)
-    return sums[:count].astype(table.dtype).reshape(*shape, *table.shape[1:])
+    return _as_batch(sums[:count], table, batch, len(shape))
 
 
 def sparse_gradient(table: jax.Array, ids: Any, values: Any) -> jax.Array:
@@ -111,10 +113,29 @@ def sparse_gradient(table: jax.Array, ids: Any, values: Any) -> jax.Array:
         raise TypeError("`values` is complex, but `table` is real.")
     if values.dtype not in KERNEL_DTYPES:
         values = values.astype(arithmetic_dtype([table.dtype]))
-    flat = _checked_ids(ids.ravel(), table)
+    flat = _checked_ids(shards.replicated(ids).ravel(), table)
+    values = shards.resharded(values, ((),) * ids.ndim + shards.spec_of(table)[1:], table)
     rows = (flat.size, *table.shape[1:])
     values = values.reshape(rows) if ids.size != 0 else jnp.zeros(rows, values.dtype)
-    return table_gradient(even_bags(flat, 1), values, len(table), table.dtype)
+    return table_gradient(even_bags(flat, 1), values, jax.typeof(table))
+
+
+def padded_rows(rows: int, devices: int) -> int:
+    """The fewest rows, and at least `rows`, that divide evenly among the devices.
+
+    Give a table this many. The rows that no id names are never read or stepped. For a checkpoint
+    to fit several meshes, pass a multiple of all their sizes.
+
+    >>> jk.padded_rows(671, 8)
+    672
+    """
+    return -(-_arguments.count("rows", rows) // _arguments.count("devices", devices)) * devices
+
+
+def _as_batch(rows: jax.Array, table: jax.Array, ids: Any, rank: int) -> jax.Array:
+    """The rows, shaped and sharded as the first `rank` axes of the ids are."""
+    rows = rows.astype(table.dtype).reshape(*ids.shape[:rank], *table.shape[1:])
+    return shards.resharded(rows, shards.spec_of(ids)[:rank] + shards.spec_of(table)[1:], ids)
 
 
 def _sums(table: jax.Array, bags: Bags, backend: Backend) -> tuple[jax.Array, jax.Array]:

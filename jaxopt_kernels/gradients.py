@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._xla import find_sparse, jaxprs, notes, primitive
-from jaxopt_kernels._xla.ordering import CopyAfter
+from jaxopt_kernels._xla.ordering import copy_after
 from jaxopt_kernels._xla.sparse_gradient import even_bags, joined
 
 
@@ -72,12 +72,9 @@ def _noted(values: list[find_sparse.Value]) -> list[Any]:
     if sparse:
         # Whatever reads a table leads to one of these, so a step that waits for them is safe.
         results = [sparse[i][1] if i in sparse else array for i, array in enumerate(arrays)]
-        awaited = [
-            x for x in results if primitive.is_jit_tracer(x) and jnp.issubdtype(x.dtype, jnp.number)
-        ]
-        done = primitive.run(CopyAfter("auto"), jnp.zeros((), jnp.float32), *awaited)
+        done = copy_after(jnp.zeros((), jnp.float32), results, "auto")
         for index, (bags, rows) in sparse.items():
-            notes.attach(arrays[index], notes.Sparse(bags, rows, tuple(done)))
+            notes.attach(arrays[index], notes.Sparse(bags, rows, (done,)))
     return arrays
 
 

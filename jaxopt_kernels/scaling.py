@@ -1,7 +1,6 @@
 """Transformations that multiply all gradients by one number, which the next kernel applies."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +8,16 @@ import numpy as np
 import optax
 
 from jaxopt_kernels import _arguments as check
+from jaxopt_kernels._norm import AxisName, global_norm
 from jaxopt_kernels._trees import Leaves, Tree
-from jaxopt_kernels._xla import notes, primitive
-from jaxopt_kernels._xla.bag_operation import present
-from jaxopt_kernels._xla.global_norm import GlobalNorm
-from jaxopt_kernels._xla.operation import BACKENDS, KERNEL_DTYPES, Backend, require_reference
-from jaxopt_kernels._xla.sorted_rows import SparseNorm, sort
+from jaxopt_kernels._xla import notes
+from jaxopt_kernels._xla.operation import BACKENDS, Backend
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype
 from jaxopt_kernels.reference.rules import Scalar
 
 
 def clip_by_global_norm(
-    max_norm: Scalar, *, backend: Backend = "auto"
+    max_norm: Scalar, *, axis_name: AxisName = None, backend: Backend = "auto"
 ) -> optax.GradientTransformation:
     """Shrinks the gradients so that their norm is at most `max_norm`, as Optax's does::
 
@@ -28,6 +25,9 @@ def clip_by_global_norm(
 
     The norm takes one read of the gradients, and their squares cannot overflow. One of this
     package's optimizers, next in the chain, does the multiplication in its own pass.
+
+    Inside `shard_map` the norm is that of the local shards, unless `axis_name` names the axes to
+    sum over. A leaf that is the same all along one of them counts once.
 
     >>> tx = jk.clip_by_global_norm(1.0)
     >>> updates, _ = tx.update(jnp.array([300, 400], jnp.float16), tx.init(None))
@@ -39,7 +39,7 @@ def clip_by_global_norm(
 
     def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         gradients = Leaves(updates, "gradients")
-        norm = _global_norm(gradients, backend)
+        norm = global_norm(gradients, backend, axis_name)
         within = norm <= limit
         # The inner `where` keeps a norm of zero out of the derivative.
         factor = jnp.where(within, 1.0, limit / jnp.where(within, 1.0, norm))
@@ -91,34 +91,3 @@ def _product(note: notes.Scaled, dtype: np.dtype) -> jax.Array:
     wide = arithmetic_dtype([dtype])
     convert = jax.lax.convert_element_type
     return convert(jax.lax.mul(convert(note.values, wide), convert(note.factor, wide)), dtype)
-
-
-def _global_norm(gradients: Leaves, backend: Backend) -> Any:
-    arrays = {index: array for index, array in gradients.arrays().items() if array.size != 0}
-    if not arrays:
-        return jnp.zeros((), jnp.float32)
-    for index, array in arrays.items():
-        if array.dtype not in KERNEL_DTYPES:
-            require_reference(
-                backend, f"{gradients.name(index)} is {array.dtype}, which has no kernel"
-            )
-            backend = "reference"
-
-    scaled = list(map(notes.as_scaled, arrays.values()))
-    factor = scaled[0].factor
-    if any(note.factor is not factor for note in scaled):
-        scaled, factor = [notes.Scaled(array, 1.0) for array in arrays.values()], 1.0
-    # A table counts by the norm of its merged rows, as if that were a leaf of one element.
-    values = [_sparse_norm(note.values, backend) for note in scaled]
-    (norm,) = primitive.run(GlobalNorm(backend), *primitive.vary_alike(values))
-    return abs(factor) * norm
-
-
-def _sparse_norm(gradient: jax.Array, backend: Backend) -> jax.Array:
-    """The norm of a sparse gradient, or any other gradient itself."""
-    note = notes.read(gradient, notes.Sparse)
-    if note is None or note.values.dtype not in KERNEL_DTYPES:
-        return gradient
-    rows = present(sort(note.bags, len(gradient), backend))
-    operation = SparseNorm(backend, len(gradient))
-    return primitive.run(operation, *primitive.vary_alike([note.values, *rows]))[0]

@@ -173,6 +173,9 @@ class Program:
         shapes = [shape for result in results for shape in re.findall(r"\w\[([\d,]*)\]", result)]
         return [math.prod(map(int, filter(None, shape.split(",")))) for shape in shapes]
 
+    def count(self, opcode):
+        return len(re.findall(rf" (?:{opcode})(?:-start)?\(", self.text))
+
     def copies(self, at_least):
         return [size for size in self.sizes("copy") if size >= at_least]
 

@@ -17,6 +17,7 @@ GOOD = {
     "rows": [0],
     "flags": [3],
     "salts": np.zeros(1, np.uint32),
+    "cuts": np.zeros(0, np.int64),
 }
 
 
@@ -62,6 +63,10 @@ def test_the_call_that_the_others_spoil():
         ({"rows": [0, 0]}, "differ in length"),
         ({"flags": [2]}, "does not read"),
         ({"flags": [-1]}, "unknown flag"),
+        ({"flags": [131], "operands": [TABLE, X, X, np.True_, X]}, "only in place"),
+        ({"cuts": np.zeros(5, np.int64)}, "wrong length"),
+        ({"cuts": np.array([7, 1, 0, 0, 0, 0])}, "does not divide"),
+        ({"cuts": np.array([-4, 1, 0, 0, 0, 0])}, "does not divide"),
     ],
 )
 def test_bad_dense_calls(change, message):
@@ -80,6 +85,8 @@ def test_bad_norm_and_copy_calls():
         call("global_norm", [X], [X[0], X])
     with pytest.raises(Exception, match="differs in size"):
         call("copy_after", [X], [X[1:]])
+    with pytest.raises(Exception, match="only in place"):
+        call("clear_if", [np.True_, X], [X])
 
 
 INDICES = np.arange(4, dtype=np.int32)

@@ -10,8 +10,9 @@ import unittest
 
 import optax
 import pytest
+from helpers import run_python
 from optax._src import alias, transform
-from optax.transforms import _clipping
+from optax.transforms import _accumulation, _clipping, _conditionality
 
 import jaxopt_kernels as jk
 
@@ -41,6 +42,8 @@ def uses(monkeypatch):
             monkeypatch.setattr(module, name, counted(getattr(jk, name)))
     monkeypatch.setattr(transform, "scale", counted(jk.scale))
     monkeypatch.setattr(_clipping, "clip_by_global_norm", counted(jk.clip_by_global_norm))
+    monkeypatch.setattr(_conditionality, "apply_if_finite", counted(jk.apply_if_finite))
+    monkeypatch.setattr(_accumulation, "MultiSteps", counted(jk.MultiSteps))
     return seen
 
 
@@ -71,3 +74,14 @@ def test_optax_tests_pass_with_ours(module, pattern, uses):
     )
     assert result.testsRun > 0
     assert uses
+
+
+def test_optaxs_sharding_test_passes_with_ours():
+    code = f"""
+import optax, unittest, jaxopt_kernels as jk
+for name in {NAMES}:
+    setattr(optax, name, getattr(jk, name))
+from optax._src import sharding_test
+unittest.main(sharding_test, argv=["", *(f"-k*_{{name}}" for name in {NAMES})])
+"""
+    assert f"Ran {3 * len(NAMES)} tests" in run_python("-c", code, JAX_NUM_CPU_DEVICES="8").stderr

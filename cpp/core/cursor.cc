@@ -13,7 +13,8 @@ constexpr uint32_t kStochastic = 8;
 constexpr uint32_t kTruncates = 16;
 constexpr uint32_t kMaster = 32;
 constexpr uint32_t kScaled = 64;
-constexpr uint32_t kAllFlags = 127;
+constexpr uint32_t kGuarded = 128;
+constexpr uint32_t kAllFlags = 255;
 
 constexpr std::pair<ffi::DataType, Dtype> kDtypes[] = {
     {ffi::F32, Dtype::kFloat32}, {ffi::BF16, Dtype::kBfloat16}, {ffi::F16, Dtype::kFloat16},
@@ -42,6 +43,15 @@ Dtype dtype_of(const ffi::AnyBuffer& buffer, const DtypeSet& allowed) {
 ffi::AnyBuffer sized(ffi::AnyBuffer buffer, int64_t size) {
   require(size_of(buffer) == size, "the arrays of a leaf differ in size");
   return buffer;
+}
+
+bool is_in_place(const Leaf& leaf) {
+  static_assert(kMaxSlots == 2);
+  const std::array streams{leaf.param,     leaf.state[0],  leaf.state[1],
+                           leaf.scales[0], leaf.scales[1], leaf.remainder};
+  return std::all_of(streams.begin(), streams.end(), [](const Stream& stream) {
+    return stream.out == nullptr || stream.out == stream.in;
+  });
 }
 
 }  // namespace
@@ -100,7 +110,8 @@ Leaf Cursor::leaf(LeafAttributes attributes, int64_t rows, const ffi::AnyBuffer&
 
   leaf.param = stream(leaf.size, kFloats, has(kReadsParam), has(kWritesParam));
   leaf.update = stream(leaf.size, kFloats, false, has(kWritesUpdate));
-  if (has(kStochastic | kScaled)) leaf.key = data_of<ffi::U32>(operand(), 1);
+  if (has(kStochastic | kScaled)) leaf.key = data_of<ffi::U32>(operand(), 2);
+  if (has(kGuarded)) leaf.skip = data_of<ffi::PRED>(operand(), 1);
   for (int slot = 0; slot < rule_.slots; ++slot) {
     leaf.state[slot] =
         rule_.rowwise ? stream(rows, kFloat32) : stream(leaf.size, leaf.scaled ? kCodes : kFloats);
@@ -110,6 +121,8 @@ Leaf Cursor::leaf(LeafAttributes attributes, int64_t rows, const ffi::AnyBuffer&
         stream(leaf.size / leaf.width * ((leaf.width + kTileWidth - 1) / kTileWidth), kFloat32);
   }
   if (has(kMaster)) leaf.remainder = stream(leaf.size, kRemainders);
+  require((rows == 0 && !has(kGuarded)) || is_in_place(leaf),
+          "a sparse or guarded step works only in place");
   return leaf;
 }
 

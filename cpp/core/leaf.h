@@ -26,10 +26,19 @@ struct Stream {
 struct PlainLeaf {
   int64_t size;
   const float* scalars;  // The gradient's scale, then the members of the rule.
+  const bool* skip;      // If it is there and true, the step touches nothing.
   Stream gradient;
   Stream param;   // `in` is null if nothing needs it; `out` if nobody reads the result.
   Stream update;  // `out` is null if nobody reads it.
   Stream state[kMaxSlots];
+};
+
+// A sharded axis other than the first. After each `run` elements of this shard, the whole leaf
+// has `gap` more, which the noise must count. As MAX_CUTS in jaxopt_kernels/_xla/shards.py.
+inline constexpr int kMaxCuts = 3;
+struct Cut {
+  int64_t run;  // 0 if unused.
+  int64_t gap;
 };
 
 struct Leaf : PlainLeaf {
@@ -37,15 +46,16 @@ struct Leaf : PlainLeaf {
   bool scaled;
   Rounding rounding;
   uint32_t salt;
-  const uint32_t* key;  // Null if the leaf takes no noise.
-  int64_t width;        // Of the last axis if the leaf is scaled, and otherwise its size.
+  const uint32_t* key;  // The noise's key, and the first element's place in the whole leaf.
+  Cut cuts[kMaxCuts];   // The innermost first.
+  int64_t width;        // No tile spans a multiple of this: a scaled leaf's last axis, or a run.
   Stream remainder;     // Null without a master.
   Stream scales[kMaxSlots];
 };
 
-struct NormLeaf {
+struct Values {
   int64_t size;
-  Stream values;
+  Stream stream;
 };
 
 }  // namespace jk

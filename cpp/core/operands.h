@@ -36,12 +36,14 @@ struct DenseCall {
   std::vector<Leaf> leaves;
 };
 
-// Operands: a float32 table of scalars, then for each leaf its gradient, parameter, key and state.
-// Results: for each leaf its new parameter, update and new state. A leaf's `flags` say which of
-// parameter, new parameter and update are there, and `rows` which row of the table is its own.
+// Operands: a float32 table of scalars, then for each leaf its gradient, parameter, key, skip flag
+// and state. Results: for each leaf its new parameter, update and new state. A leaf's `flags` say
+// which of parameter, new parameter and update are there, and `rows` which row of the table is its
+// own. `cuts` is empty, or holds each leaf's. A leaf that is skipped leaves its update unwritten.
 DenseCall decode_dense(ffi::RemainingArgs operands, ffi::RemainingRets results,
                        std::string_view rule, ffi::Span<const int32_t> rows,
-                       ffi::Span<const int32_t> flags, ffi::Span<const uint32_t> salts);
+                       ffi::Span<const int32_t> flags, ffi::Span<const uint32_t> salts,
+                       ffi::Span<const int64_t> cuts);
 
 template <class Binding>
 auto bind_dense(Binding&& binding) {
@@ -51,10 +53,20 @@ auto bind_dense(Binding&& binding) {
       .template Attr<std::string_view>("rule")
       .template Attr<ffi::Span<const int32_t>>("rows")
       .template Attr<ffi::Span<const int32_t>>("flags")
-      .template Attr<ffi::Span<const uint32_t>>("salts");
+      .template Attr<ffi::Span<const uint32_t>>("salts")
+      .template Attr<ffi::Span<const int64_t>>("cuts");
 }
 
-std::vector<NormLeaf> decode_norm(ffi::RemainingArgs operands);
+struct FlaggedCall {
+  const bool* flag;
+  std::vector<Values> leaves;
+};
+
+// Operands: the leaves, after a boolean if there is one. When that is true, the norm is 0.
+FlaggedCall decode_norm(ffi::RemainingArgs operands);
+
+// Operands: a boolean, then the leaves. Results: the same leaves, in place, and zero if it is true.
+FlaggedCall decode_clear(ffi::RemainingArgs operands, ffi::RemainingRets results);
 
 template <class Binding>
 auto bind_norm(Binding&& binding) {

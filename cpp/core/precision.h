@@ -19,26 +19,16 @@ JK_INLINE Bits mix(Bits x) {
   return x ^ (x >> 16);
 }
 
+// Of the element `first + place`. The sum is split so that the product with `place` is a constant.
 template <class Bits>
-JK_INLINE Bits element_hash(uint32_t leaf_key, Bits index) {
-  return mix(leaf_key + index * kGolden);
+JK_INLINE Bits element_hash(uint32_t leaf_key, uint32_t first, Bits place) {
+  return mix((leaf_key + first * kGolden) + place * kGolden);
 }
 
 // 16 bits for the parameter (stream 0) or a slot of the state (1 and 2).
 template <class Bits>
 JK_INLINE Bits noise_of(Bits hash, int stream) {
   return (hash * (stream == 0 ? 1U : stream == 1 ? kGolden : 0x85EBCA6BU)) >> 16;
-}
-
-// Between floats and the whole numbers below 2^22.
-template <class V>
-JK_INLINE V from_whole(BitsOf<V> whole) {
-  return bit_cast<V>(whole | kIntegerMagicBits) - kIntegerMagic;
-}
-
-template <class V>
-JK_INLINE BitsOf<V> to_whole(V x) {
-  return bits_of(x + kIntegerMagic) - kIntegerMagicBits;
 }
 
 template <class V>
@@ -98,48 +88,45 @@ JK_INLINE V join_bfloat16_master(V p, BitsOf<V> remainder, Dtype dtype) {
   return magnitude(p) > 0.0F ? (magnitude(p) < bit_cast<float>(kInfinityBits) ? master : p) : p;
 }
 
-// The codes of block-scaled state. A code c stands for scale * (c / top)^power.
-template <Dtype kCode>
-struct Code {
-  static constexpr double kTopRaised = kCode == Dtype::kFloat16 ? 0x1p15
-                                       : kCode == Dtype::kInt8  ? 127.0 * 127
-                                                                : 255.0 * 255 * 255 * 255;
-
-  template <class V>
-  static JK_INLINE V raised(V code) {
-    if constexpr (kCode == Dtype::kFloat16) {
-      return code;
-    } else if constexpr (kCode == Dtype::kInt8) {
-      return code * magnitude(code);
-    } else {
-      return (code * code) * (code * code);
-    }
-  }
+// The codes of block-scaled state. `share` is an element's magnitude over its block's scale.
+struct Float16Code {
+  static constexpr float kTop = 0x1p15F;
 
   template <class V>
   static JK_INLINE V decode(V code, float scale) {
-    return raised(code) * static_cast<float>(1 / kTopRaised) * scale;
+    return code * (1 / kTop) * scale;
   }
 
   template <class V>
-  static JK_INLINE V encode(V x, float inverse_scale, BitsOf<V> noise) {
-    const V share = magnitude(x) * inverse_scale;
-    const V target = (share < 1.0F ? share : (share >= 1.0F ? splat<V>(1.0F) : V{})) *
-                     static_cast<float>(kTopRaised);
-    if constexpr (kCode == Dtype::kFloat16) {
-      return with_sign_of(x, not_vanished(x, on_float16_grid(target, noise), 0x1p-24F));
+  static JK_INLINE V encode(V x, V share, BitsOf<V> noise) {
+    const V code = on_float16_grid((share < 1.0F ? share : splat<V>(1.0F)) * kTop, noise);
+    const V size = x != 0.0F ? (code > 0x1p-24F ? code : splat<V>(0x1p-24F)) : code;
+    return x < 0.0F ? -size : size;
+  }
+};
+
+// A byte is bits 19 and up of the float32 `1 + share * kSpan`: 16 even steps to each doubling.
+template <bool kSigned>
+struct ByteCode {
+  static constexpr int kShift = 19;
+  static constexpr uint32_t kTop = kSigned ? 127 : 255;
+  static constexpr float kSpan = (kSigned ? 248.0F : 63488.0F) - 1;
+
+  template <class V>
+  static JK_INLINE V decode(BitsOf<V> code, float scale) {
+    const V size = (bit_cast<V>(((code & kTop) << kShift) + bits_of(1.0F)) - 1.0F) * (1 / kSpan);
+    return (kSigned ? bit_cast<V>(bits_of(size) | ((code << 24) & kSignBit)) : size) * scale;
+  }
+
+  template <class V>
+  static JK_INLINE BitsOf<V> encode(V x, V share, BitsOf<V> noise) {
+    const V point = (share < 1.0F ? share : splat<V>(1.0F)) * kSpan + 1.0F;
+    const auto code = (bits_of(point) - bits_of(1.0F) + (noise << (kShift - 16))) >> kShift;
+    if constexpr (kSigned) {
+      return x < 0.0F ? code | 0x80U : code;
     } else {
-      const V below = round_down(square_root(kCode == Dtype::kInt8 ? target : square_root(target)));
-      const V low = raised(below);
-      const V code =
-          target - low > uniform<V>(noise) * (raised(below + 1.0F) - low) ? below + 1.0F : below;
-      return kCode == Dtype::kInt8 ? with_sign_of(x, code) : not_vanished(x, code, 1.0F);
+      return x != 0.0F ? (code > 1U ? code : splat<BitsOf<V>>(1U)) : code;
     }
-  }
-
-  template <class V>
-  static JK_INLINE V not_vanished(V x, V code, float least) {
-    return x != 0.0F ? (code < least ? splat<V>(least) : code) : code;
   }
 };
 

@@ -145,7 +145,10 @@ JK_INLINE void step_rowwise(const Rule& rule, const SparseCall& call, int64_t ro
       if (Team::leads()) static_cast<float*>(leaf.state[0].out)[row] = accumulator;
     }
     JK_UNROLL
-    for (int k = 0; k < Team::vectors(count); ++k) g[k] = rule.step(g[k], p[k], rate);
+    for (int k = 0; k < Team::vectors(count); ++k) {
+      g[k] = rule.step(g[k], p[k], rate);
+      stored.draw_noise(k);
+    }
     stored.apply(p, g);
   }
 }

@@ -75,13 +75,10 @@ SparseCall decode_sparse(Cursor cursor, std::string_view rule, LeafAttributes at
   const ffi::AnyBuffer values = Cursor(cursor).operand();
   SparseCall call{shape.number, every_row, decode_sorted_rows(cursor, table_rows, weighted), {}};
   call.leaf = cursor.leaf(attributes, table_rows, values);
-  if (call.leaf.update.out != nullptr) call.leaf.update.in = cursor.operand().untyped_data();
+  require(
+      call.leaf.update.out == nullptr || call.leaf.update.out == cursor.operand().untyped_data(),
+      "a sparse update is written only in place");
   cursor.finish_results();
-  for (const Stream& stream :
-       {call.leaf.param, call.leaf.update, call.leaf.state[0], call.leaf.state[1],
-        call.leaf.scales[0], call.leaf.scales[1], call.leaf.remainder}) {
-    require(stream.out == nullptr || stream.out == stream.in, "a sparse step works only in place");
-  }
   return call;
 }
 

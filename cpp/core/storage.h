@@ -16,6 +16,7 @@ class PlainTile {
   JK_INLINE PlainTile(const Leaf& leaf, int64_t index, int count)
       : leaf_(leaf), index_(index), count_(count) {}
 
+  JK_INLINE void draw_noise(int /*k*/) const {}
   JK_INLINE void read_param(Tile<Team>& p) const {
     read_tile<Team>(p, leaf_.param, index_, count_);
   }
@@ -49,14 +50,20 @@ class PreciseTile {
  public:
   JK_INLINE PreciseTile(const Leaf& leaf, int64_t index, int count)
       : leaf_(leaf), plain_(leaf, index, count), index_(index), count_(count) {
-    if (leaf.scaled)
-      block_ = index / leaf.width * ((leaf.width + kTileWidth - 1) / kTileWidth) +
-               index % leaf.width / kTileWidth;
+    if (leaf.scaled) block_ = block_at(index, leaf.width);
     if (leaf.key == nullptr) return;
-    const uint32_t key = mix(*leaf.key ^ leaf.salt);
-    each([&](int k) {
-      hashes_[k] = element_hash(key, static_cast<uint32_t>(index) + Team::places(k));
-    });
+    key_ = mix(leaf.key[0] ^ leaf.salt);
+    first_ = leaf.key[1] + static_cast<uint32_t>(index);
+    for (int i = 0; i < kMaxCuts && leaf.cuts[i].run > 0; ++i) {
+      first_ +=
+          static_cast<uint32_t>(index / leaf.cuts[i].run) * static_cast<uint32_t>(leaf.cuts[i].gap);
+    }
+  }
+
+  // Must be called for each value before anything is written. Beside the rule it costs little,
+  // since a CPU then waits for its divider.
+  JK_INLINE void draw_noise(int k) {
+    if (leaf_.key != nullptr) hashes_[k] = element_hash(key_, first_, Team::places(k));
   }
 
   JK_OUTLINE void read_param(Tile<Team>& p) {
@@ -83,14 +90,14 @@ class PreciseTile {
     const float scale = static_cast<const float*>(leaf_.scales[slot].in)[block_];
     if (codes.dtype == Dtype::kFloat16) {
       Team::read(codes.in, Dtype::kFloat16, index_, count_,
-                 [&](int k, V code) { x[k] = Code<Dtype::kFloat16>::decode(code, scale); });
+                 [&](int k, V code) { x[k] = Float16Code::decode(code, scale); });
     } else if (codes.dtype == Dtype::kInt8) {
       Team::template read_bits<uint8_t>(codes.in, index_, count_, [&](int k, Bits code) {
-        x[k] = Code<Dtype::kInt8>::decode(from_whole<V>(code ^ 0x80U) - 128.0F, scale);
+        x[k] = ByteCode<true>::decode<V>(code, scale);
       });
     } else {
       Team::template read_bits<uint8_t>(codes.in, index_, count_, [&](int k, Bits code) {
-        x[k] = Code<Dtype::kUint8>::decode(from_whole<V>(code), scale);
+        x[k] = ByteCode<false>::decode<V>(code, scale);
       });
     }
   }
@@ -117,11 +124,14 @@ class PreciseTile {
     }
     Tile<Team>& exact = update;
     const bool to_nearest = remainder.in != nullptr && leaf_.rounding != Rounding::kTruncate;
-    write_rounded(leaf_.param, 0, to_nearest ? Rounding::kNearest : leaf_.rounding, p, [&](int k) { return exact[k] = p[k] + update[k]; });
+    write_rounded(leaf_.param, 0, to_nearest ? Rounding::kNearest : leaf_.rounding, p,
+                  [&](int k) { return exact[k] = p[k] + update[k]; });
     if (remainder.in != nullptr && remainder.dtype == Dtype::kFloat32) {
-      Team::write(remainder.out, Dtype::kFloat32, index_, count_, [&](int k) { return magnitude(p[k]) <= 65504.0F ? exact[k] - p[k] : V{}; });
+      Team::write(remainder.out, Dtype::kFloat32, index_, count_,
+                  [&](int k) { return magnitude(p[k]) <= 65504.0F ? exact[k] - p[k] : V{}; });
     } else if (remainder.in != nullptr) {
-      Team::template write_bits<uint16_t>(remainder.out, index_, count_, [&](int k) { return bits_of(exact[k]) & 0xFFFFU; });
+      Team::template write_bits<uint16_t>(remainder.out, index_, count_,
+                                          [&](int k) { return bits_of(exact[k]) & 0xFFFFU; });
     }
     if (leaf_.update.out == nullptr) return;
     each([&](int k) { update[k] = p[k] == old_[k] ? V{} : p[k] - old_[k]; });
@@ -138,16 +148,21 @@ class PreciseTile {
   // Rounds each value(k) into `rounded`, and stores it if the stream is written. Here "nearest"
   // takes ties away from zero, so that a master's remainder fits 16 bits.
   template <class Value>
-  JK_INLINE void write_rounded(const Stream& to, int stream, Rounding rounding, Tile<Team>& rounded, Value value) const {
+  JK_INLINE void write_rounded(const Stream& to, int stream, Rounding rounding, Tile<Team>& rounded,
+                               Value value) const {
     const Bits fixed = splat<Bits>(rounding == Rounding::kNearest ? kHalfNoise : 0U);
-    const auto noise = [&](int k) { return rounding == Rounding::kStochastic ? noise_of(hashes_[k], stream) : fixed; };
+    const auto noise = [&](int k) {
+      return rounding == Rounding::kStochastic ? noise_of(hashes_[k], stream) : fixed;
+    };
     if (to.dtype == Dtype::kFloat16) {
       each([&](int k) { rounded[k] = to_float16_grid(value(k), noise(k)); });
       write_tile<Team>(rounded, to, index_, count_);
       return;
     }
     each([&](int k) { rounded[k] = to_bfloat16_grid(value(k), noise(k)); });
-    if (to.out != nullptr) Team::template write_bits<uint16_t>(to.out, index_, count_, [&](int k) { return bits_of(rounded[k]) >> 16; });
+    if (to.out != nullptr)
+      Team::template write_bits<uint16_t>(to.out, index_, count_,
+                                          [&](int k) { return bits_of(rounded[k]) >> 16; });
   }
 
   JK_INLINE void write_codes(int slot, const Tile<Team>& x) const {
@@ -163,19 +178,24 @@ class PreciseTile {
     if (Team::leads()) static_cast<float*>(leaf_.scales[slot].out)[block_] = scale;
 
     const Stream& codes = leaf_.state[slot];
-    const auto noise = [&](int k) { return noise_of(hashes_[k], 1 + slot); };
+    const auto encoder = [&](auto code) {
+      return [&](int k) {
+        return decltype(code)::encode(x[k], magnitude(x[k]) * inverse,
+                                      noise_of(hashes_[k], 1 + slot));
+      };
+    };
     if (codes.dtype == Dtype::kFloat16) {
-      Team::write(codes.out, Dtype::kFloat16, index_, count_,
-                  [&](int k) { return Code<Dtype::kFloat16>::encode(x[k], inverse, noise(k)); });
+      Team::write(codes.out, Dtype::kFloat16, index_, count_, encoder(Float16Code{}));
     } else if (codes.dtype == Dtype::kInt8) {
-      Team::template write_bits<uint8_t>(codes.out, index_, count_, [&](int k) {
-        return to_whole(Code<Dtype::kInt8>::encode(x[k], inverse, noise(k))) & 0xFFU;
-      });
+      Team::template write_bits<uint8_t>(codes.out, index_, count_, encoder(ByteCode<true>{}));
     } else {
-      Team::template write_bits<uint8_t>(codes.out, index_, count_, [&](int k) {
-        return to_whole(Code<Dtype::kUint8>::encode(x[k], inverse, noise(k)));
-      });
+      Team::template write_bits<uint8_t>(codes.out, index_, count_, encoder(ByteCode<false>{}));
     }
+  }
+
+  static JK_INLINE int64_t block_at(int64_t index, int64_t width) {
+    if (width % kTileWidth == 0) return index / kTileWidth;  // Spares a slow division.
+    return index / width * (width / kTileWidth + 1) + index % width / kTileWidth;
   }
 
   const Leaf& leaf_;
@@ -183,14 +203,20 @@ class PreciseTile {
   int64_t index_;
   int count_;
   int64_t block_ = 0;
+  uint32_t key_ = 0;
+  uint32_t first_ = 0;
   Bits hashes_[Team::kVectors];
   Tile<Team> old_;
 };
 
-// `g` is the gradient, scaled already. It is overwritten.
-template <class Team, template <class> class Stored, class Rule>
+struct Nothing {
+  JK_INLINE void operator()(int /*k*/) const {}
+};
+
+// `g` is the gradient, scaled already. It is overwritten. Calls beside(k) for each of its values.
+template <class Team, template <class> class Stored, class Rule, class Beside = Nothing>
 JK_INLINE void step_tile(const Rule& rule, const Leaf& leaf, int64_t index, int count,
-                         Tile<Team>& g) {
+                         Tile<Team>& g, Beside beside = {}) {
   Stored<Team> stored(leaf, index, count);
   Tile<Team> p;
   Tile<Team> state[kMaxSlots];
@@ -203,19 +229,21 @@ JK_INLINE void step_tile(const Rule& rule, const Leaf& leaf, int64_t index, int 
     for (int slot = 0; slot < Rule::kSlots; ++slot) own[slot] = state[slot][k];
     g[k] = rule.step(g[k], p[k], own);
     for (int slot = 0; slot < Rule::kSlots; ++slot) state[slot][k] = own[slot];
+    stored.draw_noise(k);
+    beside(k);
   }
   JK_UNROLL
   for (int slot = 0; slot < Rule::kSlots; ++slot) stored.write_slot(slot, state[slot]);
   stored.apply(p, g);
 }
 
-template <class Team, template <class> class Stored, class Rule>
+template <class Team, template <class> class Stored, class Rule, class Beside = Nothing>
 JK_INLINE void step_dense_tile(const Rule& rule, float scale, const Leaf& leaf, int64_t index,
-                               int count) {
+                               int count, Beside beside = {}) {
   Tile<Team> g;
   Team::read(leaf.gradient.in, leaf.gradient.dtype, index, count,
              [&](int k, auto x) { g[k] = x * scale; });
-  step_tile<Team, Stored>(rule, leaf, index, count, g);
+  step_tile<Team, Stored>(rule, leaf, index, count, g, beside);
 }
 
 }  // namespace JK_TARGET

@@ -24,6 +24,13 @@ inline namespace JK_TARGET {
 template <class Team>
 using Tile = typename Team::V[Team::kVectors];
 
+JK_INLINE bool is_set(const bool* flag) { return flag != nullptr && *flag; }
+
+// A norm stops at the largest float32, so that it is finite exactly if every element is.
+JK_INLINE float saturated(double norm) {
+  return static_cast<float>(norm > 0x1.FFFFFEp127 && norm < 0x1p1023 ? 0x1.FFFFFEp127 : norm);
+}
+
 JK_INLINE int64_t byte_width(Dtype dtype) {
   if (dtype == Dtype::kFloat32) return 4;
   return dtype == Dtype::kInt8 || dtype == Dtype::kUint8 ? 1 : 2;

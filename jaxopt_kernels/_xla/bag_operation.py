@@ -2,14 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import checkify
 
-from jaxopt_kernels._xla.operation import Operation
-from jaxopt_kernels.reference.bags import Bags, bag_of_each
+from jaxopt_kernels._xla import shards
+from jaxopt_kernels._xla.operation import ArrayType, Operation
+from jaxopt_kernels.reference.bags import Bags, bag_of_each, rows_of
 
 T = TypeVar("T")
 
@@ -32,6 +33,19 @@ class BagOperation(Operation):
     def split(self, operands: Sequence[Any]) -> tuple[Bags, Sequence[Any]]:
         count = 3 + self.weighted
         return Bags(*operands[:count]), operands[count:]
+
+    def splits(self, *types: ArrayType) -> bool:
+        return not any(map(shards.axes_of, present(self.split(types)[0])))
+
+    def own_part(self, table: ArrayType, bags: Bags) -> tuple[Self, list[jax.Array]]:
+        """Inside `shard_map`: this, and the bags, for one shard. Other shards' ids are padding."""
+        count = shards.shard_shape(table)[0]
+        if count != self.table_rows:
+            rows = rows_of(bags.ids, self.table_rows) - shards.first_row(
+                shards.spec_of(table)[0], count
+            )
+            bags = bags._replace(ids=jnp.where(rows < count, rows, -1))
+        return dataclasses.replace(self, table_rows=count), present(bags)
 
     def check(self, *operands: jax.Array) -> None:
         bags, _ = self.split(operands)

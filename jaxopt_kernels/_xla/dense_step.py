@@ -7,13 +7,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_kernels._xla import native, primitive
-from jaxopt_kernels._xla.operation import Batch, Lowering
+from jaxopt_kernels._xla import native, primitive, shards
+from jaxopt_kernels._xla.operation import LEAVES_PER_CALL, ArrayType, Batch, Lowering, Run
 from jaxopt_kernels._xla.ordering import CopyAfter
 from jaxopt_kernels._xla.step import Step, flat
+from jaxopt_kernels.reference.blocks import BLOCK
+from jaxopt_kernels.reference.storage import Storage
 
-# XLA's compile time grows steeply with the aliased operands of one call.
-LEAVES_PER_CALL = 64
+
+def obstacle_to_splitting(leaf: ArrayType, storage: Storage) -> str | None:
+    if not storage.noisy or not shards.axes_of(leaf):
+        return None
+    shape = shards.shard_shape(leaf)
+    if storage.scaled and shape[-1] != leaf.shape[-1] and shape[-1] % BLOCK:
+        return f"has shards {shape[-1]} wide, which split the state's blocks of {BLOCK}"
+    if len(shards.cuts(shape, leaf.shape)) > shards.MAX_CUTS:
+        return f"takes noise, and is split along more than {shards.MAX_CUTS} axes after its first"
+    return None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -57,21 +67,56 @@ class DenseStep(Step):
                 (writes.param, writes.update, *writes.state),
                 strict=True,
             ):
-                if source is None or result is None or not overwritable[source]:
+                if (
+                    source is None
+                    or result is None
+                    or operands[source].dtype != types[result].dtype
+                ):
                     continue
-                if operands[source].dtype == types[result].dtype:
+                # A skipped kernel writes nothing, so it needs the old values in its results.
+                if overwritable[source] or (reads.skip is not None and source != reads.gradient):
                     aliases[source] = result
-        return native.call("dense_step", types, input_output_aliases=aliases)(
+        inputs = list(self.inputs(operands[1:]))
+        results = native.call("dense_step", types, input_output_aliases=aliases)(
             *operands,
             rule=self.rule_name,
             rows=np.array([leaf.row for leaf in self.leaves], np.int32),
             flags=np.array([leaf.flags for leaf in self.leaves], np.int32),
             salts=np.array([leaf.storage.salt for leaf in self.leaves], np.uint32),
+            cuts=self._cuts([own.gradient.shape for own in inputs]),
+        )
+        return flat(
+            new
+            if own.skip is None or new.update is None
+            else new._replace(update=jnp.where(own.skip, 0, new.update))
+            for own, new in zip(inputs, self.outputs(results), strict=True)
         )
 
+    def _cuts(self, shapes: Sequence[tuple[int, ...]]) -> np.ndarray:
+        table = np.zeros((len(shapes), shards.MAX_CUTS, 2), np.int64)
+        for row, leaf, shape in zip(table, self.leaves, shapes, strict=True):
+            if leaf.whole_shape and (cuts := shards.cuts(shape, leaf.whole_shape)):
+                row[: len(cuts)] = cuts
+        return table.ravel() if table.any() else np.zeros(0, np.int64)
+
+    def splits(self, *types: ArrayType) -> bool:
+        return all(
+            not obstacle_to_splitting(own.gradient, leaf.storage)
+            and len({shards.spec_of(x) for x in flat([own._replace(key=None, skip=None)])}) == 1
+            for leaf, own in zip(self.leaves, self.inputs(types[1:]), strict=True)
+        )
+
+    def on_shards(
+        self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
+    ) -> Sequence[jax.Array]:
+        step, arrays = self.as_shards([own.gradient for own in self.inputs(types[1:])], operands)
+        return run(step, *arrays)
+
     def batched(self, batch: Batch) -> Sequence[jax.Array] | None:
-        """With one table of scalars for all, and no noise, a batch is just larger leaves."""
-        if batch.dims[0] is not None or any(leaf.storage.noisy for leaf in self.leaves):
+        """With one table of scalars for all, and no noise or guard, a batch is just larger leaves."""
+        if batch.dims[0] is not None or any(
+            leaf.storage.noisy or leaf.guarded for leaf in self.leaves
+        ):
             return None
         return primitive.run(
             self, batch.operands[0], *map(batch.leading, range(1, len(batch.dims)))

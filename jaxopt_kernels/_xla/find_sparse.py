@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jaxopt_kernels._xla import jaxprs, notes
+from jaxopt_kernels._xla import jaxprs, notes, shards
 from jaxopt_kernels._xla.sparse_gradient import Scatter, even_bags
 from jaxopt_kernels.reference.bags import rows_of
 
@@ -82,6 +82,8 @@ def _scattered_rows(
         return None
     if updates.size == 0 or table.size == 0:
         return None
+    indices = shards.replicated(indices)
+    updates = shards.resharded(updates, ((),) * batch + shards.spec_of(table)[1:])
     ids = indices if indices.dtype.itemsize >= 4 else indices.astype(jnp.int32)
     if eqn.params["mode"] == jax.lax.GatherScatterMode.CLIP:
         ids = jnp.clip(ids, 0, len(table) - 1)

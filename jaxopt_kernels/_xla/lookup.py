@@ -6,17 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental import checkify
 
-from jaxopt_kernels._xla import native, primitive
+from jaxopt_kernels._xla import native, primitive, shards
 from jaxopt_kernels._xla.bag_operation import (
     LENGTHS_PAST_IDS,
     NEGATIVE_LENGTH,
     BagOperation,
     present,
 )
-from jaxopt_kernels._xla.operation import ArrayType, Batch, Lowering, Operation
+from jaxopt_kernels._xla.operation import ArrayType, Batch, Lowering, Operation, Run
 from jaxopt_kernels._xla.sparse_gradient import table_gradient
 from jaxopt_kernels.reference import bags as reference
 from jaxopt_kernels.reference.bags import Bags
@@ -60,8 +59,8 @@ class BagSums(BagOperation):
 
     def result_types(self, *operands: ArrayType) -> list[ArrayType]:
         bags, (table,) = self.split(operands)
-        shape = (*bags.ends.shape, *table.shape[1:])
-        return [table.update(shape=shape, dtype=arithmetic_dtype([table.dtype])), bags.ends]
+        sums = shards.as_rows(table, bags.ends.shape[0])
+        return [sums.update(dtype=arithmetic_dtype([table.dtype])), bags.ends]
 
     def reference(self, *operands: jax.Array) -> Sequence[jax.Array]:
         bags, (table,) = self.split(operands)
@@ -71,17 +70,27 @@ class BagSums(BagOperation):
         types = self.result_types(*map(jax.typeof, operands))
         return native.call("bag_sums", types)(operands[-1], *operands[:-1], weighted=self.weighted)
 
+    def on_shards(
+        self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
+    ) -> Sequence[jax.Array]:
+        bags, (table,) = self.split(operands)
+        operation, own = self.own_part(types[-1], bags)
+        return [jax.lax.psum(x, shards.spec_of(types[-1])[0]) for x in run(operation, *own, table)]
+
     def batched(self, batch: Batch) -> Sequence[jax.Array] | None:
         """Many lookups in one table are one lookup, and so have one sparse gradient."""
         if batch.dims[-1] is not None:
             return None
-        ids, starts, ends, weights = Bags(*map(batch.leading, range(len(batch.dims) - 1)))
+        columns = list(map(batch.leading, range(len(batch.dims) - 1)))
+        ids, starts, ends, weights = Bags(*map(shards.replicated, columns))
         shift = jnp.arange(len(ids), dtype=jnp.int32)[:, None] * ids.shape[1]
         joined = [x.ravel() for x in present((ids, starts + shift, ends + shift, weights))]
         if ids.size == 0:
             return None
         results = primitive.run(self, *primitive.vary_alike([*joined, batch.operands[-1]]))
-        return [x.reshape(*ends.shape, *x.shape[1:]) for x in results]
+        axes = shards.spec_of(columns[0])[0]
+        stacked = [x.reshape(*ends.shape, *x.shape[1:]) for x in results]
+        return [shards.resharded(x, (axes, *shards.spec_of(x)[1:])) for x in stacked]
 
     def jvp(self, primals: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         bags, (table,) = self.split(primals)
@@ -128,14 +137,37 @@ class BagTangent(BagOperation):
             terms.append(reference.bag_sums(table, bags._replace(weights=weight_tangent))[0])
         return [sum(terms[1:], terms[0])]
 
+    def splits(self, *types: ArrayType) -> bool:
+        return False
+
     def transposed(self, cotangents: Sequence[jax.Array], operands: Sequence[Any]) -> list[Any]:
         bags, sums, table, table_tangent, _ = self._parts(operands)
         (values,) = cotangents
-        results, readers = [], [sums]
+        results: list[jax.Array] = []
+        readers = [sums]
         if self.of_weights:
-            results.append(reference.weight_gradients(table, bags, values))
+            operation = WeightGradients("reference", self.table_rows, True)
+            results += primitive.run(operation, *present(bags), values, table)
             readers += results
         if self.of_table:
-            dtype: np.dtype = table_tangent.aval.dtype
-            results.insert(0, table_gradient(bags, values, self.table_rows, dtype, tuple(readers)))
+            results.insert(0, table_gradient(bags, values, table_tangent.aval, tuple(readers)))
         return [None] * (len(operands) - len(results)) + results
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightGradients(BagOperation):
+    """Operands: the `Bags`, the gradient of each, and the table. Result: that of the weights."""
+
+    def result_types(self, *operands: ArrayType) -> list[ArrayType]:
+        return [self.split(operands)[0].weights]
+
+    def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        bags, (values, table) = self.split(operands)
+        return [reference.weight_gradients(table, bags, values)]
+
+    def on_shards(
+        self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
+    ) -> list[jax.Array]:
+        bags, others = self.split(operands)
+        operation, own = self.own_part(types[-1], bags)
+        return [jax.lax.psum(run(operation, *own, *others)[0], shards.axes_of(types[-1]))]

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jaxopt_kernels._xla.primitive import is_jit_tracer
 from jaxopt_kernels.reference.bags import Bags
 
-_ATTRIBUTE = "_jaxopt_kernels_note"
+_ATTRIBUTE = "_jaxopt_kernels_"
 
 Note = TypeVar("Note")
 
@@ -50,8 +50,7 @@ class Sparse:
 
 
 def read(array: object, kind: type[Note]) -> Note | None:
-    note = getattr(type(array), _ATTRIBUTE, None)
-    return note if isinstance(note, kind) else None
+    return getattr(type(array), _ATTRIBUTE + kind.__name__, None)
 
 
 def as_scaled(array: jax.Array) -> Scaled:
@@ -68,8 +67,8 @@ def _subclass(array: jax.Array, members: dict[str, Any]) -> jax.Array:
 
 
 def attach(array: jax.Array, note: object) -> jax.Array:
-    """Notes an array that nobody else holds yet, and returns it."""
-    members = {_ATTRIBUTE: note}
+    """Notes an array that nobody else holds yet, and returns it. `Applied` must come last."""
+    members = {_ATTRIBUTE + type(note).__name__: note}
     if isinstance(note, Applied):
         # In `param + update`, Python asks the right operand first if its class is a subclass.
         members |= {"__radd__": _add, "__add__": _add}

@@ -9,12 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_kernels._xla import shards
+
 Backend = Literal["auto", "native", "reference"]
 BACKENDS = get_args(Backend)
 
 KERNEL_DTYPES = frozenset(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
 
-ArrayType = Any  # What `jax.typeof` returns.
+# XLA's compile time grows steeply with the aliased operands of one call.
+LEAVES_PER_CALL = 64
+
+ArrayType = shards.ArrayType
+# Takes an operation and its operands, and runs it on this device's arrays.
+Run = Callable[..., Sequence[jax.Array]]
 
 
 class NoKernelError(NotImplementedError):
@@ -64,6 +71,16 @@ class Operation(abc.ABC):
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> Sequence[jax.Array]:
         """Needed unless the operation's backend is always "reference"."""
         raise NotImplementedError
+
+    def splits(self, *types: ArrayType) -> bool:
+        """Whether `on_shards` serves these operands. If not, XLA partitions the reference."""
+        return not any(map(shards.axes_of, types))
+
+    def on_shards(
+        self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
+    ) -> Sequence[jax.Array]:
+        """Inside `shard_map`: this device's part of the results, from its part of the operands."""
+        return run(self, *operands)
 
     def batched(self, batch: Batch) -> Sequence[jax.Array] | None:
         """The results with a leading batch axis, or None to map over the batch."""

@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jaxopt_kernels._xla import native
-from jaxopt_kernels._xla.operation import ArrayType, Lowering, Operation
+from jaxopt_kernels._xla import native, primitive
+from jaxopt_kernels._xla.operation import ArrayType, Backend, Lowering, Operation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,3 +23,14 @@ class CopyAfter(Operation):
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> Sequence[jax.Array]:
         return native.call("copy_after", [jax.typeof(operands[0])])(*operands)
+
+    def splits(self, *types: ArrayType) -> bool:
+        return True
+
+
+def copy_after(value: jax.Array, awaited: Sequence[Any], backend: Backend) -> jax.Array:
+    """Only what is being staged into a program can be waited for, or needs to be."""
+    staged = [
+        x for x in awaited if primitive.is_jit_tracer(x) and jnp.issubdtype(x.dtype, jnp.number)
+    ]
+    return primitive.run(CopyAfter(backend), value, *staged)[0] if staged else value

@@ -14,20 +14,19 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from jaxopt_kernels._xla import native
+from jaxopt_kernels._xla import native, shards
 from jaxopt_kernels._xla.operation import Batch, Lowering, Operation, require_reference
 
-_SHARDED = "the arrays are spread over several devices, outside a shard_map"
+_SHARDED = (
+    "the arrays are spread over several devices, neither inside a shard_map nor on an Explicit mesh "
+    "in a way that the kernels can split"
+)
 
 _primitive = Primitive("jaxopt_kernels")
 _primitive.multiple_results = True
 
 
 def run(operation: Operation, *operands: jax.Array) -> Sequence[jax.Array]:
-    if any(_on_explicit_mesh(operand) for operand in operands):
-        # The results' shardings are then part of their types, which jnp works out.
-        require_reference(operation.backend, _SHARDED)
-        return operation.reference(*operands)
     return _primitive.bind(*operands, operation=operation)
 
 
@@ -58,16 +57,26 @@ def vary_alike(values: Sequence[jax.Array], *others: jax.Array) -> Sequence[jax.
     ]
 
 
-def _on_explicit_mesh(value: jax.Array) -> bool:
-    mesh = jax.typeof(value).sharding.mesh
-    return any(mesh.shape[axis] > 1 for axis in mesh.explicit_axes)
+def _reference(operation: Operation, *operands: jax.Array) -> Sequence[jax.Array]:
+    """On an Explicit mesh too, where XLA then chooses how to partition it."""
+    types = list(map(jax.typeof, operands))
+    mesh = shards.explicit_mesh([*types, *(results := operation.result_types(*types))])
+    if mesh is None:
+        return operation.reference(*operands)
+    shardings = [jax.NamedSharding(mesh, result.sharding.spec) for result in results]
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(
+            lambda *arrays: list(operation.reference(*arrays)),
+            axes=mesh.explicit_axes,
+            out_sharding=shardings,
+        )(*operands)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _compiled(operation: Operation, *operands: jax.Array) -> Sequence[jax.Array]:
     if not any(map(is_jit_tracer, operands)):
         # `jax.debug_nans` is running this again, a step at a time, to find the NaN.
-        return operation.reference(*operands)
+        return _reference(operation, *operands)
     return _primitive.bind(*operands, operation=operation)
 
 
@@ -100,8 +109,6 @@ def _is_overwritable(value: Any) -> bool:
 
 
 def _obstacle(ctx: Any, platform: str, operation: Operation) -> str | None:
-    if not _sees_whole_arrays(ctx.module_context.axis_context):
-        return _SHARDED
     if operation.backend == "auto" and ctx.module_context.lowering_parameters.for_export:
         return "an exported program must run where this package is not installed"
     missing = native.missing_kernels(platform)
@@ -111,14 +118,38 @@ def _obstacle(ctx: Any, platform: str, operation: Operation) -> str | None:
 
 
 def _lower(ctx: Any, *operands: Any, operation: Operation, platform: str) -> Any:
-    function = operation.reference
+    mesh = shards.explicit_mesh([*ctx.avals_in, *ctx.avals_out])
+    if mesh is None:
+        local = _sees_whole_arrays(ctx.module_context.axis_context)
+    else:
+        local = all(mesh.shape[axis] == 1 for axis in mesh.auto_axes) and operation.splits(
+            *ctx.avals_in
+        )
+    lowering = None
     if operation.backend != "reference":
-        if obstacle := _obstacle(ctx, platform, operation):
+        if obstacle := _obstacle(ctx, platform, operation) if local else _SHARDED:
             require_reference(operation.backend, obstacle)
         else:
             lowering = Lowering(platform, tuple(map(_is_overwritable, operands)))
-            function = functools.partial(operation.kernel, lowering)
-    return mlir.lower_fun(lambda *arrays: function(*arrays))(ctx, *operands)
+
+    def run_here(own: Operation, *arrays: jax.Array) -> list[jax.Array]:
+        return list(own.kernel(lowering, *arrays) if lowering else own.reference(*arrays))
+
+    def function(*arrays: jax.Array) -> Sequence[jax.Array]:
+        if not local:
+            return _reference(operation, *arrays)
+        if mesh is None:
+            return run_here(operation, *arrays)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.shard_map(
+                lambda *own: list(operation.on_shards(run_here, ctx.avals_in, *own)),
+                in_specs=tuple(aval.sharding.spec for aval in ctx.avals_in),
+                out_specs=[aval.sharding.spec for aval in ctx.avals_out],
+                axis_names={*mesh.explicit_axes, *mesh.auto_axes},
+                check_vma=False,
+            )(*arrays)
+
+    return mlir.lower_fun(function)(ctx, *operands)
 
 
 def _zero_tangent(value: jax.Array) -> ad.Zero:
@@ -138,7 +169,7 @@ def _jvp(primals: Any, tangents: Any, *, operation: Operation) -> Any:
     # A zero tangent stays symbolic: times an infinite derivative it would be NaN.
     def of_moving(*values: jax.Array) -> list[jax.Array]:
         replaced = dict(zip(moving, values, strict=True))
-        return list(operation.reference(*(replaced.get(i, x) for i, x in enumerate(primals))))
+        return list(_reference(operation, *(replaced.get(i, x) for i, x in enumerate(primals))))
 
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
@@ -161,7 +192,7 @@ def _batch(axis: Any, operands: Any, dims: Any, *, operation: Operation) -> Any:
             lambda one: run(operation, *one), list(map(leading, range(len(dims))))
         )
     elif results is None:
-        results = jax.vmap(operation.reference, in_axes=tuple(dims))(*operands)
+        results = jax.vmap(functools.partial(_reference, operation), in_axes=tuple(dims))(*operands)
     return results, [0] * len(results)
 
 

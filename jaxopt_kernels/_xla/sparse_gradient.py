@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxopt_kernels._xla import notes, primitive
+from jaxopt_kernels._xla import notes, primitive, shards
 from jaxopt_kernels._xla.bag_operation import BagOperation, present
-from jaxopt_kernels._xla.operation import ArrayType
+from jaxopt_kernels._xla.operation import ArrayType, Run
 from jaxopt_kernels.reference import bags as reference
 from jaxopt_kernels.reference.bags import Bags
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
@@ -22,32 +21,39 @@ class Scatter(BagOperation):
     It has no kernel. It is an operation so that `value_and_grad` can find it in a jaxpr.
     """
 
-    dtype: np.dtype
+    table: ArrayType
 
     def result_types(self, *operands: ArrayType) -> list[ArrayType]:
-        values = operands[-1]
-        return [values.update(shape=(self.table_rows, *values.shape[1:]), dtype=self.dtype)]
+        return [shards.as_table(operands[-1], self.table).update(dtype=self.table.dtype)]
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
         bags, (values,) = self.split(operands)
         entries = reference.entries(bags, self.table_rows)
-        return [reference.scatter(values, entries, self.table_rows).astype(self.dtype)]
+        return [reference.scatter(values, entries, self.table_rows).astype(self.table.dtype)]
+
+    def splits(self, *types: ArrayType) -> bool:
+        rows = shards.as_rows(self.table, 1)
+        return super().splits(*types) and shards.spec_of(types[-1]) == shards.spec_of(rows)
+
+    def on_shards(
+        self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
+    ) -> Sequence[jax.Array]:
+        bags, (values,) = self.split(operands)
+        operation, own = self.own_part(self.table, bags)
+        return run(operation, *own, values)
 
 
 def table_gradient(
-    bags: Bags,
-    values: jax.Array,
-    table_rows: int,
-    dtype: np.dtype,
-    readers: tuple[jax.Array, ...] = (),
+    bags: Bags, values: jax.Array, table: ArrayType, readers: tuple[jax.Array, ...] = ()
 ) -> jax.Array:
-    operation = Scatter("reference", table_rows, bags.weights is not None, dtype)
+    operation = Scatter("reference", table.shape[0], bags.weights is not None, table)
     (dense,) = primitive.run(operation, *primitive.vary_alike([*present(bags), values]))
     return notes.attach(dense, notes.Sparse(bags, values, readers))
 
 
 def even_bags(ids: jax.Array, slots: int, weights: jax.Array | None = None) -> Bags:
     """The ids, in order, as bags of `slots` each."""
+    ids = shards.replicated(ids)
     starts = jnp.arange(ids.size // slots, dtype=jnp.int32) * slots
     return Bags(ids.ravel(), starts, starts + slots, None if weights is None else weights.ravel())
 

@@ -2,13 +2,15 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_kernels._xla import native
-from jaxopt_kernels._xla.operation import ArrayType, Lowering
+from jaxopt_kernels._xla import native, shards
+from jaxopt_kernels._xla.bag_operation import present
+from jaxopt_kernels._xla.operation import ArrayType, Lowering, Run
 from jaxopt_kernels._xla.sorted_rows import segment_scratch
 from jaxopt_kernels._xla.step import Inputs, Outputs, Step, flat
 from jaxopt_kernels.reference import bags
@@ -23,34 +25,40 @@ class SparseStep(Step):
     for. Unless it waits for all that read the table, XLA copies the table twice.
     """
 
-    table_rows: int
+    table: ArrayType
     weighted: bool
     every_row: bool
 
-    def _parts(
-        self, operands: Sequence[jax.Array]
-    ) -> tuple[Inputs[jax.Array], SortedRows, Sequence[jax.Array]]:
+    @property
+    def table_rows(self) -> int:
+        return self.table.shape[0]
+
+    def _parts(self, operands: Sequence[Any]) -> tuple[Inputs[Any], SortedRows, Sequence[Any]]:
         (inputs,) = self.inputs(operands[1:])
         rest = operands[1 + len(flat([inputs])) :]
         count = 2 + self.weighted
         return inputs, SortedRows(*rest[:count]), rest[count:]
 
     def update_type(self, gradient: ArrayType) -> ArrayType:
-        return gradient.update(shape=(self.table_rows, *gradient.shape[1:]))
+        return shards.as_table(gradient, self.table)
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
-        (values, param, key, state), gradient, _ = self._parts(operands)
+        (values, param, key, skip, state), gradient, _ = self._parts(operands)
         (leaf,) = self.leaves
         scalars = list(operands[0][leaf.row])
         if self.every_row:
             whole = bags.scatter(values, gradient, self.table_rows)
-            return flat([self.reference_leaf(leaf, scalars, Inputs(whole, param, key, state))])
+            return flat(
+                [self.reference_leaf(leaf, scalars, Inputs(whole, param, key, skip, state))]
+            )
 
         rows, sums = bags.merge(values, gradient, self.table_rows)
         touched = jnp.any(sums * scalars[0] != 0, axis=tuple(range(1, sums.ndim)))
         rows = jnp.where(touched, rows, self.table_rows)
         own_param, own_state = jax.tree.map(lambda x: bags.take_rows(x, rows), (param, state))
-        new = self.reference_leaf(leaf, scalars, Inputs(sums, own_param, key, own_state), rows)
+        new = self.reference_leaf(
+            leaf, scalars, Inputs(sums, own_param, key, skip, own_state), rows
+        )
         old = Outputs(param if leaf.writes_param else None, self._zero_update(values), state)
         return [
             whole.at[rows].set(own, mode="drop")
@@ -58,12 +66,10 @@ class SparseStep(Step):
         ]
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
-        (values, param, key, state), gradient, awaited = self._parts(operands)
+        (values, param, key, skip, state), gradient, awaited = self._parts(operands)
         (leaf,) = self.leaves
         zeros = self._zero_update(values)
-        arguments = [
-            x for x in (operands[0], values, *gradient, param, key, *state, zeros) if x is not None
-        ]
+        arguments = present((operands[0], values, *gradient, param, key, skip, *state, zeros))
         written = flat([Outputs(param if leaf.writes_param else None, zeros, state)])
         places = {id(x): i for i, x in enumerate(arguments)}
         _, *results = native.call(
@@ -82,6 +88,33 @@ class SparseStep(Step):
             every_row=self.every_row,
         )
         return results
+
+    def splits(self, *types: ArrayType) -> bool:
+        """Each device has whole rows, and all the gradient's or just those of its own part."""
+        (values, param, *_, state), gradient, _ = self._parts(types)
+        axes = shards.spec_of(self.table)[0]
+        stored = present([self.table, param, *state])
+        return (
+            all(shards.spec_of(x)[0] == shards.axes_of(x) == axes for x in stored)
+            and shards.axes_of(values) == shards.spec_of(values)[0] == shards.axes_of(gradient.rows)
+            and shards.axes_of(values) in ((), axes)
+        )
+
+    def on_shards(
+        self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
+    ) -> Sequence[jax.Array]:
+        """The rows of other shards fall outside the table. They stay in place, so that each sum is
+        taken in the same order as on one device.
+        """
+        step, arrays = self.as_shards([self.table], operands)
+        inputs, gradient, awaited = step._parts(arrays)
+        shard = shards.local_type(self.table)
+        first = shards.first_row(shards.spec_of(self.table)[0], shard.shape[0])
+        gradient = gradient._replace(rows=gradient.rows - first)
+        if shards.axes_of(types[1]):
+            gradient = gradient._replace(sources=gradient.sources - first)
+        step = dataclasses.replace(step, table=shard)
+        return run(step, arrays[0], *flat([inputs]), *present(gradient), *awaited)
 
     def _zero_update(self, values: jax.Array) -> jax.Array | None:
         dtype = self.leaves[0].update_dtype

@@ -6,16 +6,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_kernels._xla import shards
 from jaxopt_kernels._xla.operation import ArrayType, Operation
 from jaxopt_kernels.reference import rounding
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype
 from jaxopt_kernels.reference.storage import Storage, step_stored
 
 # As in cpp/core/cursor.cc.
-_READS_PARAM, _WRITES_PARAM, _WRITES_UPDATE, _STOCHASTIC, _TRUNCATES, _MASTER, _SCALED = (
-    1 << bit for bit in range(7)
+_READS_PARAM, _WRITES_PARAM, _WRITES_UPDATE, _STOCHASTIC, _TRUNCATES, _MASTER, _SCALED, _GUARDED = (
+    1 << bit for bit in range(8)
 )
 
 T = TypeVar("T")
@@ -24,7 +26,8 @@ T = TypeVar("T")
 class Inputs(NamedTuple, Generic[T]):
     gradient: T
     param: T | None
-    key: T | None  # Of the noise, if the leaf takes any.
+    key: T | None  # If the leaf takes noise: its key, and the first element's place in the whole.
+    skip: T | None  # If true, the parameter and state stay as they are, and the update is zero.
     state: tuple[T, ...]
 
 
@@ -44,6 +47,10 @@ class LeafPlan(NamedTuple):
     rule_needs_param: bool
     writes_param: bool
     update_dtype: np.dtype | None  # None if the update is not written.
+    guarded: bool = False
+    whole_shape: tuple[int, ...] | None = (
+        None  # If the arrays are shards of a leaf that takes noise.
+    )
 
     @property
     def reads_param(self) -> bool:
@@ -59,6 +66,7 @@ class LeafPlan(NamedTuple):
             | _TRUNCATES * (self.storage.rounding == "truncate")
             | _MASTER * self.storage.master
             | _SCALED * self.storage.scaled
+            | _GUARDED * self.guarded
         )
 
 
@@ -89,12 +97,9 @@ class Step(Operation):
             gradient = next(rest)
             param = next(rest) if leaf.reads_param else None
             key = next(rest) if leaf.storage.noisy else None
-            yield Inputs(
-                gradient,
-                param,
-                key,
-                tuple(itertools.islice(rest, leaf.storage.state_count(self.slots))),
-            )
+            skip = next(rest) if leaf.guarded else None
+            state = tuple(itertools.islice(rest, leaf.storage.state_count(self.slots)))
+            yield Inputs(gradient, param, key, skip, state)
 
     def outputs(self, results: Iterable[T]) -> Iterator[Outputs[T]]:
         rest = iter(results)
@@ -114,7 +119,7 @@ class Step(Operation):
                 else self.update_type(gradient).update(dtype=leaf.update_dtype),
                 state,
             )
-            for leaf, (gradient, param, _, state) in zip(
+            for leaf, (gradient, param, *_, state) in zip(
                 self.leaves, self.inputs(operands[1:]), strict=True
             )
         )
@@ -127,7 +132,7 @@ class Step(Operation):
         rows: jax.Array | None = None,
     ) -> Outputs[jax.Array]:
         """`rows` says which rows of the leaf the inputs hold, if not all."""
-        gradient, param, key, state = inputs
+        gradient, param, key, skip, state = inputs
         g = (
             gradient.astype(arithmetic_dtype(x.dtype for x in (scalars[0], *flat([inputs]))))
             * scalars[0]
@@ -135,17 +140,40 @@ class Step(Operation):
 
         def noise(stream: int) -> jax.Array:
             assert key is not None
-            return rounding.noise(
-                key, leaf.storage.salt, rounding.element_indices(g.shape, rows), stream
-            )
+            places = key[1] + rounding.element_indices(g.shape, leaf.whole_shape, rows)
+            return rounding.noise(key[0], leaf.storage.salt, places, stream)
 
         rule = self.rule(*scalars[1:])
         new_param, update, new_state = step_stored(rule.step, leaf.storage, g, param, state, noise)
-        return Outputs(
-            new_param.astype(param.dtype) if param is not None and leaf.writes_param else None,
-            None if leaf.update_dtype is None else update.astype(leaf.update_dtype),
-            new_state,
+        old = Outputs(
+            param if leaf.writes_param else None,
+            None if leaf.update_dtype is None else jnp.zeros((), leaf.update_dtype),
+            state,
         )
+
+        def stored(before: Any, after: jax.Array) -> Any:
+            if before is None:
+                return None
+            after = after.astype(before.dtype)
+            return after if skip is None else jnp.where(skip, before, after)
+
+        return Outputs(
+            stored(old.param, new_param),
+            stored(old.update, update),
+            tuple(map(stored, state, new_state)),
+        )
+
+    def as_shards(
+        self, wholes: Sequence[ArrayType], operands: Sequence[jax.Array]
+    ) -> tuple[Self, list[jax.Array]]:
+        """Inside `shard_map`: the step and operands that draw the noise of the whole leaves."""
+        leaves, inputs = list(self.leaves), list(self.inputs(operands[1:]))
+        for index, (whole, own) in enumerate(zip(wholes, inputs, strict=True)):
+            if own.key is not None:
+                leaves[index] = leaves[index]._replace(whole_shape=whole.shape)
+                inputs[index] = own._replace(key=own.key.at[1].add(shards.first_element(whole)))
+        arrays = [operands[0], *flat(inputs)]
+        return dataclasses.replace(self, leaves=tuple(leaves)), [*arrays, *operands[len(arrays) :]]
 
     def pruned(
         self, used: Sequence[bool], operand_count: int
@@ -159,7 +187,8 @@ class Step(Operation):
             )
             state = (alive,) * len(wanted.state)
             param = (alive and smaller.reads_param) if leaf.reads_param else None
-            operands += flat([Inputs(alive, param, alive if leaf.storage.noisy else None, state)])
+            key, skip = (alive if there else None for there in (leaf.storage.noisy, leaf.guarded))
+            operands += flat([Inputs(alive, param, key, skip, state)])
             results += flat([wanted._replace(state=state)])
             if alive:
                 leaves.append(smaller)

@@ -20,7 +20,7 @@ class Bags(NamedTuple):
 class SortedRows(NamedTuple):
     """Entry i adds `weights[i] * values[sources[i]]` to the row `rows[i]`.
 
-    `rows` ascends, and padding comes last, as the row past the table.
+    `rows` ascends. Padding is the row past the table, and any row outside it is ignored.
     """
 
     rows: jax.Array
@@ -65,7 +65,7 @@ def take_rows(table: jax.Array, rows: jax.Array) -> jax.Array:
     return table.at[rows].get(mode="fill", fill_value=0)
 
 
-def _weighted(values: jax.Array, weights: jax.Array | None) -> jax.Array:
+def weighted(values: jax.Array, weights: jax.Array | None) -> jax.Array:
     return widened(values) if weights is None else widened(values) * per_row(weights, values)
 
 
@@ -74,7 +74,7 @@ def bag_sums(table: jax.Array, bags: Bags) -> tuple[jax.Array, jax.Array]:
     rows, bag, weights = entries(bags, len(table))
     member = rows < len(table)
     bag = jnp.where(member, bag, bags.ends.size)
-    sums = jax.ops.segment_sum(_weighted(take_rows(table, rows), weights), bag, bags.ends.size)
+    sums = jax.ops.segment_sum(weighted(take_rows(table, rows), weights), bag, bags.ends.size)
     return sums, jax.ops.segment_sum(member.astype(jnp.int32), bag, bags.ends.size)
 
 
@@ -91,7 +91,7 @@ def sort(bags: Bags, table_rows: int) -> SortedRows:
 
 def scatter(values: jax.Array, gradient: SortedRows, table_rows: int) -> jax.Array:
     """The gradient as a whole table, in float32 or wider. The entries need not be sorted."""
-    terms = _weighted(values[gradient.sources], gradient.weights)
+    terms = weighted(values[gradient.sources], gradient.weights)
     return jax.ops.segment_sum(terms, gradient.rows, table_rows)
 
 
@@ -100,6 +100,7 @@ def merge(values: jax.Array, gradient: SortedRows, table_rows: int) -> tuple[jax
     rows = gradient.rows
     # A row's sum takes the place of its first entry.
     first = jnp.searchsorted(rows, rows, method="scan_unrolled")
-    place = jnp.where(rows < table_rows, first, rows.size)
+    inside = (rows >= 0) & (rows < table_rows)
+    place = jnp.where(inside, first, rows.size)
     sums = scatter(values, gradient._replace(rows=place), rows.size)
-    return jnp.where(first == jnp.arange(rows.size), rows, table_rows), sums
+    return jnp.where(inside & (first == jnp.arange(rows.size)), rows, table_rows), sums

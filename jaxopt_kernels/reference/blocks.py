@@ -9,15 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_kernels.reference.rounding import bits_of, from_bits, to_grid, uniform
+from jaxopt_kernels.reference.rounding import bits_of, from_bits, to_grid
 
 BLOCK = 128
 
 _LARGEST_SCALE = 2.0**126  # Its inverse is still a normal number.
 
-# The code of an element as large as its scale. A code c stands for scale * (c / top)^power.
-TOP = {np.dtype(np.float16): 2.0**15, np.dtype(np.int8): 127.0, np.dtype(np.uint8): 255.0}
-_POWER = {np.dtype(np.float16): 1, np.dtype(np.int8): 2, np.dtype(np.uint8): 4}
+# The code of an element as large as its scale.
+TOP = {np.dtype(np.float16): 2.0**15, np.dtype(np.int8): 127, np.dtype(np.uint8): 255}
+
+# A byte is bits 19 and up of the float32 `1 + span * |x| / scale`, so each doubling has 16 even
+# steps, as in the mu-law. An int8's top bit is its sign. Unlike a power or a logarithm, this takes
+# only a shift, and rounds without bias.
+_SHIFT = 19
+_SPAN = {np.dtype(np.int8): 247.0, np.dtype(np.uint8): 63487.0}
+_ONE = np.float32(1).view(np.uint32)
 
 
 def scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -29,18 +35,14 @@ def _spread(scales: jax.Array, width: int) -> jax.Array:
     return repeated.reshape(*scales.shape[:-1], -1)[..., :width]
 
 
-def _raised(code: jax.Array, dtype: np.dtype) -> jax.Array:
-    return jax.lax.integer_pow(code, _POWER[dtype])
-
-
 def decode(codes: jax.Array, scales: jax.Array) -> jax.Array:
-    code = codes.astype(jnp.float32)
-    unit = 1 / TOP[codes.dtype] ** _POWER[codes.dtype]
-    return (
-        jnp.copysign(_raised(jnp.abs(code), codes.dtype), code)
-        * unit
-        * _spread(scales, codes.shape[-1])
-    )
+    if codes.dtype == jnp.float16:
+        shares = codes.astype(jnp.float32) / TOP[codes.dtype]
+    else:
+        point = from_bits(((codes & TOP[codes.dtype]).astype(jnp.uint32) << _SHIFT) + _ONE)
+        sizes = (point - 1) * (1 / _SPAN[codes.dtype])
+        shares = jnp.where(codes < 0, -sizes, sizes)
+    return shares * _spread(scales, codes.shape[-1])
 
 
 def encode(x: jax.Array, dtype: np.dtype, noise: Any) -> tuple[jax.Array, jax.Array]:
@@ -53,16 +55,13 @@ def encode(x: jax.Array, dtype: np.dtype, noise: Any) -> tuple[jax.Array, jax.Ar
 
     inverse = _spread(jnp.where(scales > 0, 1 / scales, 0), x.shape[-1])
     share = jnp.abs(x) * inverse
-    target = jnp.where(share < 1, share, jnp.where(share >= 1, 1, 0)) * TOP[dtype] ** _POWER[dtype]
-    if dtype == jnp.float16:
-        code, least = to_grid(target, dtype, noise), 2.0**-24
-    else:
-        below = jnp.floor(jnp.sqrt(target if dtype == jnp.int8 else jnp.sqrt(target)))
-        low, high = _raised(below, dtype), _raised(below + 1, dtype)
-        code, least = (
-            below + (target - low > uniform(noise) * (high - low)),
-            float(dtype == jnp.uint8),
-        )
+    share = jnp.where(share < 1, share, 1)
     # A second moment that became zero under a first that did not would blow up the step.
-    code = jnp.where(x != 0, jnp.maximum(code, least), code)
-    return (code if dtype == jnp.uint8 else jnp.copysign(code, x)).astype(dtype), scales
+    if dtype == jnp.float16:
+        code = jnp.maximum(to_grid(share * TOP[dtype], dtype, noise), (x != 0) * 2.0**-24)
+        return jnp.where(x < 0, -code, code).astype(dtype), scales
+    point = bits_of(share * _SPAN[dtype] + 1) - _ONE
+    code = ((point + (jnp.asarray(noise, jnp.uint32) << _SHIFT - 16)) >> _SHIFT).astype(dtype)
+    if dtype == jnp.int8:
+        return jnp.where(x < 0, code | np.int8(-128), code), scales
+    return jnp.maximum(code, x != 0), scales

@@ -36,10 +36,15 @@ def fold_in(key: Any, value: Any) -> jax.Array:
     return mix(jnp.asarray(key, jnp.uint32) + jnp.asarray(value).astype(jnp.uint32) * _GOLDEN)
 
 
-def element_indices(shape: tuple[int, ...], rows: jax.Array | None = None) -> jax.Array:
-    """Each element's place in its leaf, modulo 2^32. `rows` gives the places along axis 0."""
+def element_indices(
+    shape: tuple[int, ...], whole: tuple[int, ...] | None = None, rows: jax.Array | None = None
+) -> jax.Array:
+    """Each element's place, modulo 2^32, in a leaf of the shape `whole` that starts with these.
+
+    `rows` gives the places along axis 0.
+    """
     index = jnp.zeros(shape, jnp.uint32)
-    for axis, size in enumerate(shape):
+    for axis, size in enumerate(whole or shape):
         along = jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
         if axis == 0 and rows is not None:
             along = jnp.expand_dims(rows.astype(jnp.uint32), tuple(range(1, len(shape))))

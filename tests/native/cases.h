@@ -15,6 +15,7 @@
 namespace jk::testing {
 
 inline constexpr Dtype kDtypes[] = {Dtype::kFloat32, Dtype::kBfloat16, Dtype::kFloat16};
+inline constexpr bool kTrue = true;
 inline constexpr int64_t kSizes[] = {1,  7,  8,    9,    15,   16,   17,  31,
                                      32, 33, 1023, 1024, 1025, 4099, 8192};
 
@@ -83,7 +84,7 @@ class Arrays {
 // Gives a leaf of rows `width` long one of the low-precision modes. Its values must be tame: a
 // NaN's remainder and code are its payload, which differs between processors.
 inline void make_precise(Leaf& leaf, Arrays& arrays, int slots, int64_t width, int variant) {
-  static const uint32_t key = 12345;
+  static const uint32_t key[] = {12345, 678};
   const auto in_place = [&](int64_t size, Dtype dtype) {
     void* data = arrays.random(size, dtype, true, true);
     return Stream{data, data, dtype};
@@ -91,9 +92,10 @@ inline void make_precise(Leaf& leaf, Arrays& arrays, int slots, int64_t width, i
   leaf.precise = true;
   leaf.rounding = static_cast<Rounding>(variant % 3);
   leaf.scaled = slots > 0 && variant % 4 > 1;
-  leaf.key = &key;
+  leaf.key = key;
   leaf.salt = variant;
-  leaf.width = leaf.scaled ? width : leaf.size;
+  if (variant % 7 == 1) leaf.cuts[0] = {width, 3 * width};
+  leaf.width = leaf.scaled || leaf.cuts[0].run > 0 ? width : leaf.size;
   for (int slot = 0; slot < slots && leaf.scaled; ++slot) {
     leaf.state[slot] = in_place(leaf.size, variant % 4 == 2                        ? Dtype::kFloat16
                                            : slot == slots - 1 || variant % 8 == 3 ? Dtype::kUint8
@@ -124,6 +126,7 @@ inline std::vector<Leaf> precise_leaves(Arrays& arrays, int slots) {
     leaf.param = stream(kDtypes[variant / 60]);
     if (variant % 7 == 0) leaf.update = stream(Dtype::kFloat32);
     for (int slot = 0; slot < slots; ++slot) leaf.state[slot] = stream(kDtypes[variant % 11 % 3]);
+    if (variant % 17 == 0) leaf.skip = &kTrue;
     make_precise(leaf, arrays, slots, width, variant);
     leaves.push_back(leaf);
   }
@@ -152,6 +155,7 @@ inline std::vector<Leaf> dense_leaves(Arrays& arrays, int slots) {
       const Dtype dtype = kDtypes[mix % 3];
       leaf.gradient = {arrays.random(size, dtype), nullptr, dtype};
       if (variant % 5 != 0) leaf.param = stream(kDtypes[mix / 3 % 3], false);
+      if (variant % 17 == 0) leaf.skip = &kTrue;
       if (variant % 5 == 1) leaf.param.out = nullptr;
       if (variant % 5 < 3) leaf.update = {nullptr, arrays.random(size, dtype), dtype};
       for (int slot = 0; slot < slots; ++slot) leaf.state[slot] = stream(kDtypes[mix / 9], true);
@@ -162,8 +166,8 @@ inline std::vector<Leaf> dense_leaves(Arrays& arrays, int slots) {
 }
 
 // More leaves than one CUDA launch takes.
-inline std::vector<NormLeaf> norm_leaves(Arrays& arrays) {
-  std::vector<NormLeaf> leaves;
+inline std::vector<Values> norm_leaves(Arrays& arrays) {
+  std::vector<Values> leaves;
   for (int round = 0; round < 15; ++round) {
     for (const int64_t size : kSizes) {
       const Dtype dtype = kDtypes[round % 3];

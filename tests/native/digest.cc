@@ -20,7 +20,7 @@ namespace {
 struct Target {
   std::string name;
   std::function<void(int, const std::vector<Leaf>&)> dense;
-  std::function<float(const std::vector<NormLeaf>&)> norm;
+  std::function<float(const std::vector<Values>&)> norm;
   std::function<void(const BagCall&)> bags;
   std::function<float(const SortedRows&)> sparse_norm;
   std::function<void(const SparseCall&)> sparse;
@@ -35,9 +35,9 @@ Target cpu_target(const std::string& name, const Kernels& kernels) {
               kernels.dense[rule](leaf, 0, cut);
             }
           },
-          [&kernels](const std::vector<NormLeaf>& leaves) {
+          [&kernels](const std::vector<Values>& leaves) {
             double sum = 0;
-            for (const NormLeaf& leaf : leaves) sum += kernels.sum_squares(leaf, 0, leaf.size);
+            for (const Values& leaf : leaves) sum += kernels.sum_squares(leaf, 0, leaf.size);
             return static_cast<float>(std::sqrt(sum));
           },
           [&kernels](const BagCall& call) { kernels.sum_bags(call, 0, call.bags.count); },
@@ -58,10 +58,10 @@ Target cuda_target() {
   return {
       "cuda_on_host",
       [](int rule, const std::vector<Leaf>& leaves) { cuda::enqueue_dense(nullptr, rule, leaves); },
-      [](const std::vector<NormLeaf>& leaves) {
+      [](const std::vector<Values>& leaves) {
         std::vector<double> partials(cuda::kNormPartials, -1.0);
         float norm = 0;
-        cuda::enqueue_norm(nullptr, leaves, partials.data(), &norm);
+        cuda::enqueue_norm(nullptr, nullptr, leaves, partials.data(), &norm);
         return norm;
       },
       [](const BagCall& call) { cuda::enqueue_bags(nullptr, call); },

@@ -1,0 +1,59 @@
+"""The norm of a tree of gradients, from their notes where they have any."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_kernels._trees import Leaves
+from jaxopt_kernels._xla import guards, notes, primitive
+from jaxopt_kernels._xla.bag_operation import present
+from jaxopt_kernels._xla.global_norm import GlobalNorm, across_shards
+from jaxopt_kernels._xla.operation import KERNEL_DTYPES, Backend, require_reference
+from jaxopt_kernels._xla.sorted_rows import SparseNorm, sort
+
+AxisName = Hashable | tuple[Hashable, ...] | None
+
+
+def global_norm(gradients: Leaves, backend: Backend, axis_name: AxisName) -> Any:
+    """It is finite exactly if every element is. Equal calls are merged by XLA."""
+    arrays = {index: array for index, array in gradients.arrays().items() if array.size != 0}
+    if not arrays:
+        return jnp.zeros((), jnp.float32)
+    for index, array in arrays.items():
+        if array.dtype not in KERNEL_DTYPES:
+            require_reference(
+                backend, f"{gradients.name(index)} is {array.dtype}, which has no kernel"
+            )
+            backend = "reference"
+
+    scaled = list(map(notes.as_scaled, arrays.values()))
+    factor = scaled[0].factor
+    if any(note.factor is not factor for note in scaled):
+        scaled, factor = [notes.Scaled(array, 1.0) for array in arrays.values()], 1.0
+    # A table counts by the norm of its merged rows, as if that were a leaf of one element.
+    values = [_sparse_norm(note.values, backend) for note in scaled]
+    guard = guards.current()
+    idle = present([guard.idle] if guard else [])
+
+    def norm_of(leaves: list[jax.Array]) -> jax.Array:
+        return primitive.run(GlobalNorm(backend), *primitive.vary_alike([*idle, *leaves]))[0]
+
+    if axis_name is None:
+        return abs(factor) * norm_of(values)
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    # Under `vmap`, or with `check_vma=False`, nothing says that a leaf is the same everywhere.
+    untracked = {name for name in names if not primitive.varying_axes(jax.lax.axis_index(name))}
+    axes = [{*primitive.varying_axes(x), *untracked}.intersection(names) for x in values]
+    return abs(factor) * across_shards(norm_of, values, axes, names)
+
+
+def _sparse_norm(gradient: jax.Array, backend: Backend) -> jax.Array:
+    """The norm of a sparse gradient, or any other gradient itself."""
+    note = notes.read(gradient, notes.Sparse)
+    if note is None or note.values.dtype not in KERNEL_DTYPES:
+        return gradient
+    rows = present(sort(note.bags, len(gradient), backend))
+    operation = SparseNorm(backend, len(gradient))
+    return primitive.run(operation, *primitive.vary_alike([note.values, *rows]))[0]

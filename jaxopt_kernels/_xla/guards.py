@@ -1,0 +1,85 @@
+"""Lets a wrapper call off the step of the transformation inside it, without copying anything.
+
+`where(skip, old, new)` would copy every buffer. So the wrapper offers its flag to the kernels that
+are traced inside it, and uses `where` only on the results that none of them has noted as guarded.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
+
+from jaxopt_kernels._xla import notes
+from jaxopt_kernels._xla.primitive import is_jit_tracer
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Guard:
+    skip: jax.Array  # This wrapper's flag, or that of any around it.
+    idle: jax.Array | None  # Those of the flags under which the gradients are not worth a norm.
+    outer: "Guard | None"
+    trace: Any
+    # Results of the kernels that keep no state, by which others can wait for them.
+    stateless_results: list[jax.Array]
+
+    def note(self, new: jax.Array, old: jax.Array | None) -> jax.Array:
+        """Notes that on a skipped step `new` is `old`, or zero for None."""
+        return new if new is old else notes.attach(new, _Guarded(self, old))
+
+    def updates(self, updates: Any) -> Any:
+        return jax.tree.map(lambda update: self._selected(update, None), updates)
+
+    def state(self, new: Any, old: Any) -> Any:
+        return jax.tree.map(self._selected, new, old)
+
+    def _selected(self, new: Any, old: Any) -> Any:
+        note = notes.read(new, _Guarded)
+        if new is old or (note and note.old is old and note.guard._is_within(self)):
+            return new
+        kept = jnp.zeros_like(new) if old is None else old
+        chosen = jnp.where(self.skip, kept, new)
+        # Optax's own states can widen in a step.
+        dtype = jax.typeof(kept).dtype
+        return self.note(chosen if chosen.dtype == dtype else chosen.astype(dtype), old)
+
+    def _is_within(self, other: "Guard") -> bool:
+        return self is other or (self.outer is not None and self.outer._is_within(other))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Guarded:
+    guard: Guard
+    old: jax.Array | None
+
+
+_INNERMOST: contextvars.ContextVar[Guard | None] = contextvars.ContextVar("guard", default=None)
+
+
+def current() -> Guard | None:
+    """The guard to obey. An inner `jit` or `scan` gets none: JAX may reuse its trace elsewhere."""
+    guard = _INNERMOST.get()
+    offered = guard and is_jit_tracer(guard.skip) and guard.trace == get_opaque_trace_state()
+    return guard if offered else None
+
+
+@contextlib.contextmanager
+def guarding(skip: jax.Array, *, idle: bool = False) -> Iterator[Guard]:
+    outer = current()
+    skip = skip | outer.skip if outer else skip
+    guard = Guard(
+        skip,
+        skip if idle else outer.idle if outer else None,
+        outer,
+        get_opaque_trace_state(),
+        outer.stateless_results if outer else [],
+    )
+    token = _INNERMOST.set(guard)
+    try:
+        yield guard
+    finally:
+        _INNERMOST.reset(token)

@@ -1,0 +1,134 @@
+"""Reads and sets the shardings that an Explicit mesh makes part of an array's type."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+ArrayType = Any  # What `jax.typeof` returns.
+Axes = tuple[str, ...]
+Spec = tuple[Axes, ...]  # The mesh axes over which each of an array's axes is split.
+
+MAX_CUTS = 3  # As kMaxCuts in cpp/core/leaf.h.
+
+
+def explicit_mesh(types: Iterable[ArrayType]) -> Any:
+    """The mesh of any of these that has several devices along Explicit axes, or None."""
+    meshes = (own.sharding.mesh for own in types)
+    return next((m for m in meshes if not m.empty and _count(m, m.explicit_axes) > 1), None)
+
+
+def _count(mesh: Any, axes: Axes) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def _padded(spec: Any, rank: int) -> Spec:
+    entries = [(axes,) if isinstance(axes, str) else tuple(axes or ()) for axes in spec]
+    return (*entries, *[()] * rank)[:rank]
+
+
+def spec_of(array: Any) -> Spec:
+    """Of an array or a type."""
+    if isinstance(array, np.ndarray):
+        return ((),) * array.ndim
+    own = array if isinstance(array, jax.core.ShapedArray) else jax.typeof(array)
+    return _padded(own.sharding.spec, own.ndim)
+
+
+def axes_of(array: Any) -> Axes:
+    return sum(spec_of(array), ())
+
+
+def shard_shape(own: ArrayType) -> tuple[int, ...]:
+    counts = (_count(own.sharding.mesh, axes) for axes in spec_of(own))
+    return tuple(size // count for size, count in zip(own.shape, counts, strict=True))
+
+
+def _fitted(sharding: Any, spec: Spec, shape: Sequence[int]) -> Any:
+    """Splits each axis as `spec` says, unless its size does not divide or a mesh axis is taken."""
+    entries: list[Axes] = []
+    for axes, size in zip(_padded(spec, len(shape)), shape, strict=True):
+        free = tuple(axis for axis in axes if axis not in sum(entries, ()))
+        entries.append(free if size % _count(sharding.mesh, free) == 0 else ())
+    return sharding.update(spec=jax.P(*(axes or None for axes in entries)))
+
+
+def local_type(own: ArrayType) -> ArrayType:
+    return jax.core.ShapedArray(shard_shape(own), own.dtype)
+
+
+def as_table(rows: ArrayType, table: ArrayType) -> ArrayType:
+    """The type of some rows, with the shape of their table, and its sharding if that is Explicit."""
+    sharding = (table if explicit_mesh([table]) else rows).sharding
+    return rows.update(shape=table.shape, sharding=sharding)
+
+
+def as_rows(table: ArrayType, count: int) -> ArrayType:
+    """The type of some of a table's rows, all on every device."""
+    shape = (count, *table.shape[1:])
+    return table.update(
+        shape=shape, sharding=_fitted(table.sharding, ((), *spec_of(table)[1:]), shape)
+    )
+
+
+def resharded(array: Any, spec: Spec, like: Any = None) -> Any:
+    """The array split as `spec` says, as far as it can be, on its own mesh or that of `like`."""
+    arrays = [x for x in (array, like) if isinstance(x, jax.Array)]
+    mesh = explicit_mesh(map(jax.typeof, arrays))
+    if mesh is None or spec_of(array) == _padded(spec, array.ndim):
+        return array
+    if not isinstance(array, jax.core.Tracer):
+        concrete = (getattr(x, "sharding", None) for x in arrays)
+        mesh = next((s.mesh for s in concrete if isinstance(s, jax.NamedSharding)), mesh)
+    return jax.reshard(array, _fitted(jax.NamedSharding(mesh, jax.P()), spec, array.shape))
+
+
+def replicated(array: Any) -> Any:
+    return resharded(array, ())
+
+
+def whole_rows(array: Any) -> Any:
+    """With all of axis 0 on every device."""
+    return resharded(array, ((), *spec_of(array)[1:]))
+
+
+def full_along(
+    like: Any, shape: tuple[int, ...], value: Any, dtype: Any, skip: int = 0
+) -> jax.Array:
+    """A new array, split along its axes from `skip` on as `like` is, on any kind of mesh."""
+    placed = (
+        isinstance(like, jax.Array) and not isinstance(like, jax.core.Tracer) and like.committed
+    )
+    sharding = like.sharding if placed else jax.typeof(like).sharding
+    if isinstance(sharding, jax.NamedSharding) and not sharding.mesh.empty:
+        spec = (*[()] * skip, *_padded(sharding.spec, np.ndim(like))[skip:])
+        sharding = _fitted(sharding, spec, shape)
+    elif not placed:
+        sharding = None
+    return jax.lax.full_like(like, value, dtype, shape, sharding)
+
+
+def first_row(axes: Axes, shard_rows: int) -> Any:
+    """Inside `shard_map`: where this shard starts along an axis that is split over `axes`."""
+    return jax.lax.axis_index(axes) * shard_rows if axes else 0
+
+
+def first_element(whole: ArrayType) -> jax.Array:
+    """Inside `shard_map`: the place of this shard's first element in the whole, modulo 2^32."""
+    place = jnp.uint32(0)
+    for axes, size, own in zip(spec_of(whole), whole.shape, shard_shape(whole), strict=True):
+        start = jnp.astype(first_row(axes, 1), jnp.uint32) * np.uint32(own % 2**32)
+        place = place * np.uint32(size % 2**32) + start
+    return place
+
+
+def cuts(shape: Sequence[int], whole: Sequence[int]) -> list[tuple[int, int]]:
+    """The `Cut`s of cpp/core/leaf.h, for a shard of this shape."""
+    return [
+        (math.prod(shape[axis:]), (whole[axis] - shape[axis]) * math.prod(whole[axis + 1 :]))
+        for axis in reversed(range(1, len(shape)))
+        if shape[axis] != whole[axis]
+    ]
