@@ -29,11 +29,15 @@ def global_norm(gradients: Leaves, backend: Backend, axis_name: AxisName) -> Any
             backend = "reference"
 
     scaled = list(map(notes.as_scaled, arrays.values()))
-    factor = scaled[0].factor
-    if any(note.factor is not factor for note in scaled):
-        scaled, factor = [notes.Scaled(array, 1.0) for array in arrays.values()], 1.0
     # A table counts by the norm of its merged rows, as if that were a leaf of one element.
     values = [_sparse_norm(note.values, backend) for note in scaled]
+    factor = scaled[0].factor
+    if any(note.factor is not factor for note in scaled):
+        factor = 1.0
+        values = [
+            array if value is note.values else value * note.factor
+            for array, note, value in zip(arrays.values(), scaled, values, strict=True)
+        ]
     guard = guards.current()
     idle = present([guard.idle] if guard else [])
 

@@ -88,7 +88,7 @@ class Optimizer:
 
     def _init(self, params: Tree) -> Tree:
         leaves = Leaves(params, "params")
-        for index, param in leaves.arrays().items():
+        for index, param in leaves.types():
             self._check_leaf(leaves, index, param)
         fields = self._layout.fields(params)
         if self._layout.has_count:

@@ -1,6 +1,7 @@
 """Lines up the leaves of several trees, with errors that name the leaf."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -79,13 +80,16 @@ class Leaves:
         if type(value) is int:
             value = float(value)  # A literal has no dtype, and Optax takes it as a number too.
         dtype = value.dtype if hasattr(value, "dtype") else np.dtype(type(value))
+        self._check_dtype(index, dtype, what)
+        self.check_shape(index, value, what, shape)
+        return value if isinstance(value, jax.Array) else jnp.asarray(value)
+
+    def _check_dtype(self, index: int, dtype: np.dtype, what: str) -> None:
         if not jnp.issubdtype(dtype, jnp.inexact):
             raise TypeError(
                 f"In the {what}, {self.name(index)} has dtype {dtype}, which cannot be trained. "
                 "Make it floating-point, or leave it out with `optax.masked` or `optax.partition`."
             )
-        self.check_shape(index, value, what, shape)
-        return value if isinstance(value, jax.Array) else jnp.asarray(value)
 
     def check_shape(
         self, index: int, value: Any, what: str, shape: tuple[int, ...] | None = None
@@ -104,6 +108,15 @@ class Leaves:
             for index, value in enumerate(self.values)
             if value is not None
         }
+
+    def types(self) -> Iterator[tuple[int, Any]]:
+        """As `arrays`, for `init`, to which a leaf's shape and dtype are enough."""
+        for index, value in enumerate(self.values):
+            if isinstance(value, jax.ShapeDtypeStruct):
+                self._check_dtype(index, value.dtype, self._what)
+                yield index, value
+            elif value is not None:
+                yield index, self.array(index, value, self._what)
 
     def _mismatch(self, other: Tree, what: str, error: Exception) -> ValueError:
         ours, theirs = (

@@ -151,7 +151,7 @@ def assert_within_last_place(got, want, atol=1e-6):
     """As close as float32 arithmetic, rounded once to each array's dtype, can be."""
     assert_same_types(got, want)
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        rtol = max(float(jnp.finfo(a.dtype).eps), 1e-5) if a.dtype.kind != "i" else 0
+        rtol = max(float(jnp.finfo(a.dtype).eps), 1e-5) if a.dtype.kind not in "iu" else 0
         np.testing.assert_allclose(wide(a), wide(b), rtol=rtol, atol=atol)
 
 

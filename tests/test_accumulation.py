@@ -208,7 +208,7 @@ def test_too_few_rows_is_an_error_while_tracing():
     def step(gradient):
         return tx.update({"t": gradient()}, tx.init(table), table)
 
-    with pytest.raises(ValueError, match=r"17 for leaf \['t'\].*6 rows each need 18\.$"):
+    with pytest.raises(ValueError, match=r"17 for leaf \['t'\].*6 rows each need 18\."):
         jax.jit(lambda r: step(lambda: jk.sparse_gradient(table["t"], *r))).trace(rows(1))
     with pytest.raises(ValueError, match="need 297, since its gradient is dense"):
         jax.jit(lambda g: step(lambda: g)).trace(table["t"])

@@ -19,7 +19,8 @@ PAGES = [
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in jk.__all__ if not isinstance(getattr(jk, name), type)]
+    "name",
+    ["MultiSteps", *(name for name in jk.__all__ if not isinstance(getattr(jk, name), type))],
 )
 def test_docstring(name):
     names = {"jax": jax, "jnp": jnp, "optax": optax, "jk": jk}

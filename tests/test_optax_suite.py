@@ -77,11 +77,15 @@ def test_optax_tests_pass_with_ours(module, pattern, uses):
 
 
 def test_optaxs_sharding_test_passes_with_ours():
+    tests = ["abstract_input", "match_update", "with_jit"]
     code = f"""
 import optax, unittest, jaxopt_kernels as jk
 for name in {NAMES}:
     setattr(optax, name, getattr(jk, name))
 from optax._src import sharding_test
-unittest.main(sharding_test, argv=["", *(f"-k*_{{name}}" for name in {NAMES})])
+unittest.main(sharding_test, argv=["", *(f"-k*{{test}}_{{name}}" for test in {tests} for name in {NAMES})])
 """
-    assert f"Ran {3 * len(NAMES)} tests" in run_python("-c", code, JAX_NUM_CPU_DEVICES="8").stderr
+    assert (
+        f"Ran {len(tests) * len(NAMES)} tests"
+        in run_python("-c", code, JAX_NUM_CPU_DEVICES="8").stderr
+    )

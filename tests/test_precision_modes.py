@@ -177,7 +177,9 @@ def test_over_all_noise_a_code_has_no_bias(dtype):
         1 if dtype == np.uint8 else -1
     )
     decoded = blocks.decode(*blocks.encode(x, np.dtype(dtype), jnp.arange(2**16)[:, None]))
-    np.testing.assert_allclose(wide(decoded).mean(0), x[0], rtol=2e-5)
+    # 16 bits of noise resolve 2^-16 of a step, and int8's smallest is 1 / (16 * 247) of the scale.
+    resolution = 3.0 / (16 * 247) / 2**16 if dtype == np.int8 else 0
+    np.testing.assert_allclose(wide(decoded).mean(0), x[0], rtol=2e-5, atol=resolution)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
@@ -315,6 +317,8 @@ def test_an_optax_state_converts_to_each_mode_and_back(mode):
     for got, want in zip(
         *map(jax.tree.leaves, (jk.convert_state(compact, plain), plain)), strict=True
     ):
-        assert_close(got, want, rtol=0, atol=0.008 * np.abs(want).max())
+        # Half of int8's widest step, which is 8 / 247 of the scale.
+        share = 4 / 247 if mode == "int8" else 0.008
+        assert_close(got, want, rtol=0, atol=share * np.abs(want).max())
     with pytest.raises(ValueError, match=r"`state`.*`like`"):
         jk.convert_state(compact, optax.chain(optax.identity(), optax.lion(schedule)).init(params))

@@ -1,5 +1,7 @@
 """Tables on several devices, with a data-parallel batch, exchange only ids and rows."""
 
+import itertools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -40,7 +42,7 @@ def bags(table, ids):
 
 
 def weighted_twice(table, ids):
-    weights = jk.embedding_lookup(table, ids).sum(-1)
+    weights = jk.embedding_lookup(table, ids).mean(-1)
     return jk.embedding_bag(table, ids, weights=weights)
 
 
@@ -91,8 +93,13 @@ def assert_trains_on_a_mesh(tx, lookup, spec, kind=AxisType.Explicit):
     return program
 
 
-@TABLE_SPECS
-@pytest.mark.parametrize("lookup", [bags, weighted_twice, ragged, mapped])
+@pytest.mark.parametrize(
+    ("lookup", "spec"),
+    [
+        *itertools.product((bags, weighted_twice, ragged), (P("x"), P())),
+        (mapped, P()),  # JAX refuses to map over the mesh axis that an unmapped array is split on.
+    ],
+)
 def test_a_data_parallel_model_runs_the_kernels_in_place(spec, lookup):
     program = assert_trains_on_a_mesh(optimizer("native"), lookup, spec)
     assert len(program.calls("sparse_step")) == 1
@@ -195,7 +202,9 @@ def exchanged(devices, spec):
     with jax.set_mesh(mesh := mesh_of((devices,))):
         table = placed(start()["table"], mesh, spec)
         program = Program(jax.jit(step), table, tx.init(table), placed(batch(0), mesh, P("x")))
-    return {kind: sum(program.sizes(kind)) for kind in COLLECTIVES.split("|") if program.sizes(kind)}
+    return {
+        kind: sum(program.sizes(kind)) for kind in COLLECTIVES.split("|") if program.sizes(kind)
+    }
 
 
 def assert_the_manuals_formula(devices):

@@ -81,7 +81,9 @@ def test_an_explicit_mesh_runs_the_kernels_in_place_with_one_scalar_sum(shape, s
         program = donated(wrap(clipped(jk, backend="native")), placed(leaves(0), mesh, specs))
     assert len(program.calls("dense_step")) == 1
     # The sum has two numbers: the squares, and the same shrunk in case those overflow.
-    assert program.sizes(COLLECTIVES) == program.sizes("all-reduce") == [1, 1] * sums * (specs != P())
+    assert (
+        program.sizes(COLLECTIVES) == program.sizes("all-reduce") == [1, 1] * sums * (specs != P())
+    )
     assert program.copies(100) == []
     assert program.temporary_bytes < 2000
 
@@ -213,3 +215,14 @@ def test_inside_shard_map_shards_get_their_own_noise_and_replicas_the_same():
     assert len({row.tobytes() for row in np.asarray(shards)}) == 4
     replicas = jax.jit(in_shard_map(tx, P()))(params, gradient).addressable_shards
     assert len({np.asarray(replica.data).tobytes() for replica in replicas}) == 1
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_init_takes_shapes_alone(mode):
+    dtype, keywords = MODES[mode]
+    tx = jk.MultiSteps(ours("adamw", **keywords), 2)
+    with jax.set_mesh(mesh := mesh_of()):
+        params = placed(leaves(0, dtype), mesh, SPECS)
+        got, want = tx.init(jax.eval_shape(lambda x: x, params)), tx.init(params)
+    assert_equal(got, want)
+    assert_same_sharding(got, want)

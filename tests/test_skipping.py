@@ -43,7 +43,9 @@ def test_a_skipped_step_leaves_momentum_alone(backend):
         lambda lib: lib.adamw(optax.linear_schedule(0.1, 0.01, 5)),
         lambda lib: optax.chain(lib.clip_by_global_norm(1.0), lib.lion(0.1)),
         lambda lib: optax.chain(optax.trace(0.5), lib.adam(0.1), optax.ema(0.5)),
-        lambda lib: optax.partition({"w": lib.adam(0.1), "b": optax.rprop(0.1)}, {"w": "w", "b": "b"}),
+        lambda lib: optax.partition(
+            {"w": lib.adam(0.1), "b": optax.rprop(0.1)}, {"w": "w", "b": "b"}
+        ),
         lambda lib: optax.inject_hyperparams(lib.sgd)(0.1, 0.9),
         lambda lib: optax.adafactor(0.1),
     ],

@@ -59,6 +59,8 @@ def _parts_of(eqn: JaxprEqn, operands: list[Value]) -> tuple[notes.Sparse, ...] 
             return () if jnp.ndim(fill) == 0 and fill == 0 else None
         case "convert_element_type", [Value(array, parts)] if _both_real(array, eqn):
             return parts
+        case "reshard", [Value(_, parts)]:
+            return parts
         case "add_any", [Value(_, tuple(first)), Value(_, tuple(second))]:
             return first + second
         case "scatter-add", [Value(table, tuple(earlier)), Value(indices), Value(updates)]:

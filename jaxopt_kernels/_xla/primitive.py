@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax._src.checkify import error_checks
 from jax.experimental import checkify
 from jax.extend.core import JaxprEqn, Primitive
@@ -204,7 +205,7 @@ def _checkify(*arguments: Any, operation: Operation) -> Any:
     # every program, where it slows dispatch and cannot be exported.
     def checks() -> None:
         checkify.check_error(error)
-        operation.check(*operands)
+        operation.check(*map(jnp.asarray, operands))
 
     merged, _ = checkify.checkify(checks, enabled | checkify.user_checks)()
     return merged, run(operation, *operands)
