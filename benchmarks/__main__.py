@@ -10,6 +10,7 @@ from jaxopt_kernels.__main__ import main as describe_machine
 
 CPU_SUITES = {
     "dense": dense.optimizers,
+    "wrappers": dense.wrappers,
     "compile": dense.compilation,
     "train": dense.train_steps,
     "precision": precision.modes,

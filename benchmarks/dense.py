@@ -58,6 +58,24 @@ def optimizers(rounds: int) -> Iterator[Result]:
         yield race(case, contenders | {"limit": memory_limit(params, slots)}, rounds)
 
 
+def wrappers(rounds: int) -> Iterator[Result]:
+    shapes = workloads.transformer_shapes()
+    params, gradients = (workloads.random_tree(shapes, jnp.float32, seed) for seed in (0, 1))
+
+    def compare(case: str, recipe: Recipe, steps: int = 1) -> Result:
+        def window(library: ModuleType) -> Contender:
+            step = workloads.stepping(recipe(library), params, gradients)
+            return lambda: [step() for _ in range(steps)]
+
+        return race(case, {name: window(library) for name, library in LIBRARIES.items()}, rounds)
+
+    yield compare("MultiSteps, a window of 4", lambda lib: lib.MultiSteps(adamw(lib), 4), 4)
+    yield compare("apply_if_finite", lambda lib: lib.apply_if_finite(adamw(lib), 3))
+    yield compare(
+        "apply_if_finite with a clip", lambda lib: lib.apply_if_finite(clipped_adamw(lib), 3)
+    )
+
+
 def compilation(rounds: int) -> Iterator[Result]:
     params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in workloads.small_shapes()]
 

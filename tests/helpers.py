@@ -184,13 +184,20 @@ class Program:
         return self.compiled.memory_analysis().temp_size_in_bytes
 
 
-def run_python(*arguments, check=True, **environment):
+def python(*arguments, **environment):
+    """The keywords with which `subprocess` runs Python on this checkout."""
     paths = os.pathsep.join(map(str, (ROOT, ROOT / "tests")))
+    return {
+        "args": [sys.executable, *map(str, arguments)],
+        "env": os.environ | {"PYTHONPATH": paths} | environment,
+        "text": True,
+    }
+
+
+def run_python(*arguments, check=True, **environment):
     result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": paths} | environment,
+        **python(*arguments, **environment),
         capture_output=True,
-        text=True,
         timeout=300,
         check=False,
     )

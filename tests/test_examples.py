@@ -27,6 +27,13 @@ def test_language_model_learns_as_with_optax(tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+def test_language_model_learns_with_8_bit_state():
+    output = run_python(TRAIN_LM, "--steps", 30, "--width", 32, "--precision", "int8-state").stdout
+    losses = final_losses(output)
+    assert losses["jaxopt_kernels"] == pytest.approx(losses["optax"], rel=0.01)
+    assert float(re.search(r"^jaxopt_kernels .* (\S+)$", output, re.M)[1]) < 5  # Bytes a parameter.
+
+
 @pytest.mark.parametrize(
     ("content", "message"), [("é".encode("utf-16"), "as UTF-8"), (b"too short", "needs 65")]
 )

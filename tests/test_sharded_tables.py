@@ -83,13 +83,13 @@ def run(tx, lookup, place=lambda x, spec: x, spec=None):
     return carry, program
 
 
-def assert_trains_on_a_mesh(tx, lookup, spec, kind=AxisType.Explicit):
+def assert_trains_on_a_mesh(tx, lookup, spec, kind=AxisType.Explicit, devices=4):
     want, _ = run(tx, lookup)
-    with jax.set_mesh(mesh := mesh_of(kind=kind)):
+    with jax.set_mesh(mesh := mesh_of((devices,), kind)):
         got, program = run(tx, lookup, lambda x, spec: placed(x, mesh, spec), spec)
         assert_same_sharding(got[0], placed(start(), mesh, {"table": spec, "head": P()}))
     assert_close(got, want)
-    assert max(program.sizes(COLLECTIVES)) <= 4 * BAGS * SLOTS * WIDTH
+    assert max(program.sizes(COLLECTIVES), default=0) <= 4 * BAGS * SLOTS * WIDTH
     return program
 
 
@@ -104,6 +104,11 @@ def test_a_data_parallel_model_runs_the_kernels_in_place(spec, lookup):
     program = assert_trains_on_a_mesh(optimizer("native"), lookup, spec)
     assert len(program.calls("sparse_step")) == 1
     assert max(program.sizes("copy|fusion|broadcast")) < ROWS // 4
+
+
+def test_a_mesh_may_have_one_device():
+    program = assert_trains_on_a_mesh(optimizer("native"), weighted_twice, P("x"), devices=1)
+    assert max(program.sizes("copy|fusion|broadcast")) < ROWS
 
 
 @TABLE_SPECS
@@ -171,9 +176,10 @@ def test_a_dense_gradient_of_a_sharded_table_is_not_gathered():
     tx, table, gradient = ours("rowwise", "auto"), normal(0, (16, 8)), normal(1, (16, 8))
     with pytest.warns(jk.DenseGradientWarning):
         want = jax.jit(step_of(tx))(table, tx.init(table), gradient)
-    with jax.set_mesh(mesh := mesh_of()), pytest.warns(jk.DenseGradientWarning):
+    with jax.set_mesh(mesh := mesh_of()):
         table, gradient = placed((table, gradient), mesh, P("x"))
-        program = Program(jax.jit(step_of(tx)), table, tx.init(table), gradient)
+        with pytest.warns(jk.DenseGradientWarning):
+            program = Program(jax.jit(step_of(tx)), table, tx.init(table), gradient)
     assert_equal(program.compiled(table, tx.init(table), gradient), want)
     assert program.sizes(COLLECTIVES) == []
 

@@ -65,7 +65,9 @@ def test_the_mesh_need_not_be_set():
     assert_close(got, train(tx, leaves(0), [leaves(1)]))
 
 
-@pytest.mark.parametrize(("shape", "specs"), [*LAYOUTS, ((4,), P())])
+@pytest.mark.parametrize(
+    ("shape", "specs"), [*LAYOUTS, ((4,), P()), ((1,), P()), ((4, 1), GRID_SPECS)]
+)
 @pytest.mark.parametrize(
     ("wrap", "sums"),
     [
@@ -95,7 +97,9 @@ def zero_1(tx, params, mesh):
 @pytest.mark.parametrize("sharded_state", [False, True], ids=["Auto", "ZeRO-1"])
 def test_the_reference_costs_no_more_than_optax(sharded_state):
     with jax.set_mesh(mesh := mesh_of(kind=AxisType.Auto)):
-        params = placed(leaves(0), mesh, P() if sharded_state else SPECS)
+        # XLA stores the norm's two arrays of squares only for a shard under 4096 elements.
+        params = jax.tree.map(lambda x: jnp.tile(x, 4), leaves(0))
+        params = placed(params, mesh, P() if sharded_state else SPECS)
         got, want = (
             donated(tx, params, zero_1(tx, params, mesh) if sharded_state else None)
             for tx in map(clipped, (jk, optax))

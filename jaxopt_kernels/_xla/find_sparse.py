@@ -59,14 +59,20 @@ def _parts_of(eqn: JaxprEqn, operands: list[Value]) -> tuple[notes.Sparse, ...] 
             return () if jnp.ndim(fill) == 0 and fill == 0 else None
         case "convert_element_type", [Value(array, parts)] if _both_real(array, eqn):
             return parts
-        case "reshard", [Value(_, parts)]:
-            return parts
+        case "reshard", [Value(_, tuple(parts))]:
+            return tuple(_resharded(part, eqn.outvars[0].aval) for part in parts)
         case "add_any", [Value(_, tuple(first)), Value(_, tuple(second))]:
             return first + second
         case "scatter-add", [Value(table, tuple(earlier)), Value(indices), Value(updates)]:
             rows = _scattered_rows(eqn, table, jnp.asarray(indices), jnp.asarray(updates))
             return None if rows is None else (*earlier, rows)
     return None
+
+
+def _resharded(part: notes.Sparse, table: shards.ArrayType) -> notes.Sparse:
+    """The rows follow their table, whose mesh changes its axis types around a stock lookup."""
+    bags = jax.reshard(part.bags, table.sharding.update(spec=jax.P()))
+    return notes.Sparse(bags, jax.reshard(part.values, shards.as_rows(table, 1).sharding))
 
 
 def _both_real(array: Any, eqn: JaxprEqn) -> bool:

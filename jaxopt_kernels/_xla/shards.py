@@ -16,9 +16,9 @@ MAX_CUTS = 3  # As kMaxCuts in cpp/core/leaf.h.
 
 
 def explicit_mesh(types: Iterable[ArrayType]) -> Any:
-    """The mesh of any of these that has several devices along Explicit axes, or None."""
+    """The mesh of any of these that has Explicit axes, or None."""
     meshes = (own.sharding.mesh for own in types)
-    return next((m for m in meshes if not m.empty and _count(m, m.explicit_axes) > 1), None)
+    return next((m for m in meshes if m.explicit_axes), None)
 
 
 def _count(mesh: Any, axes: Axes) -> int:
