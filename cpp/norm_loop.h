@@ -16,7 +16,7 @@ class SquareSums {
  public:
   JK_INLINE void add(const Stream& values, int64_t index) {
 #pragma GCC unroll 4
-    for (int pair = 0; pair < kNormSums / kPair; ++pair) {
+    for (int64_t pair = 0; pair < kNormSums / kPair; ++pair) {
       const Pair x = read_ahead<AnyDtype>(values, index + pair * kPair);
       add(2 * pair, x.first);
       add(2 * pair + 1, x.second);

@@ -135,7 +135,7 @@ JK_INLINE void step_rowwise(const Rule& rule, const SparseCall& call, int64_t ro
     const int64_t column = turn < 0 ? -turn : turn;
     const int count = tile_count(width, column);
     Tile<Team>& g = gradient.at(column);
-    Stored<Team> stored(leaf, row * width + column, count);
+    Stored<Team> stored(leaf, row * width + column, count);  // NOLINT(misc-const-correctness)
     Tile<Team> p;
     stored.read_param(p);
     if (turn <= 0) measure(g, p, count);

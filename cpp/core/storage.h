@@ -217,7 +217,7 @@ struct Nothing {
 template <class Team, template <class> class Stored, class Rule, class Beside = Nothing>
 JK_INLINE void step_tile(const Rule& rule, const Leaf& leaf, int64_t index, int count,
                          Tile<Team>& g, Beside beside = {}) {
-  Stored<Team> stored(leaf, index, count);
+  Stored<Team> stored(leaf, index, count);  // NOLINT(misc-const-correctness): PreciseTile changes.
   Tile<Team> p;
   Tile<Team> state[kMaxSlots];
   stored.read_param(p);

@@ -14,7 +14,8 @@ build() {
 build native -DCMAKE_BUILD_TYPE=Release
 build arm -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
-build sanitized -DCMAKE_CXX_FLAGS="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+build sanitized -DSTAND_INS=ON \
+  -DCMAKE_CXX_FLAGS="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 
 # The linker may share a weak symbol between instruction sets, which ends in SIGILL.
 if find "$work/native" "$work/sanitized" -name kernels.cc.o -exec nm -C {} + | grep -E ' [WVu] '; then
@@ -30,6 +31,7 @@ fi
 } | tee "$work/digests"
 
 grep -q 'neon aarch64' "$work/digests"
+grep -q 'cuda_on_host sanitized' "$work/digests"
 if [ "$(cut -d' ' -f1 "$work/digests" | sort -u | wc -l)" != 1 ]; then
   echo "The digests differ." >&2
   exit 1

@@ -1,13 +1,18 @@
 // Prints a digest of every kernel's results for each instruction set that this CPU runs.
 // All digests, on all machines, must be equal: see check.sh.
 #include <cinttypes>
+#include <cmath>
 #include <cstdio>
+#include <functional>
 
-#include "../../cuda/kernels.h"
 #include "cases.h"
 #include "dispatch.h"
 #include "flush_subnormals.h"
 #include "sparse_cases.h"
+
+#ifdef JK_STAND_INS
+#include "../../cuda/kernels.h"
+#endif
 
 namespace jk {
 
@@ -54,6 +59,7 @@ Target cpu_target(const std::string& name, const Kernels& kernels) {
           }};
 }
 
+#ifdef JK_STAND_INS
 Target cuda_target() {
   return {
       "cuda_on_host",
@@ -73,6 +79,7 @@ Target cuda_target() {
       },
       [](const SparseCall& call) { cuda::enqueue_sparse(nullptr, call); }};
 }
+#endif
 
 template <class... Rules>
 uint64_t sparse_digest(const Target& target, RuleList<Rules...> /*rules*/) {
@@ -114,6 +121,8 @@ int main() {
     jk::select_instruction_set(name);
     print_digest(cpu_target(name, jk::active_kernels()));
   }
+#ifdef JK_STAND_INS
   print_digest(cpu_target("generic16", jk::generic16::kKernels));
   print_digest(cuda_target());
+#endif
 }
