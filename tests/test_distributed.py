@@ -4,12 +4,14 @@ import re
 import socket
 import subprocess
 
+import pytest
 from helpers import ROOT, python, run_python
 
 EXAMPLE = ROOT / "examples" / "train_distributed.py"
 TIMEOUT = 10
 
 
+@pytest.mark.slow
 def test_a_killed_process_ends_the_other_and_a_restart_matches_one_process(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -27,6 +27,7 @@ def test_language_model_learns_as_with_optax(tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_language_model_learns_with_8_bit_state():
     output = run_python(TRAIN_LM, "--steps", 30, "--width", 32, "--precision", "int8-state").stdout
     losses = final_losses(output)
@@ -34,6 +35,7 @@ def test_language_model_learns_with_8_bit_state():
     assert float(re.search(r"^jaxopt_kernels .* (\S+)$", output, re.M)[1]) < 5  # Bytes a parameter.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "message"), [("é".encode("utf-16"), "as UTF-8"), (b"too short", "needs 65")]
 )
@@ -42,6 +44,7 @@ def test_language_model_explains_a_bad_text(content, message, tmp_path):
     assert message in run_python(TRAIN_LM, "--text", tmp_path / "text", check=False).stderr
 
 
+@pytest.mark.slow
 def test_recommender_beats_the_mean():
     result = run_python(ROOT / "examples" / "train_recommender.py", "--steps", 200)
     assert final_losses(result.stdout)["jaxopt_kernels"] < 0.93

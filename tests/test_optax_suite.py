@@ -16,6 +16,8 @@ from optax.transforms import _accumulation, _clipping, _conditionality
 
 import jaxopt_kernels as jk
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["adam", "adamw", "lion", "sgd", "adagrad"]
 
 
