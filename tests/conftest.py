@@ -37,6 +37,12 @@ def backend(request):
         yield "reference" if request.param == "reference" else "native"
 
 
+@pytest.fixture
+def nnx():
+    """It uses JAX's private names, so it may not import for a while after a JAX release."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
 @pytest.fixture(params=TARGETS)
 def target(request):
     """Runs a test on every instruction set, on emulated CUDA, and on a GPU if there is one."""

@@ -7,7 +7,6 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 from helpers import (
     BF16,
@@ -104,7 +103,7 @@ def test_windows_nest():
     assert_close(got, train(jk.MultiSteps(ours("adam"), 6), tree(0), GRADIENTS)[0])
 
 
-def test_flax_takes_it():
+def test_flax_takes_it(nnx):
     tx = jk.MultiSteps(jk.sgd(1.0), 2)
     state = TrainState.create(apply_fn=None, params={"w": jnp.zeros(1)}, tx=tx)
     model = nnx.Linear(1, 1, use_bias=False, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))

@@ -79,7 +79,9 @@ ANY_DTYPE = st.sampled_from(DTYPES)
     st.lists(ANY_DTYPE, min_size=1, max_size=5),
 )
 def test_any_sizes_and_dtypes(recipe, leaves, state_dtypes):
-    params = [normal(i, size, dtype) for i, (size, dtype, _) in enumerate(leaves)]
+    # FTRL multiplies the last-place error of two powers by weight / learning rate.
+    scale = 1 / 64 if "ftrl" in recipe else 1
+    params = [scale * normal(i, size, dtype) for i, (size, dtype, _) in enumerate(leaves)]
     gradients = [normal(9 + i, size, dtype) for i, (size, _, dtype) in enumerate(leaves)]
     state = random_state(ours(recipe), params, itertools.cycle(state_dtypes))
     assert_one_step_agrees(recipe, params, state, gradients)

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 from helpers import Program, assert_close, assert_same_change, normal, train, tree
 
@@ -55,7 +54,7 @@ def test_linen_train_state():
     assert_in_place(Program(jitted, start(jk)))
 
 
-def test_nnx_optimizer():
+def test_nnx_optimizer(nnx):
     def start(library):
         rngs = nnx.Rngs(0)
         model = nnx.Sequential(

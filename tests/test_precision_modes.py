@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from helpers import (
     BF16,
     F16,
@@ -226,7 +225,7 @@ def test_master_params_of_a_partition():
         jk.master_params(state, {"params": params})
 
 
-def test_nnx_with_master_weights_and_compact_state():
+def test_nnx_with_master_weights_and_compact_state(nnx):
     model = nnx.Linear(64, 128, param_dtype=BF16, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(
         model,

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 from helpers import BF16, Program, assert_close, assert_same_change, normal, ours, step_of
 
@@ -163,7 +162,7 @@ def test_linen_train_state():
 
 
 @pytest.mark.parametrize("stock", [False, True], ids=["nnx.grad", "nnx.Embed"])
-def test_nnx_optimizer(stock):
+def test_nnx_optimizer(nnx, stock):
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Embed(ROWS, WIDTH, rngs=rngs), nnx.Linear(WIDTH, 1, rngs=rngs))
     optimizer = nnx.Optimizer(model, recipe("native"), wrt=nnx.Param)
