@@ -16,7 +16,14 @@ struct Pair {
 inline constexpr int64_t kPair = int64_t{2} * kLanes;
 
 inline constexpr int64_t kCacheLine = 64;
-inline constexpr int kIntoL2 = 2;  // A locality for __builtin_prefetch.
+
+// It takes an integer, since the address may be past an array's end, which a prefetch ignores.
+JK_INLINE void prefetch_line(intptr_t address) {
+  constexpr int kIntoL2 = 2;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kIntoL2);
+  // GCC takes a function that only prefetches to have no effect, and drops its calls.
+  asm volatile("" ::);
+}
 
 template <class Element>
 JK_INLINE const Element* source(const Stream& stream, int64_t index) {
@@ -115,10 +122,9 @@ template <class Access>
 JK_INLINE Pair read_ahead(const Stream& stream, int64_t index) {
   constexpr int64_t kBytesAhead = 1024;
   const int64_t width = Access::width(stream);
-  // An integer, since the address may be past the array's end, which a prefetch ignores.
   const auto ahead = reinterpret_cast<intptr_t>(stream.in) + index * width + kBytesAhead;
   for (int64_t line = 0; line < kPair * width; line += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, kIntoL2);
+    prefetch_line(ahead + line);
   }
   return Access::read(stream, index);
 }

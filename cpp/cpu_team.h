@@ -121,7 +121,7 @@ struct ThreadTeam {
   static JK_INLINE void prefetch(const void* address, int64_t bytes) {
     const auto first = reinterpret_cast<intptr_t>(address);
     for (intptr_t line = first & -kCacheLine; line < first + bytes; line += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(line), 0, kIntoL2);
+      prefetch_line(line);
     }
   }
 };

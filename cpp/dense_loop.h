@@ -56,8 +56,7 @@ class LookAhead {
 
   JK_INLINE void operator()(int64_t index) const {
     for (int i = 0; i < kStreams; ++i) {
-      const intptr_t ahead = starts_[i] + (index + int64_t{4} * kTileWidth) * bytes_[i];
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, kIntoL2);
+      prefetch_line(starts_[i] + (index + int64_t{2} * kTileWidth) * bytes_[i]);
     }
   }
 

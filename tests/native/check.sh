@@ -23,6 +23,15 @@ if find "$work/native" "$work/sanitized" -name kernels.cc.o -exec nm -C {} + | g
   exit 1
 fi
 
+# A compiler may drop prefetches, which changes no result. Each loop has at least two streams.
+find "$work/native" -path '*kernels_avx2*' -name kernels.cc.o -exec objdump -dC {} + | awk '
+  /^[0-9a-f]+ </ { name = $0; if (/step_(pairs|precisely|rows_of_width)</ && !/lambda|cold/) seen[name] = 0 }
+  /prefetch/ && name in seen { seen[name]++ }
+  END {
+    for (name in seen) if (seen[name] < 2) { print "Too few prefetches in " name; failed = 1 }
+    exit failed || !length(seen)
+  }'
+
 {
   "$work/native/digest" | sed 's/$/ native/'
   "$work/sanitized/digest" | sed 's/$/ sanitized/'
