@@ -11,6 +11,7 @@ import optax
 import jaxopt_kernels as jk
 from benchmarks import peers, sparse, workloads
 from benchmarks.timing import OURS, Contender, Result, looping, race
+from examples.precisions import PRECISIONS
 
 ADAMW = optax.adamw(1e-3)
 
@@ -78,6 +79,15 @@ def modes(rounds: int) -> Iterator[Result]:
         yield compare(
             f"AdamW, stochastic, {dtype} state", others, rounding="stochastic", state_dtype=dtype
         )
+    del others
+
+    ours = {
+        OURS if name == "float32" else name: workloads.stepping(
+            jk.adamw(1e-3, **keywords), *optax.tree.cast((params, gradients), dtype)
+        )
+        for name, (dtype, keywords) in PRECISIONS.items()
+    }
+    yield race("AdamW, float32 and our other modes", ours, rounds)
 
     tx = jk.rowwise_adagrad(sparse.RATE, rounding="stochastic", backend="native")
     for name, zipf in (("uniform", False), ("Zipf", True)):

@@ -6,7 +6,8 @@ from pydoc_data.topics import topics
 
 import numpy as np
 from matplotlib.figure import Figure
-from train_lm import PRECISIONS, optimizer, start, tokenize, train
+from precisions import PRECISIONS
+from train_lm import optimizer, start, tokenize, train
 
 import jaxopt_kernels as jk
 

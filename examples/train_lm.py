@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.training.train_state import TrainState
+from precisions import PRECISIONS
 from tqdm import trange
 from transformer import Transformer, matrices, train_step
 
@@ -23,17 +24,6 @@ import jaxopt_kernels as jk
 
 BATCH, LENGTH = 4, 64
 VOCABULARY = 8192
-
-
-# For each choice of --precision: the parameters' dtype, and the keywords for our optimizer.
-PRECISIONS: dict[str, tuple[Any, dict[str, Any]]] = {
-    "float32": (jnp.float32, {}),
-    "plain-bfloat16": (jnp.bfloat16, {}),
-    "master": (jnp.bfloat16, {"master_weights": True}),
-    "stochastic": (jnp.bfloat16, {"rounding": "stochastic"}),
-    "float16-state": (jnp.bfloat16, {"rounding": "stochastic", "state_dtype": "float16"}),
-    "int8-state": (jnp.bfloat16, {"rounding": "stochastic", "state_dtype": "int8"}),
-}
 
 
 def optimizer(library: ModuleType, steps: int, **keywords: Any) -> optax.GradientTransformation:
