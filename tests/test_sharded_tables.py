@@ -197,12 +197,12 @@ def test_inside_shard_map_gathered_rows_step_a_replicated_table():
     assert_equal(step(table, rows), train_rows(tx, table, [rows])[0])
 
 
-def exchanged(devices, spec):
+def exchanged(devices, spec, lookup=jk.embedding_bag):
     """The elements that each kind of collective yields in the manual's step."""
     tx = ours("rowwise")
 
     def step(table, state, ids):
-        gradient = jax.grad(lambda table: jnp.sin(jk.embedding_bag(table, ids)).sum())(table)
+        gradient = jax.grad(lambda table: jnp.sin(lookup(table, ids)).sum())(table)
         return step_of(tx)(table, state, gradient)
 
     with jax.set_mesh(mesh := mesh_of((devices,))):
@@ -222,6 +222,17 @@ def assert_the_manuals_formula(devices):
 @pytest.mark.parametrize("devices", [2, 4])
 def test_the_bytes_exchanged(devices):
     assert_the_manuals_formula(devices)
+
+
+def test_the_bytes_that_weights_and_a_mean_add():
+    def added(spec, lookup):
+        return sum(exchanged(4, spec, lookup).values()) - sum(exchanged(4, spec).values())
+
+    def weighted(table, ids):
+        return jk.embedding_bag(table, ids, weights=jnp.cos(ids))
+
+    assert [added(P(), weighted), added(P("x"), weighted)] == [BAGS * SLOTS] * 2
+    assert [added(P(), bags), added(P("x"), bags)] == [0, BAGS]
 
 
 def test_the_bytes_exchanged_on_8_devices():
