@@ -16,13 +16,8 @@ ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
 ask_python(JAXLIB_DIR "import jaxlib; print(jaxlib.__path__[0])")
 ask_python(JAXLIB_VERSION "import jaxlib.version; print(jaxlib.version.__version__)")
 find_package(nanobind CONFIG REQUIRED)
-find_package(Threads REQUIRED)
 
-add_library(operands OBJECT cpp/core/cursor.cc cpp/core/operands.cc cpp/core/sparse_operands.cc
-  cpp/offload/file.cc cpp/offload/generation.cc cpp/offload/layout.cc cpp/offload/step.cc
-  cpp/offload/store.cc)
-target_include_directories(operands SYSTEM PUBLIC "${JAXLIB_DIR}/include")
-target_link_libraries(operands PUBLIC options Threads::Threads)
+include(cmake/Handlers.cmake)
 
 function(add_python_module name)
   nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${ARGN})
@@ -31,9 +26,8 @@ function(add_python_module name)
   install(TARGETS ${name} LIBRARY DESTINATION jaxopt_kernels)
 endfunction()
 
-add_python_module(_cpu cpp/module.cc cpp/dense_handlers.cc cpp/sparse_handlers.cc cpp/parallel.cc
-  cpp/offload_handlers.cc cpp/offload/bindings.cc cpp/offload/copy.cc cpp/offload/pool.cc)
-target_link_libraries(_cpu PRIVATE cpu_kernels)
+add_python_module(_cpu cpp/cpu/module.cc cpp/cpu/store_bindings.cc)
+target_link_libraries(_cpu PRIVATE cpu_handlers)
 
 include(cmake/Cuda.cmake)
 if(JK_WITH_CUDA)

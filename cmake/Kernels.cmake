@@ -23,25 +23,33 @@ target_compile_options(options INTERFACE
   "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${JAXOPT_KERNELS_WERROR}>>:-Werror>")
 
-add_library(cpu_kernels STATIC "${JK_ROOT}/cpp/dispatch.cc" "${JK_ROOT}/cpp/sort.cc")
+add_library(cpu_kernels STATIC "${JK_ROOT}/cpp/cpu/dispatch.cc" "${JK_ROOT}/cpp/cpu/sort.cc")
 target_link_libraries(cpu_kernels PUBLIC options)
 
-# Compiles the kernels for one instruction set. Further arguments are compiler flags.
-function(add_instruction_set name lanes)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(vector_sets avx2 avx512 avx512_bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(vector_sets neon)
+endif()
+# The native checks build fewer. They may add generic16: AVX-512's width, on any CPU.
+set(JK_VECTOR_SETS "${vector_sets}" CACHE STRING "The instruction sets to build, beside baseline")
+
+# For each set: its floats in a vector, then its compiler flags.
+set(baseline 4)
+set(neon 4)
+set(avx2 8 -mavx2 -mf16c)
+set(avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+set(avx512_bf16 ${avx512} -mavx512bf16)
+set(generic16 16 -Wno-psabi)
+
+foreach(name baseline ${JK_VECTOR_SETS})
   string(TOUPPER ${name} upper)
-  add_library(kernels_${name} OBJECT "${JK_ROOT}/cpp/kernels.cc")
+  set(flags ${${name}})
+  list(POP_FRONT flags lanes)
+  add_library(kernels_${name} OBJECT "${JK_ROOT}/cpp/cpu/kernels/kernels.cc")
   target_link_libraries(kernels_${name} PRIVATE options)
   target_compile_definitions(kernels_${name} PRIVATE JK_TARGET=${name} JK_LANES=${lanes} JK_${upper})
-  target_compile_options(kernels_${name} PRIVATE -fno-exceptions ${ARGN})
+  target_compile_options(kernels_${name} PRIVATE -fno-exceptions ${flags})
   target_sources(cpu_kernels PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
-endfunction()
-
-add_instruction_set(baseline 4)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_instruction_set(avx2 8 -mavx2 -mf16c)
-  set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_instruction_set(avx512 16 ${avx512_flags})
-  add_instruction_set(avx512_bf16 16 ${avx512_flags} -mavx512bf16)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_instruction_set(neon 4)
-endif()
+  target_compile_definitions(cpu_kernels PRIVATE JK_HAS_${upper})
+endforeach()

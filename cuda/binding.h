@@ -1,8 +1,8 @@
 // What the CUDA handlers share. Their operands are the CPU's; scratch memory is a further result.
 #pragma once
 
-#include "core/cursor.h"
-#include "core/handlers.h"
+#include "ffi/cursor.h"
+#include "ffi/handlers.h"
 #include "kernels.h"
 
 #define JK_CAPTURABLE_HANDLER(name, function, ...) \

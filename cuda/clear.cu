@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kThreads)
 
 void enqueue_clear(cudaStream_t stream, const bool* flag, const std::vector<Values>& leaves) {
   const auto place = [](const Values& leaf) {
-    return Placement{pieces(leaf.size, kChunk), Layout::kUnaligned};
+    return Placement{pieces(leaf.size, kChunk), Grouping::kUnaligned};
   };
   for_each_batch<ClearBatch>(leaves, place, [&](const ClearBatch& batch) {
     launch(clear_kernel, std::min(batch.chunks, kMostBlocks), stream, batch, flag);

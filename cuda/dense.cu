@@ -13,7 +13,7 @@ namespace {
 using DenseBatch = Batch<PlainLeaf, 64>;
 
 template <class Rule>
-JK_DEVICE void step_group(const Rule& rule, float scale, const PlainLeaf& leaf, GroupAt at) {
+JK_DEVICE void step_group(const Rule& rule, float factor, const PlainLeaf& leaf, GroupAt at) {
   const RawGroup raw_gradient = fetch(leaf.gradient, at);
   const RawGroup raw_param = leaf.param.in != nullptr ? fetch(leaf.param, at) : RawGroup{};
   RawGroup raw_state[kMaxSlots];
@@ -33,7 +33,7 @@ JK_DEVICE void step_group(const Rule& rule, float scale, const PlainLeaf& leaf, 
     float own[kMaxSlots];
 #pragma unroll
     for (int slot = 0; slot < Rule::kSlots; ++slot) own[slot] = state[slot].values[i];
-    update.values[i] = rule.step(g.values[i] * scale, p.values[i], own);
+    update.values[i] = rule.step(g.values[i] * factor, p.values[i], own);
     p.values[i] += update.values[i];
 #pragma unroll
     for (int slot = 0; slot < Rule::kSlots; ++slot) state[slot].values[i] = own[slot];
@@ -46,13 +46,13 @@ JK_DEVICE void step_group(const Rule& rule, float scale, const PlainLeaf& leaf, 
 }
 
 template <class Rule>
-JK_DEVICE void step_one(const Rule& rule, float scale, const PlainLeaf& leaf, int64_t index) {
+JK_DEVICE void step_one(const Rule& rule, float factor, const PlainLeaf& leaf, int64_t index) {
   const float g = read_one(leaf.gradient, index);
   const float p = leaf.param.in != nullptr ? read_one(leaf.param, index) : 0.0F;
   float state[kMaxSlots];
 #pragma unroll
   for (int slot = 0; slot < Rule::kSlots; ++slot) state[slot] = read_one(leaf.state[slot], index);
-  const float update = rule.step(g * scale, p, state);
+  const float update = rule.step(g * factor, p, state);
 #pragma unroll
   for (int slot = 0; slot < Rule::kSlots; ++slot) write_one(leaf.state[slot], index, state[slot]);
   if (leaf.param.out != nullptr) write_one(leaf.param, index, p + update);
@@ -65,21 +65,21 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocksFor<Rule>)
   const int index = batch.leaf_of(blockIdx.x);
   const PlainLeaf& leaf = batch.leaves[index];
   if (is_set(leaf.skip)) return;
-  const Layout layout = batch.layouts[index];
+  const Grouping grouping = batch.groupings[index];
   const int64_t start = (blockIdx.x - batch.first_chunk[index]) * kSpan;
-  const float scale = leaf.scalars[0];
+  const float factor = leaf.scalars[0];
   const Rule rule = *reinterpret_cast<const Rule*>(leaf.scalars + 1);
 
   // Groups cover what they can; a leaf's last few elements go one at a time.
   const int64_t length = leaf.size - start < kSpan ? leaf.size - start : kSpan;
-  const int64_t grouped = layout == Layout::kUnaligned ? 0 : length / kGroup * kGroup;
+  const int64_t grouped = grouping == Grouping::kUnaligned ? 0 : length / kGroup * kGroup;
   if (int64_t{threadIdx.x} * kGroup < grouped) {
-    step_group(rule, scale, leaf,
-               group_in_span(start, length == kSpan ? layout : Layout::kAdjacent));
+    step_group(rule, factor, leaf,
+               group_in_span(start, length == kSpan ? grouping : Grouping::kAdjacent));
   }
 #pragma unroll 1
   for (int64_t i = grouped + threadIdx.x; i < length; i += kThreads)
-    step_one(rule, scale, leaf, start + i);
+    step_one(rule, factor, leaf, start + i);
 }
 
 template <class... Rules>
@@ -90,7 +90,7 @@ auto kernels_of(RuleList<Rules...> /*rules*/) {
 Placement place(const Leaf& leaf) {
   std::array<Stream, 3 + kMaxSlots> streams{leaf.gradient, leaf.param, leaf.update};
   std::copy_n(leaf.state, kMaxSlots, &streams[3]);
-  return {pieces(leaf.size, kSpan), layout_of(streams)};
+  return {pieces(leaf.size, kSpan), grouping_of(streams)};
 }
 
 }  // namespace

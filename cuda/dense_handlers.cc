@@ -8,7 +8,7 @@ ffi::Error dense_step(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rem
                       std::string_view rule, ffi::Span<const int32_t> rows,
                       ffi::Span<const int32_t> flags, ffi::Span<const uint32_t> salts,
                       ffi::Span<const int64_t> cuts) {
-  return guarded([&] {
+  return catching_errors([&] {
     const DenseCall call =
         decode_dense({operands, results, copying_on(stream)}, rule, rows, flags, salts, cuts);
     cuda::enqueue_dense(stream, call.rule, call.leaves);
@@ -17,14 +17,14 @@ ffi::Error dense_step(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rem
 
 ffi::Error global_norm(cudaStream_t stream, ffi::RemainingArgs operands,
                        ffi::ResultBufferR0<ffi::F32> norm, ffi::Result<ffi::AnyBuffer> scratch) {
-  return guarded([&] {
+  return catching_errors([&] {
     const FlaggedCall call = decode_norm(operands);
     cuda::enqueue_norm(stream, call.flag, call.leaves, norm_partials(*scratch), norm->typed_data());
   });
 }
 
 ffi::Error clear_if(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results) {
-  return guarded([&] {
+  return catching_errors([&] {
     const FlaggedCall call = decode_clear({operands, results, copying_on(stream)}, results.size());
     cuda::enqueue_clear(stream, call.flag, call.leaves);
   });
@@ -32,7 +32,7 @@ ffi::Error clear_if(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remai
 
 ffi::Error copy_after(cudaStream_t stream, ffi::AnyBuffer value, ffi::RemainingArgs /*after*/,
                       ffi::Result<ffi::AnyBuffer> copy) {
-  return guarded([&] {
+  return catching_errors([&] {
     check_copy(value, *copy);
     copying_on(stream)(copy->untyped_data(), value.untyped_data(), value.size_bytes());
   });

@@ -1,5 +1,5 @@
-// What the handlers enqueue. Nothing here allocates on the device or waits for it, so all of it
-// can be captured in a CUDA graph. A failed launch throws std::runtime_error.
+// The launches that the handlers enqueue. Nothing here allocates on the device or waits for it, so
+// all of it can be captured in a CUDA graph. A failed launch throws std::runtime_error.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -19,10 +19,11 @@ inline void check(cudaError_t status) {
 }
 
 void enqueue_dense(cudaStream_t stream, int rule, const std::vector<Leaf>& leaves);
-// The part of that for the leaves that are `precise`.
+// The part of `enqueue_dense` for the leaves that are `precise`.
 void enqueue_precise(cudaStream_t stream, int rule, const std::vector<Leaf>& leaves);
 
-// About as many blocks as the largest GPUs hold at once. As in jaxopt_kernels/_xla/global_norm.py.
+// About as many blocks as the largest GPUs hold at once. As in
+// jaxopt_kernels/_dense/global_norm.py.
 inline constexpr int kNormPartials = 1024;
 
 void enqueue_norm(cudaStream_t stream, const bool* skip, const std::vector<Values>& leaves,

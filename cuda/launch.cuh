@@ -1,4 +1,4 @@
-// Plans launches over many leaves, which travel by value in the kernel's arguments: a table in
+// Plans launches over many leaves, which travel by value in the kernel's arguments: a list in
 // device memory would need a copy, and could not be captured in a CUDA graph.
 #pragma once
 
@@ -32,27 +32,28 @@ JK_DEVICE T warp_sum(T value) {
 // What one block covers with one group for each thread.
 inline constexpr int64_t kSpan = int64_t{kThreads} * kGroup;
 
-enum class Layout : uint8_t {
+// Which of a span's elements each thread takes.
+enum class Grouping : uint8_t {
   kUnaligned,  // One element at a time.
   kAdjacent,   // A thread takes eight neighbours.
   kSplit,      // All float32: a thread takes two runs of four, so a warp's access has no gaps.
 };
 
 template <class Streams>
-Layout layout_of(const Streams& streams) {
-  Layout layout = Layout::kSplit;
+Grouping grouping_of(const Streams& streams) {
+  Grouping grouping = Grouping::kSplit;
   for (const Stream& stream : streams) {
     const auto bits =
         reinterpret_cast<uintptr_t>(stream.in) | reinterpret_cast<uintptr_t>(stream.out);
-    if (bits % sizeof(uint4) != 0) return Layout::kUnaligned;
-    if (bits != 0 && stream.dtype != Dtype::kFloat32) layout = Layout::kAdjacent;
+    if (bits % sizeof(uint4) != 0) return Grouping::kUnaligned;
+    if (bits != 0 && stream.dtype != Dtype::kFloat32) grouping = Grouping::kAdjacent;
   }
-  return layout;
+  return grouping;
 }
 
-JK_DEVICE GroupAt group_in_span(int64_t span_start, Layout layout) {
+JK_DEVICE GroupAt group_in_span(int64_t span_start, Grouping grouping) {
   const int64_t thread = threadIdx.x;
-  if (layout == Layout::kSplit)
+  if (grouping == Grouping::kSplit)
     return {span_start + thread * 4, span_start + kSpan / 2 + thread * 4};
   return {span_start + thread * kGroup, span_start + thread * kGroup + 4};
 }
@@ -61,7 +62,7 @@ JK_HOST_DEVICE int64_t pieces(int64_t size, int64_t piece) { return (size + piec
 
 struct Placement {
   int64_t chunks;
-  Layout layout;
+  Grouping grouping;
 };
 
 // Leaves cut into chunks, which are numbered through all of them.
@@ -71,7 +72,7 @@ struct Batch {
 
   AnyLeaf leaves[kCapacity];
   int64_t first_chunk[kCapacity];
-  Layout layouts[kCapacity];
+  Grouping groupings[kCapacity];
   int count;
   int64_t chunks;
 
@@ -97,7 +98,7 @@ void for_each_batch(const std::vector<AnyLeaf>& leaves, Place place, Visit visit
     for (; next < leaves.size() && batch.count < AnyBatch::kLeaves; ++next, ++batch.count) {
       batch.leaves[batch.count] = leaves[next];
       const Placement placement = place(leaves[next]);
-      batch.layouts[batch.count] = placement.layout;
+      batch.groupings[batch.count] = placement.grouping;
       batch.first_chunk[batch.count] = batch.chunks;
       batch.chunks += placement.chunks;
     }

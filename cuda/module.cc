@@ -1,4 +1,4 @@
-#include "core/module.h"
+#include "ffi/module.h"
 
 #include <cuda_runtime.h>
 #include <nanobind/stl/vector.h>

@@ -16,14 +16,14 @@ constexpr int64_t kChunk = kSpansPerChunk * kSpan;
 
 using NormBatch = Batch<Values, 192>;
 
-JK_DEVICE double add_chunk(double sum, const Values& leaf, Layout layout, int64_t start) {
+JK_DEVICE double add_chunk(double sum, const Values& leaf, Grouping grouping, int64_t start) {
   const int64_t length = leaf.size - start < kChunk ? leaf.size - start : kChunk;
-  const int64_t spans = layout == Layout::kUnaligned ? 0 : length / kSpan;
+  const int64_t spans = grouping == Grouping::kUnaligned ? 0 : length / kSpan;
   RawGroup raw[kSpansPerChunk];
 #pragma unroll
   for (int span = 0; span < kSpansPerChunk; ++span) {
-    raw[span] =
-        span < spans ? fetch(leaf.stream, group_in_span(start + span * kSpan, layout)) : RawGroup{};
+    raw[span] = span < spans ? fetch(leaf.stream, group_in_span(start + span * kSpan, grouping))
+                             : RawGroup{};
   }
 #pragma unroll
   for (const RawGroup& own : raw) {
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int64_t chunk = blockIdx.x; chunk < batch.chunks; chunk += gridDim.x) {
     const int index = batch.leaf_of(chunk);
     const int64_t start = (chunk - batch.first_chunk[index]) * kChunk;
-    sum = add_chunk(sum, batch.leaves[index], batch.layouts[index], start);
+    sum = add_chunk(sum, batch.leaves[index], batch.groupings[index], start);
   }
   sum = block_sum(sum);
   if (threadIdx.x == 0) partials[blockIdx.x] += sum;
@@ -73,7 +73,7 @@ void enqueue_norm(cudaStream_t stream, const bool* skip, const std::vector<Value
                   double* partials, float* norm) {
   begin_norm(stream, partials);
   const auto place = [](const Values& leaf) {
-    return Placement{pieces(leaf.size, kChunk), layout_of(std::array{leaf.stream})};
+    return Placement{pieces(leaf.size, kChunk), grouping_of(std::array{leaf.stream})};
   };
   for_each_batch<NormBatch>(leaves, place, [&](const NormBatch& batch) {
     launch(sum_squares_kernel, std::min<int64_t>(batch.chunks, kNormPartials), stream, batch, skip,

@@ -12,8 +12,8 @@ using PreciseBatch = Batch<Leaf, 64>;
 
 constexpr int kTilesPerBlock = kThreads / HalfWarpTeam::kMembers;
 
-// The step reads one stream after another, as it learns their dtypes. Asking for all of them first
-// makes that one wait for memory, and not five.
+// The step reads one stream after another, since each read branches on a dtype. Prefetching all
+// of them first lets their waits for memory overlap.
 JK_DEVICE void prefetch(const Leaf& leaf, int64_t index) {
   const auto ask = [&](const Stream& stream) {
     if (stream.in != nullptr)
@@ -53,7 +53,7 @@ auto kernels_of(RuleList<Rules...> /*rules*/) {
 
 Placement place(const Leaf& leaf) {
   return {pieces(leaf.size / leaf.width * pieces(leaf.width, kTileWidth), kTilesPerBlock),
-          Layout::kUnaligned};
+          Grouping::kUnaligned};
 }
 
 }  // namespace

@@ -52,7 +52,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks - 1)
   const Run run = call.every_row ? run_at(s, index, first_entry_from(s, index))
                                  : run_at(s, s.rows[index], index);
   const Rule rule = *reinterpret_cast<const Rule*>(call.leaf.scalars + 1);
-  // It serves a plain leaf too, and a second copy of each kernel would double the build's time.
+  // PreciseTile is right for a plain leaf too, and a second copy of each kernel would double the
+  // build's time.
   step_row<WarpTeam, PreciseTile>(rule, call.leaf.scalars[0], call, run);
 }
 

@@ -1,19 +1,19 @@
 // The CUDA custom calls for embedding tables. XLA itself sorts the ids and sums the lengths.
 #include "binding.h"
-#include "core/sparse_operands.h"
+#include "ffi/sparse_operands.h"
 
 namespace jk {
 namespace {
 
 ffi::Error bag_sums(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                     bool weighted) {
-  return guarded(
+  return catching_errors(
       [&] { cuda::enqueue_bags(stream, decode_bag_sums({operands, results}, weighted)); });
 }
 
 ffi::Error sparse_norm(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                        bool weighted, int64_t table_rows) {
-  return guarded([&] {
+  return catching_errors([&] {
     Cursor cursor(operands, results);
     const SortedRows rows = decode_sorted_rows(cursor, table_rows, weighted);
     float* norm = data_of<ffi::F32>(cursor.result(), 1);
@@ -27,7 +27,7 @@ ffi::Error sparse_norm(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Re
 ffi::Error sparse_step(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                        bool weighted, int64_t table_rows, std::string_view rule, int32_t row,
                        int32_t flags, uint32_t salt, bool every_row) {
-  return guarded([&] {
+  return catching_errors([&] {
     cuda::enqueue_sparse(
         stream, decode_sparse({operands, results, copying_on(stream)}, rule, {row, flags, salt},
                               table_rows, weighted, every_row));

@@ -5,9 +5,9 @@ import pkgutil
 # In a checkout this folder hides the installed one, which holds the native modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from jaxopt_kernels._layout import OffloadedState, PrecisionState
-from jaxopt_kernels._row_buffer import AccumulatedRows
-from jaxopt_kernels._stepping import DenseGradientWarning
+from jaxopt_kernels import extend
+from jaxopt_kernels._common.states import AccumulatedRows, OffloadedState, PrecisionState
+from jaxopt_kernels._tables.sparse_gradient import DenseGradientWarning
 from jaxopt_kernels._xla.operation import NoKernelError
 from jaxopt_kernels.accumulation import MultiSteps
 from jaxopt_kernels.checkpoints import restore_offloaded, save_offloaded
@@ -54,6 +54,7 @@ __all__ = [
     "embedding_lookup",
     "explain",
     "export_checks",
+    "extend",
     "ftrl",
     "lion",
     "master_params",

@@ -1,7 +1,7 @@
 """`python -m jaxopt_kernels`: what is installed, and what it runs on."""
 
 import platform
-from typing import Any
+from types import ModuleType
 
 import jax
 import jaxlib.version
@@ -11,7 +11,7 @@ import jaxopt_kernels
 from jaxopt_kernels._xla import native
 
 
-def _describe_cuda(module: Any) -> str:
+def _describe_cuda(module: ModuleType) -> str:
     def dotted(version: int) -> str:
         return f"{version // 1000}.{version % 1000 // 10}" if version else "not installed"
 
@@ -28,7 +28,7 @@ def main() -> None:
         "optax": optax.__version__,
         "instruction set": f"{native.cpu.active_instruction_set()} (this CPU runs {supported})",
         "back ends": "cpu, reference" if native.cuda_problem() else "cpu, cuda, reference",
-        "cuda": native.cuda_problem() or _describe_cuda(native.cuda),
+        "cuda": native.cuda_problem() or (native.cuda and _describe_cuda(native.cuda)),
         "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
     }
     for name, value in facts.items():

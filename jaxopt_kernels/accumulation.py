@@ -1,21 +1,23 @@
 """Accumulates gradients over several micro-steps."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxopt_kernels import _arguments as check
-from jaxopt_kernels import _row_buffer
-from jaxopt_kernels._row_buffer import AccumulatedRows
-from jaxopt_kernels._trees import Leaves, Tree, is_function
+from jaxopt_kernels._common import arguments as check
+from jaxopt_kernels._common.states import AccumulatedRows
+from jaxopt_kernels._common.trees import Leaves, is_function
+from jaxopt_kernels._common.types import Prefix, Shaped, State, Tree
+from jaxopt_kernels._dense.clear import ClearIf
+from jaxopt_kernels._tables import row_buffer
 from jaxopt_kernels._xla import guards, notes, primitive
-from jaxopt_kernels._xla.clear import ClearIf
 from jaxopt_kernels._xla.operation import BACKENDS, KERNEL_DTYPES, Backend, require_reference
 from jaxopt_kernels._xla.ordering import copy_after
+
+Total = Shaped  # A leaf's gradients so far: an array, or `AccumulatedRows`.
 
 
 class MultiSteps(optax.MultiSteps):
@@ -24,9 +26,18 @@ class MultiSteps(optax.MultiSteps):
     The arguments before `sparse_rows`, and the state, are Optax's. On the other micro-steps the
     updates are zero, and this package's optimizers and clip do no work.
 
-    `sparse_rows` keeps the gradients of embedding tables as rows. It is a prefix of the parameters'
-    tree, or a function of them that returns one. For a table it holds the ids of a whole window,
-    padding and duplicates included, and for any other leaf None. It needs an integer k.
+    Args:
+        opt: The transformation to step.
+        every_k_schedule: k, or a function from the number of steps taken to k.
+        use_grad_mean: Whether `opt` gets the mean of the gradients, or their sum.
+        should_skip_update_fn: Takes the gradients, the step count and the parameters, and returns
+            whether to drop these gradients, and anything to keep in the state.
+        accumulator_dtype: The dtype of the totals, or None for the parameters'.
+        sparse_rows: Keeps the gradients of embedding tables as rows. A prefix of the parameters'
+            tree, or a function of them that returns one. For a table it holds the number of ids in
+            a whole window, padding and duplicates included, and for any other leaf None. It needs
+            an integer k.
+        backend: "auto", "native" or "reference", as for the optimizers.
 
     >>> tx, params = jk.MultiSteps(jk.sgd(1.0), 2), jnp.ones(1)
     >>> first, state = tx.update(jnp.array([1.0]), tx.init(params))
@@ -38,12 +49,12 @@ class MultiSteps(optax.MultiSteps):
     def __init__(
         self,
         opt: optax.GradientTransformation,
-        every_k_schedule: int | Callable[[jax.Array], Any],
+        every_k_schedule: int | Callable[[jax.Array], Shaped],
         use_grad_mean: bool = True,
-        should_skip_update_fn: Callable[..., Any] | None = None,
-        accumulator_dtype: Any = jnp.float32,
+        should_skip_update_fn: Callable[..., tuple[jax.Array, State]] | None = None,
+        accumulator_dtype: jax.typing.DTypeLike | None = jnp.float32,
         *,
-        sparse_rows: Any = None,
+        sparse_rows: Prefix = None,
         backend: Backend = "auto",
     ) -> None:
         self._k = every_k_schedule
@@ -79,7 +90,7 @@ class MultiSteps(optax.MultiSteps):
         )
 
     def update(
-        self, updates: Tree, state: optax.MultiStepsState, params: Tree = None, **extra_args: Any
+        self, updates: Tree, state: optax.MultiStepsState, params: Tree = None, **extra_args: object
     ) -> tuple[Tree, optax.MultiStepsState]:
         check.state(state, optax.MultiStepsState, "MultiSteps")
         k = self._k(state.gradient_step) if callable(self._k) else self._k
@@ -97,10 +108,10 @@ class MultiSteps(optax.MultiSteps):
                     shape = (len(old.ids), *gradient.shape[1:])
                     gradients.check_shape(index, old.values, "state's rows", shape)
                     name = gradients.name(index)
-                    totals[index] = _row_buffer.appended(
+                    totals[index] = row_buffer.appended(
                         old, gradient, name, state.mini_step, k, taking.skip
                     )
-                    window[index] = _row_buffer.merged(
+                    window[index] = row_buffer.merged(
                         totals[index], gradient, 1 / k if self._mean else 1.0, stepping.skip
                     )
                 else:
@@ -127,18 +138,18 @@ class MultiSteps(optax.MultiSteps):
             skip_state=skip_state,
         )
 
-    def _empty(self, param: Any, capacity: Any, leaves: Leaves, index: int) -> Any:
+    def _empty(self, param: Shaped, capacity: int | None, leaves: Leaves, index: int) -> Total:
         own = jnp.result_type(param)
         dtype = own if self._dtype is None or own.kind == "c" else self._dtype
         if capacity is None:
             return jnp.zeros_like(param, dtype)
         if np.ndim(param) == 0 or np.size(param) == 0:
             raise ValueError(f"`sparse_rows` names {leaves.name(index)}, which has no rows.")
-        return _row_buffer.empty(param, check.count("sparse_rows", capacity), dtype)
+        return row_buffer.empty(param, check.count("sparse_rows", capacity), dtype)
 
     def _rejection(
         self, updates: Tree, state: optax.MultiStepsState, params: Tree
-    ) -> tuple[Any, Tree]:
+    ) -> tuple[jax.Array, State]:
         if self._skips is None:
             return jnp.zeros((), bool), ()
         rejected, skip_state = self._skips(updates, state.gradient_step, params)
@@ -159,11 +170,11 @@ class MultiSteps(optax.MultiSteps):
             return total, exact.astype(gradient.dtype)
         if total.dtype == gradient.dtype:
             return total, total
-        return total, notes.attach(total.astype(gradient.dtype), notes.Scaled(total, 1.0))
+        return total, notes.attach(total.astype(gradient.dtype), notes.Product(total, 1.0))
 
     def _cleared(
-        self, totals: list[Any], indices: list[int], emits: jax.Array, readers: list[Any]
-    ) -> list[Any]:
+        self, totals: list[Total], indices: list[int], emits: jax.Array, readers: list[jax.Array]
+    ) -> list[Total]:
         totals, dense = list(totals), []
         for index in indices:
             total = totals[index]
@@ -177,7 +188,7 @@ class MultiSteps(optax.MultiSteps):
                 )
                 totals[index] = jnp.where(emits, 0, total)
         if dense:
-            # Unless it waits for all that read the totals, XLA copies them.
+            # Unless the clearing waits for everything that reads the totals, XLA copies them first.
             flag = copy_after(emits, readers, self._backend)
             cleared = primitive.run(ClearIf(self._backend), flag, *(totals[i] for i in dense))
             for index, total in zip(dense, cleared, strict=True):

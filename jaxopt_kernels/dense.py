@@ -1,29 +1,16 @@
-"""Optimizers that update every element of every leaf.
-
-Besides Optax's arguments, each takes:
-
-- `lr_ratio`: a multiplier of the learning rate, and so of the weight decay, for each leaf. It is
-  a prefix of the parameters' tree, or a function of the parameters that returns one.
-- `backend`: "auto" runs a kernel where there is one and the jnp reference elsewhere, "native"
-  raises `NoKernelError` where there is none, and "reference" never runs one.
-- `master_weights`: 16-bit parameters follow the float32 trajectory.
-- `rounding`: "nearest", "stochastic" or "truncate", for 16-bit parameters and state.
-- `state_dtype`: "float32", "bfloat16", or with a scale for each block, "float16" or "int8".
-- `seed`: of the noise of stochastic rounding and of block-scaled state.
-
-With `master_weights` or a `rounding`, the optimizer must be the last to change the updates.
-"""
+"""Optimizers that update every element of every leaf."""
 
 from typing import Any, NamedTuple, Unpack
 
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
-from jaxopt_kernels import _arguments as check
-from jaxopt_kernels._layout import Slot
-from jaxopt_kernels._optimizer import Decay, Optimizer, Step, Transformation
-from jaxopt_kernels._options import Keywords, Options, takes_options
-from jaxopt_kernels._stepping import Rows
+from jaxopt_kernels._common import arguments as check
+from jaxopt_kernels._common.types import Prefix
+from jaxopt_kernels._optimizer.definition import Decay, Rows, Slot, StepInfo
+from jaxopt_kernels._optimizer.options import Keywords, Options, takes_options
+from jaxopt_kernels._optimizer.transformation import Optimizer, Transformation
 from jaxopt_kernels.reference import rules
 from jaxopt_kernels.reference.rules import Scalar
 
@@ -35,7 +22,7 @@ def adam(
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
     eps_root: Scalar = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = False,
     **options: Unpack[Keywords],
@@ -47,7 +34,17 @@ def adam(
         p -= learning_rate * mu / (1 - b1^t) / (sqrt(nu / (1 - b2^t) + eps_root) + eps)
 
     With `nesterov`, `mu / (1 - b1^t)` becomes
-    `b1 * mu / (1 - b1^(t+1)) + (1 - b1) * g / (1 - b1^t)`. `mu_dtype` is the dtype of `mu`.
+    `b1 * mu / (1 - b1^(t+1)) + (1 - b1) * g / (1 - b1^t)`.
+
+    Args:
+        learning_rate: A number, or a schedule of the step count.
+        b1: The decay of the average of the gradients, `mu`.
+        b2: The decay of the average of their squares, `nu`.
+        eps: Added to the square root, so that nothing is divided by zero.
+        eps_root: Added under the square root.
+        mu_dtype: The dtype of `mu`. By default, the parameter's.
+        nesterov: Whether to use Nesterov momentum.
+        **options: The keywords of every optimizer.
 
     >>> tx, params = jk.adam(0.1), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -0.5]), tx.init(params))
@@ -65,9 +62,9 @@ def adamw(
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
     eps_root: Scalar = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     weight_decay: optax.ScalarOrSchedule = 1e-4,
-    mask: Any = None,
+    mask: Prefix = None,
     *,
     nesterov: bool = False,
     **options: Unpack[Keywords],
@@ -76,8 +73,18 @@ def adamw(
 
         p -= learning_rate * (adam's direction + weight_decay * p)
 
-    `mask` says which leaves decay: a prefix of the parameters' tree that holds booleans, or a
-    function that returns one.
+    Args:
+        learning_rate: A number, or a schedule of the step count.
+        b1: The decay of the average of the gradients, `mu`.
+        b2: The decay of the average of their squares, `nu`.
+        eps: Added to the square root, so that nothing is divided by zero.
+        eps_root: Added under the square root.
+        mu_dtype: The dtype of `mu`. By default, the parameter's.
+        weight_decay: A number, or a schedule of the step count.
+        mask: Which leaves decay: a prefix of the parameters' tree that holds booleans, or a
+            function that returns one. By default, all.
+        nesterov: Whether to use Nesterov momentum.
+        **options: The keywords of every optimizer.
 
     >>> tx, params = jk.adamw(0.1, weight_decay=0.5), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -0.5]), tx.init(params), params)
@@ -94,7 +101,7 @@ def _adam(
     b2: Scalar,
     eps: Scalar,
     eps_root: Scalar,
-    mu_dtype: Any,
+    mu_dtype: DTypeLike | None,
     nesterov: bool,
     **common: Any,
 ) -> Transformation:
@@ -105,7 +112,7 @@ def _adam(
     eps_root = check.scalar("eps_root", eps_root, check.NON_NEGATIVE)
     nesterov = check.flag("nesterov", nesterov)
 
-    def rule(step: Step) -> rules.Adam:
+    def rule(step: StepInfo) -> rules.Adam:
         t = jnp.asarray(step.number, float)
         return rules.Adam(
             step.learning_rate,
@@ -122,6 +129,7 @@ def _adam(
         state_class=optax.ScaleByAdamState,
         slots=[Slot("mu", check.optional_dtype("mu_dtype", mu_dtype)), Slot("nu", squares=True)],
         hyperparameters=given,
+        dtype_argument="`mu_dtype`",
         **common,
     ).transformation()
 
@@ -131,9 +139,9 @@ def lion(
     learning_rate: optax.ScalarOrSchedule,
     b1: Scalar = 0.9,
     b2: Scalar = 0.99,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     weight_decay: optax.ScalarOrSchedule = 1e-3,
-    mask: Any = None,
+    mask: Prefix = None,
     **options: Unpack[Keywords],
 ) -> Transformation:
     """Lion (Chen et al., 2023), as `optax.lion`::
@@ -141,14 +149,22 @@ def lion(
         p -= learning_rate * (sign(b1 * mu + (1 - b1) * g) + weight_decay * p)
         mu = b2 * mu + (1 - b2) * g
 
-    `mask` is as in `adamw`.
+    Args:
+        learning_rate: A number, or a schedule of the step count.
+        b1: The weight of `mu` in the direction of a step.
+        b2: The decay of the average of the gradients, `mu`.
+        mu_dtype: The dtype of `mu`. By default, the parameter's.
+        weight_decay: A number, or a schedule of the step count.
+        mask: Which leaves decay: a prefix of the parameters' tree that holds booleans, or a
+            function that returns one. By default, all.
+        **options: The keywords of every optimizer.
 
     >>> tx, params = jk.lion(0.1, weight_decay=0.0), jnp.ones(3)
     >>> updates, state = tx.update(jnp.array([3.0, 0.0, -0.5]), tx.init(params), params)
     >>> print(optax.apply_updates(params, updates))
     [0.9 1.  1.1]
     """
-    given = (b1,)  # b2 reaches the state alone.
+    given = (b1,)  # In Optax, b2's dtype reaches the state and not the update.
     b1 = check.scalar("b1", b1, check.FRACTION)
     b2 = check.scalar("b2", b2, check.FRACTION)
     return Optimizer(
@@ -157,6 +173,7 @@ def lion(
         state_class=optax.ScaleByLionState,
         slots=[Slot("mu", check.optional_dtype("mu_dtype", mu_dtype))],
         decay=Decay(weight_decay, mask),
+        dtype_argument="`mu_dtype`",
         hyperparameters=given,
         learning_rate=learning_rate,
         options=Options(**options),
@@ -168,7 +185,7 @@ def sgd(
     learning_rate: optax.ScalarOrSchedule,
     momentum: Scalar | None = None,
     nesterov: bool = False,
-    accumulator_dtype: Any = None,
+    accumulator_dtype: DTypeLike | None = None,
     **options: Unpack[Keywords],
 ) -> Transformation:
     """Gradient descent, as `optax.sgd`: `p -= learning_rate * g`, or with `momentum`::
@@ -177,6 +194,13 @@ def sgd(
         p -= learning_rate * (g + momentum * trace if nesterov else trace)
 
     Without momentum it takes a table's sparse gradient as rows, and any other as it is.
+
+    Args:
+        learning_rate: A number, or a schedule of the step count.
+        momentum: The decay of `trace`, or None for no state.
+        nesterov: Whether to use Nesterov momentum.
+        accumulator_dtype: The dtype of `trace`. By default, the parameter's.
+        **options: The keywords of every optimizer.
 
     >>> tx, params = jk.sgd(0.5, momentum=0.9), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([1.0, -2.0]), tx.init(params))
@@ -204,6 +228,7 @@ def sgd(
         state_class=optax.TraceState,
         slots=[trace],
         hyperparameters=(momentum,),
+        dtype_argument="`accumulator_dtype`",
         **common,
     ).transformation()
 
@@ -220,16 +245,22 @@ def adagrad(
         n += g^2
         p -= learning_rate * g / sqrt(n + eps)
 
+    Args:
+        learning_rate: A number, or a schedule of the step count.
+        initial_accumulator_value: The first value of `n`.
+        eps: Added under the square root, so that nothing is divided by zero.
+        **options: The keywords of every optimizer.
+
     >>> tx, params = jk.adagrad(0.1, initial_accumulator_value=9.0), jnp.ones(1)
     >>> updates, state = tx.update(jnp.array([4.0]), tx.init(params))
     >>> print(optax.apply_updates(params, updates))
     [0.92]
     """
     initial = check.accumulator(initial_accumulator_value)
-    guard = check.epsilon("eps", eps)
+    epsilon = check.epsilon("eps", eps)
     return Optimizer(
         name="adagrad",
-        rule=lambda step: rules.Adagrad(step.learning_rate, guard),
+        rule=lambda step: rules.Adagrad(step.learning_rate, epsilon),
         state_class=optax.ScaleByRssState,
         slots=[Slot("sum_of_squares", squares=True, initial_value=initial)],
         hyperparameters=(eps,),
@@ -260,6 +291,18 @@ def rmsprop(
     `bias_correction`, both are first divided by `1 - decay^t`. `momentum` and `nesterov` then act
     on the steps as they do on the gradients in `sgd`.
 
+    Args:
+        learning_rate: A number, or a schedule of the step count.
+        decay: The decay of the averages.
+        eps: Keeps the divisor above zero.
+        initial_scale: The first value of `nu`.
+        eps_in_sqrt: Whether `eps` is added under the square root, or to it.
+        centered: Whether to divide by the gradients' variance, not their mean square.
+        momentum: The decay of a trace of the steps, or None for no trace.
+        nesterov: Whether to use Nesterov momentum.
+        bias_correction: Whether to correct the averages for their start at zero.
+        **options: The keywords of every optimizer.
+
     >>> tx, params = jk.rmsprop(0.1, decay=0.75), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -0.5]), tx.init(params))
     >>> print(optax.apply_updates(params, updates))
@@ -274,7 +317,7 @@ def rmsprop(
     inertia = 0.0 if momentum is None else check.scalar("momentum", momentum, check.MOMENTUM)
     initial = check.scalar("initial_scale", initial_scale, check.NON_NEGATIVE)
 
-    def rule(step: Step) -> rules.Rmsprop:
+    def rule(step: StepInfo) -> rules.Rmsprop:
         correction = 1 / (1 - decay ** jnp.asarray(step.number, float)) if corrects else 1.0
         return rules.Rmsprop(
             step.learning_rate,
@@ -333,6 +376,14 @@ def ftrl(
 
     The parameter is a function of the state, so the first step does not keep its initial value.
     A step whose learning rate is 0 changes nothing.
+
+    Args:
+        learning_rate: A number, or a schedule of the step count.
+        l1: The strength of the L1 penalty, which sets small weights to exactly zero.
+        l2: The strength of the L2 penalty.
+        lr_power: How the rate falls with `n`. At most 0, which keeps it constant.
+        initial_accumulator_value: The first value of `n`.
+        **options: The keywords of every optimizer.
 
     >>> tx, params = jk.ftrl(0.1, l1=0.5), jnp.zeros(2)
     >>> updates, state = tx.update(jnp.array([0.1, 2.0]), tx.init(params), params)

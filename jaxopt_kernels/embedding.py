@@ -5,23 +5,25 @@ past the table is an error if it is concrete. In a compiled step it is skipped l
 CPU kernels say so once on standard error, and `checkify` turns it into an error.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from jaxopt_kernels import _arguments
-from jaxopt_kernels._xla import primitive, shards
-from jaxopt_kernels._xla.bag_operation import (
+from jaxopt_kernels._common import arguments as check
+from jaxopt_kernels._common.trees import present
+from jaxopt_kernels._common.types import Integers, Shaped
+from jaxopt_kernels._tables.bag_operation import (
     ID_PAST_TABLE,
     LENGTHS_PAST_IDS,
     NEGATIVE_LENGTH,
-    present,
 )
-from jaxopt_kernels._xla.lookup import BagEnds, BagSums
+from jaxopt_kernels._tables.lookup import BagEnds, BagSums
+from jaxopt_kernels._tables.sparse_gradient import even_bags, table_gradient
+from jaxopt_kernels._xla import primitive, shards
 from jaxopt_kernels._xla.operation import BACKENDS, KERNEL_DTYPES, Backend, require_reference
-from jaxopt_kernels._xla.sparse_gradient import even_bags, table_gradient
 from jaxopt_kernels.reference.bags import Bags, per_row
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
 
@@ -29,8 +31,13 @@ from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
 _LIMIT = 2**31 - 2
 
 
-def embedding_lookup(table: jax.Array, ids: Any, *, backend: Backend = "auto") -> jax.Array:
+def embedding_lookup(table: jax.Array, ids: Integers, *, backend: Backend = "auto") -> jax.Array:
     """The rows for ids of any shape, as an array of shape `ids.shape + table.shape[1:]`.
+
+    Args:
+        table: The embeddings, with a row for each id along axis 0.
+        ids: Integers. A negative one is padding, and reads zeros.
+        backend: "auto", "native" or "reference", as for the optimizers.
 
     >>> print(jk.embedding_lookup(jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.array([1, -1])))
     [[3. 4.]
@@ -44,19 +51,24 @@ def embedding_lookup(table: jax.Array, ids: Any, *, backend: Backend = "auto") -
 
 def embedding_bag(
     table: jax.Array,
-    ids: Any,
-    lengths: Any = None,
+    ids: Integers,
+    lengths: Integers = None,
     *,
-    weights: Any = None,
+    weights: ArrayLike | None = None,
     pooling: Literal["sum", "mean"] = "sum",
     backend: Backend = "auto",
 ) -> jax.Array:
     """The sum or mean of the rows in each bag, accumulated in float32.
 
-    Give flat `ids` with the `lengths` of the bags, which may leave ids over at the end; or `ids`
-    of shape `[..., slots]`, padded with negative ids. `weights` has the shape of `ids`, multiplies
-    each row, and can be differentiated. A mean is over the ids that are not padding, and is zero
-    for an empty bag.
+    Args:
+        table: The embeddings, with a row for each id along axis 0.
+        ids: With `lengths`, the ids of all bags end to end. Without, an array of shape
+            `[..., slots]`, padded with negative ids.
+        lengths: The number of ids in each bag. They may leave ids over at the end.
+        weights: Multiplies each id's row. It has the shape of `ids`, and can be differentiated.
+        pooling: "sum" or "mean". A mean is over the ids that are not padding, and is zero for an
+            empty bag.
+        backend: "auto", "native" or "reference", as for the optimizers.
 
     >>> table = jnp.array([[1.0], [2.0], [4.0]])
     >>> print(jk.embedding_bag(table, jnp.array([0, 1, 2]), jnp.array([2, 0, 1])).ravel())
@@ -64,7 +76,7 @@ def embedding_bag(
     >>> print(jk.embedding_bag(table, jnp.array([[0, 1], [2, -1]]), pooling="mean").ravel())
     [1.5 4. ]
     """
-    _arguments.option("pooling", pooling, ("sum", "mean"))
+    check.option("pooling", pooling, ("sum", "mean"))
     table, ids = _table(table), _integers("ids", ids)
     batch, ids = ids, shards.replicated(ids)
     if weights is not None:
@@ -95,11 +107,16 @@ def embedding_bag(
     return _as_batch(sums[:count], table, batch, len(shape))
 
 
-def sparse_gradient(table: jax.Array, ids: Any, values: Any) -> jax.Array:
+def sparse_gradient(table: jax.Array, ids: Integers, values: ArrayLike) -> jax.Array:
     """The gradient of `table` that is zero but for `values`, added at the rows `ids`.
 
     The result is a real array of the table's shape and dtype. Under `jit`, a sparse optimizer takes
     the rows instead, and the array is never made.
+
+    Args:
+        table: The table, of which only the shape, dtype and sharding are read.
+        ids: Integers of any shape. They may repeat, and a negative one is padding.
+        values: A row for each id.
 
     >>> print(jk.sparse_gradient(jnp.ones(3), jnp.array([2, 0, 2]), jnp.array([1.0, 2.0, 3.0])))
     [2. 0. 4.]
@@ -123,33 +140,37 @@ def sparse_gradient(table: jax.Array, ids: Any, values: Any) -> jax.Array:
 def padded_rows(rows: int, devices: int) -> int:
     """The fewest rows, and at least `rows`, that divide evenly among the devices.
 
-    Give a table this many. The rows that no id names are never read or stepped. For a checkpoint
-    to fit several meshes, pass a multiple of all their sizes.
+    Give a table this many. The rows that no id names are never read or stepped.
+
+    Args:
+        rows: The rows that the table needs.
+        devices: How many share it. For a checkpoint to fit several meshes, pass a multiple of all
+            their sizes.
 
     >>> jk.padded_rows(671, 8)
     672
     """
-    return -(-_arguments.count("rows", rows) // _arguments.count("devices", devices)) * devices
+    return -(-check.count("rows", rows) // check.count("devices", devices)) * devices
 
 
-def _as_batch(rows: jax.Array, table: jax.Array, ids: Any, rank: int) -> jax.Array:
+def _as_batch(rows: jax.Array, table: jax.Array, ids: Integers, rank: int) -> jax.Array:
     """The rows, shaped and sharded as the first `rank` axes of the ids are."""
     rows = rows.astype(table.dtype).reshape(*ids.shape[:rank], *table.shape[1:])
     return shards.resharded(rows, shards.spec_of(ids)[:rank] + shards.spec_of(table)[1:], ids)
 
 
 def _sums(table: jax.Array, bags: Bags, backend: Backend) -> tuple[jax.Array, jax.Array]:
-    _arguments.option("backend", backend, BACKENDS)
+    check.option("backend", backend, BACKENDS)
     if table.dtype not in KERNEL_DTYPES:
         require_reference(backend, f"the table is {table.dtype}, which has no kernel")
         backend = "reference"
     operation = BagSums(backend, len(table), bags.weights is not None)
-    sums, members = primitive.run(operation, *primitive.vary_alike([*present(bags), table]))
+    sums, members = primitive.run(operation, *shards.vary_alike([*present(bags), table]))
     return sums, members
 
 
 def _ragged(
-    table: jax.Array, ids: Any, lengths: Any, weights: jax.Array | None, backend: Backend
+    table: jax.Array, ids: Integers, lengths: Integers, weights: jax.Array | None, backend: Backend
 ) -> Bags:
     if _is_concrete(lengths):
         lengths = np.asarray(lengths)
@@ -163,7 +184,7 @@ def _ragged(
             lengths = jnp.clip(
                 lengths, None if lengths.dtype.kind == "u" else -_LIMIT, _LIMIT
             ).astype(jnp.int32)
-        used = 0  # Nobody knows yet which ids are in a bag.
+        used = 0  # With traced lengths, no id is known to be in a bag, so none is checked.
     if lengths.size == 0:
         lengths = np.zeros(1, np.int32)
     (ends,) = primitive.run(BagEnds(backend, ids.size), jnp.asarray(lengths))
@@ -173,7 +194,7 @@ def _ragged(
     return Bags(_checked_ids(ids, table, used), starts, ends, weights)
 
 
-def _table(table: Any) -> jax.Array:
+def _table(table: ArrayLike) -> jax.Array:
     table = table if isinstance(table, jax.Array) else jnp.asarray(table)
     if not jnp.issubdtype(table.dtype, jnp.inexact):
         raise TypeError(f"`table` must be floating-point, but is {table.dtype}.")
@@ -184,7 +205,7 @@ def _table(table: Any) -> jax.Array:
     return table
 
 
-def _integers(name: str, values: Any) -> Any:
+def _integers(name: str, values: Integers) -> Integers:
     """Keeps a NumPy array as it is, since JAX might cut it to 32 bits before it is checked."""
     if not isinstance(values, jax.Array):
         values = (
@@ -199,8 +220,8 @@ def _integers(name: str, values: Any) -> Any:
     return values.astype(np.int32) if values.size == 0 or values.dtype.itemsize < 4 else values
 
 
-def _checked_ids(ids: Any, table: jax.Array, used: int | None = None) -> jax.Array:
-    """No ids become one of padding, so that an empty batch takes the same path as any other."""
+def _checked_ids(ids: Integers, table: jax.Array, used: int | None = None) -> jax.Array:
+    """Refuses concrete ids past the table. An empty batch gets one id of padding, for the kernels."""
     if ids.size == 0:
         return jnp.full(1, -1, jnp.int32)
     if _is_concrete(ids):
@@ -211,7 +232,7 @@ def _checked_ids(ids: Any, table: jax.Array, used: int | None = None) -> jax.Arr
     return jnp.asarray(ids)
 
 
-def _weights(weights: Any, ids: Any, table: jax.Array) -> jax.Array:
+def _weights(weights: ArrayLike, ids: Integers, table: jax.Array) -> jax.Array:
     weights = jnp.asarray(weights)
     if weights.shape != ids.shape:
         raise ValueError(
@@ -222,9 +243,9 @@ def _weights(weights: Any, ids: Any, table: jax.Array) -> jax.Array:
     return weights.astype(real_dtype(arithmetic_dtype([table.dtype])))
 
 
-def _is_traced(value: Any) -> bool:
+def _is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def _is_concrete(array: Any) -> bool:
+def _is_concrete(array: Shaped) -> bool:
     return not _is_traced(array) and getattr(array, "is_fully_addressable", True)

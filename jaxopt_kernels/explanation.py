@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jaxopt_kernels._common.types import Tree
 from jaxopt_kernels._xla import native, records
 from jaxopt_kernels._xla.copies import Copy, copies_in
 from jaxopt_kernels._xla.records import LeafRecord, Record
@@ -118,10 +119,15 @@ class Report:
         return "\n".join(map(str, (*nothing, *self.groups, *self.findings)))
 
 
-def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
+def explain(fn: Any, /, *args: Tree, **kwargs: Tree) -> Report:
     """Compiles a step of `jax.jit` or `nnx.jit` for these arguments, and reports on that program.
 
     The step does not run, and nothing is donated. Print the report, or assert on it.
+
+    Args:
+        fn: The jitted step, as you call it.
+        *args: Its arguments, or their shapes from `jax.eval_shape`.
+        **kwargs: Its keyword arguments.
 
     >>> tx, params = jk.adam(0.1), {"w": jnp.ones(8)}
     >>> def step(params, state, gradients):

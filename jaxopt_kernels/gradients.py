@@ -2,28 +2,36 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxopt_kernels._xla import find_sparse, jaxprs, notes, primitive
+from jaxopt_kernels._common.types import Shaped, Tree
+from jaxopt_kernels._tables import find_sparse
+from jaxopt_kernels._tables.sparse_gradient import even_bags, joined
+from jaxopt_kernels._xla import jaxprs, notes, primitive
 from jaxopt_kernels._xla.ordering import copy_after
-from jaxopt_kernels._xla.sparse_gradient import even_bags, joined
 
 
 def value_and_grad(
-    fun: Callable[..., Any],
+    fun: Callable[..., Tree],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
-) -> Callable[..., Any]:
+) -> Callable[..., Tree]:
     """As `jax.value_and_grad`, with the same values.
 
     Under `jit`, a table's gradient stays sparse where JAX's would not: if the table is looked up
     several times or not at all, inside an inner `jit` or `remat`, or by `nn.Embed`, `nnx.Embed`,
     `jnp.take` or `table[ids]`, whose own rules for indices then stand.
+
+    Args:
+        fun: The function to differentiate. It returns a scalar, or with `has_aux` a pair.
+        argnums: The positions of the arguments to differentiate by.
+        has_aux: Whether `fun` returns a second value, which is passed on.
+        holomorphic: Whether `fun` is promised to be holomorphic.
+        allow_int: Whether integer arguments may be differentiated by.
 
     >>> tx = jk.sparse_adagrad(0.5, backend="native")
     >>> @jax.jit
@@ -36,14 +44,14 @@ def value_and_grad(
     plain = jax.value_and_grad(fun, argnums, has_aux, holomorphic, allow_int)
 
     @functools.wraps(fun)
-    def sparse_value_and_grad(*args: Any, **kwargs: Any) -> Any:
+    def sparse_value_and_grad(*args: Tree, **kwargs: Tree) -> Tree:
         if not any(map(primitive.is_jit_tracer, jax.tree.leaves((args, kwargs)))):
             return plain(*args, **kwargs)  # Nothing could carry a note.
 
-        outputs: list[Any] = []
+        outputs: list[Tree] = []
 
-        # The arguments are closed over, and other results bypass the trace, so that neither has
-        # to be an array.
+        # `make_jaxpr` takes only arrays. So the arguments are closed over, and results that are not
+        # arrays are passed out through `outputs`.
         def arrays_only() -> list[jax.Array]:
             value, gradients = plain(*args, **kwargs)
             leaves, structure = jax.tree.flatten((value, gradients))
@@ -62,7 +70,7 @@ def value_and_grad(
     return sparse_value_and_grad
 
 
-def _noted(values: list[find_sparse.Value]) -> list[Any]:
+def _noted(values: list[find_sparse.Value]) -> list[Shaped]:
     sparse = {
         index: joined(parts or [_no_rows(array)], len(array))
         for index, (array, parts) in enumerate(values)
@@ -70,7 +78,7 @@ def _noted(values: list[find_sparse.Value]) -> list[Any]:
     }
     arrays = [value.array for value in values]
     if sparse:
-        # Whatever reads a table leads to one of these, so a step that waits for them is safe.
+        # Every read of a table feeds one of these results. Once they are done, it may be overwritten.
         results = [sparse[i][1] if i in sparse else array for i, array in enumerate(arrays)]
         done = copy_after(jnp.zeros((), jnp.float32), results, "auto")
         for index, (bags, rows) in sparse.items():

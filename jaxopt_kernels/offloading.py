@@ -1,14 +1,18 @@
 """Keeps an optimizer's state in host memory or on disk."""
 
+import dataclasses
 import os
-from typing import Any
+import weakref
 
 import optax
 
-from jaxopt_kernels import _arguments as check
-from jaxopt_kernels import _scratch, _tiers
-from jaxopt_kernels._disk import Disk
-from jaxopt_kernels._trees import Tree
+from jaxopt_kernels._common import arguments as check
+from jaxopt_kernels._common.types import State, Tree
+from jaxopt_kernels._offload import directories
+from jaxopt_kernels._offload.disk import Disk
+from jaxopt_kernels._offload.host import Host
+from jaxopt_kernels._optimizer.definition import Definition
+from jaxopt_kernels._optimizer.transformation import Tier, offered_tier
 
 _BUDGETS = check.Range("at least 524288 bytes (512 KiB), and under 2^62", 2**19, 2**62 - 1)
 
@@ -21,10 +25,14 @@ def offload(
 ) -> optax.GradientTransformationExtraArgs:
     """`tx`, with the state of its dense optimizer off the device. The results are the same bits.
 
-    `tx` is one of this package's dense optimizers, or a chain or wrapper that holds exactly one.
-    Without a `directory` the state is the usual tree, in `pinned_host` memory. With one it is in two
-    files there, and JAX sees an `OffloadedState`, which `save_offloaded` checkpoints. A step passes
-    the state through at most `memory_budget` bytes. The parameters must be on one device.
+    The parameters must be on one device.
+
+    Args:
+        tx: One of this package's dense optimizers, or a chain or wrapper in which just one of them
+            has a state.
+        directory: Without one, the state is the usual tree, in `pinned_host` memory. With one it is
+            in two files there, and JAX sees an `OffloadedState`, which `save_offloaded` checkpoints.
+        memory_budget: The most bytes through which a step passes the state.
 
     >>> tx, params = jk.offload(jk.adam(0.1), "scratch"), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -0.5]), tx.init(params), params)
@@ -33,37 +41,69 @@ def offload(
     """
     inner = optax.with_extra_args_support(check.transformation("tx", tx))
     budget = int(check.scalar("memory_budget", memory_budget, _BUDGETS))
-    tier = (
-        _tiers.Host(budget)
-        if directory is None
-        else Disk(check.path("directory", directory), budget)
-    )
-
-    def init(params: Tree) -> Tree:
-        with _tiers.offering(tier, once=True) as offer:
-            state = inner.init(params)
-        if not offer.taken:
-            raise TypeError(
-                "`tx` holds none of this package's dense optimizers, whose state alone can be "
-                "offloaded. Use `jk.adamw` for `optax.adamw`, and so on."
-            )
-        return state
-
-    def update(updates: Tree, state: Tree, params: Tree = None, **extra_args: Any) -> Tree:
-        with _tiers.offering(tier):
-            return inner.update(updates, state, params, **extra_args)
-
-    return optax.GradientTransformationExtraArgs(init, update)
+    own = _Offload(inner, None if directory is None else check.path("directory", directory), budget)
+    return optax.GradientTransformationExtraArgs(own.init, own.update)
 
 
 def remove_offloaded(directory: str | os.PathLike[str]) -> None:
     """Deletes the files that `offload` made in a directory, and ends this process's run there.
 
-    It leaves any other file, and the directory itself. It refuses one that another process uses.
+    It leaves any other file, and the directory itself.
+
+    Args:
+        directory: As given to `offload`. One that another process is using is refused.
 
     >>> state = jk.offload(jk.adam(0.1), "scratch").init(jnp.ones(2))
     >>> jk.remove_offloaded("scratch")
     >>> import os; os.listdir("scratch")
     []
     """
-    _scratch.remove(check.path("directory", directory))
+    directories.remove(check.path("directory", directory))
+
+
+class _Offload:
+    def __init__(
+        self, inner: optax.GradientTransformationExtraArgs, directory: str | None, budget: int
+    ) -> None:
+        self._inner = inner
+        self._tier = (
+            Host(budget) if directory is None else Disk(directory, budget, weakref.ref(self))
+        )
+
+    def init(self, params: Tree) -> State:
+        with offered_tier(census := _Census(self._tier)):
+            state = self._inner.init(params)
+        if not census.has_dense:
+            raise TypeError(
+                "`tx` holds none of this package's dense optimizers, whose state alone can be "
+                "offloaded. Use `jk.adamw` for `optax.adamw`, and so on."
+            )
+        return state
+
+    def update(
+        self, updates: Tree, state: State, params: Tree = None, **extra_args: object
+    ) -> tuple[Tree, State]:
+        with offered_tier(self._tier):
+            return self._inner.update(updates, state, params, **extra_args)
+
+
+@dataclasses.dataclass(eq=False)
+class _Census:
+    """Offers a tier during one `init`, and sees that no two optimizers take it.
+
+    No two are equal, so JAX traces a jitted `init` inside anew, and its optimizers are seen again.
+    """
+
+    tier: Tier
+    has_dense: bool = False
+    is_taken: bool = False
+
+    def serving(self, definition: Definition) -> Tier:
+        if definition.can_be_offloaded and self.is_taken:
+            raise ValueError(
+                "`tx` holds several dense optimizers that have a state. Put a jk.offload around "
+                "each, with its own directory if any."
+            )
+        self.has_dense |= not definition.is_sparse
+        self.is_taken |= definition.can_be_offloaded
+        return self.tier.serving(definition)

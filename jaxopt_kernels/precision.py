@@ -1,23 +1,29 @@
 """Reading and converting the state of the low-precision modes."""
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_kernels._layout import PrecisionState
-from jaxopt_kernels._trees import Tree
+from jaxopt_kernels._common.states import OffloadedState, PrecisionState
+from jaxopt_kernels._common.trees import is_masked
+from jaxopt_kernels._common.types import KeyPath, Shaped, State, Tree
+from jaxopt_kernels._offload import opened
+from jaxopt_kernels._offload.host_step import on_host
 from jaxopt_kernels.reference import blocks, rounding
 
 
-def master_params(state: Tree, params: Tree) -> Tree:
+def master_params(state: State, params: Tree) -> Tree:
     """The float32 weights behind the 16-bit parameters of `master_weights=True`.
 
-    `state` may be that of a whole chain or partition. A 16-bit leaf with no master is only
-    widened, and any other leaf is returned as it is.
+    A 16-bit leaf with no master is only widened, and any other leaf is returned as it is.
+
+    Args:
+        state: The optimizer's, or that of a whole chain or partition, wherever it is kept. One on
+            disk can be read only outside `jit`.
+        params: The parameters that belong to this state.
 
     >>> tx, params = jk.sgd(2.0**-10, master_weights=True), jnp.ones(1, jnp.bfloat16)
     >>> updates, state = tx.update(params, tx.init(params), params)
@@ -25,11 +31,11 @@ def master_params(state: Tree, params: Tree) -> Tree:
     >>> print(params, jk.master_params(state, params))
     [1] [0.999]
     """
-    remainders: dict[str, Any] = {}
-    for precision in _precision_states(state):
-        remainders |= _by_path(precision.remainders)
+    remainders: dict[str, Shaped] = {}
+    for tree in _remainders_in(state, params):
+        remainders |= _by_path(opened.loaded(tree))
 
-    def master(path: Any, param: Any) -> Any:
+    def master(path: KeyPath, param: Shaped) -> Shaped:
         if not rounding.is_16_bit(getattr(param, "dtype", np.dtype(object))):
             return param
         remainder = remainders.pop(name := jax.tree_util.keystr(path), None)
@@ -51,12 +57,18 @@ def master_params(state: Tree, params: Tree) -> Tree:
     return masters
 
 
-def convert_state(state: Tree, like: Tree) -> Tree:
+def convert_state(state: State, like: State) -> State:
     """`state`, stored as `like` is: from Optax's plain state to a compact one, or back.
 
-    `like` is `tx.init(params)` of the optimizer that is to go on, or the `jax.eval_shape` of that.
-    The two may differ in precision keywords and in dtypes, and in nothing else. New remainders are
-    zero. Remainders that `like` has no place for are dropped: keep `master_params` if you need them.
+    New remainders are zero. Remainders that `like` has no place for are dropped: keep
+    `master_params` if you need them. Either state may be offloaded, but the conversion holds both
+    in the device's memory.
+
+    Args:
+        state: The state to convert.
+        like: `tx.init(params)` of the optimizer that is to go on, or unless that is on disk, its
+            `jax.eval_shape`. It may differ from `state` in precision keywords, in dtypes and in
+            where it is kept, and in nothing else.
 
     >>> params = jnp.ones((64, 128))
     >>> plain = optax.adam(0.1).init(params)
@@ -64,6 +76,15 @@ def convert_state(state: Tree, like: Tree) -> Tree:
     >>> compact[0].mu.dtype, jk.convert_state(compact, plain)[0].mu.dtype
     (dtype('int8'), dtype('float32'))
     """
+    source, target = opened.Opened(state, "state"), opened.Opened(like, "like")
+    converted = _convert(opened.loaded(source.tree), target.tree)
+    converted = jax.tree.map(
+        lambda new, old: on_host(new) if opened.is_on_host(old) else new, converted, target.tree
+    )
+    return target.closed(converted, opened.write_whole)
+
+
+def _convert(state: State, like: State) -> State:
     if _ends_in_precision(state) or _ends_in_precision(like):
         return _convert_optimizer(state, like)
     if jax.tree_util.all_leaves([state, like]):
@@ -77,10 +98,10 @@ def convert_state(state: Tree, like: Tree) -> Tree:
         raise ValueError(
             f"`state` and `like` are of different optimizers or parameters: {structure} is not {other}."
         )
-    return structure.unflatten(map(convert_state, ours, theirs))
+    return structure.unflatten(map(_convert, ours, theirs))
 
 
-def _convert_optimizer(state: Tree, like: Tree) -> Tree:
+def _convert_optimizer(state: State, like: State) -> State:
     (entries, old), (wanted, new) = _split(state), _split(like)
     kinds = [", ".join(type(entry).__name__ for entry in own) for own in (entries, wanted)]
     if kinds[0] != kinds[1]:
@@ -99,7 +120,7 @@ def _convert_optimizer(state: Tree, like: Tree) -> Tree:
             target,
             new_scales,
         )
-        values, targets = convert_state(values, wide), _by_path(target)
+        values, targets = _convert(values, wide), _by_path(target)
         coded = {
             p: _encode(x, targets[p].dtype) for p, x in _by_path(values).items() if p in new_scales
         }
@@ -120,25 +141,36 @@ def _convert_optimizer(state: Tree, like: Tree) -> Tree:
     return (*converted, PrecisionState(step, remainders, scales))
 
 
-def _kept_remainder(like: Any, old: Any) -> jax.Array:
-    fits = old is not None and (old.shape, old.dtype) == (like.shape, like.dtype)
-    return jnp.array(old) if fits else jnp.zeros_like(like)
+def _kept_remainder(like: Shaped, old: jax.Array | None) -> jax.Array:
+    if old is not None and (old.shape, old.dtype) == (like.shape, like.dtype):
+        return jnp.array(old)
+    return jnp.zeros_like(like)
 
 
 _decode = jax.jit(blocks.decode)
 _encode = jax.jit(functools.partial(blocks.encode, noise=rounding.HALF), static_argnums=1)
 
 
-def _precision_states(state: Tree) -> Iterator[PrecisionState]:
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, PrecisionState))
-    return (node for node in nodes if isinstance(node, PrecisionState))
+def _remainders_in(state: State, params: Tree) -> Iterator[Tree]:
+    """Each optimizer's tree of them. It opens no files that cannot hold any."""
+    # On disk, the remainder of one bare array looks like no remainders at all: both are masked.
+    is_bare = jax.tree_util.all_leaves([params])
+    for node in jax.tree.leaves(state, lambda x: isinstance(x, PrecisionState | OffloadedState)):
+        if isinstance(node, PrecisionState):
+            yield node.remainders
+        elif (
+            isinstance(node, OffloadedState)
+            and _ends_in_precision(node.resident)
+            and (is_bare or not is_masked(node.resident[-1].remainders))
+        ):
+            yield opened.Opened(node, "state").tree[-1].remainders
 
 
-def _ends_in_precision(state: Tree) -> bool:
+def _ends_in_precision(state: State) -> bool:
     return type(state) is tuple and len(state) > 0 and isinstance(state[-1], PrecisionState)
 
 
-def _split(state: Tree) -> tuple[Any, PrecisionState | None]:
+def _split(state: State) -> tuple[State, PrecisionState | None]:
     if type(state) is not tuple or not state:
         raise ValueError(
             f"Only one of `state` and `like` has an optimizer where the other has {type(state).__name__}."
@@ -146,15 +178,17 @@ def _split(state: Tree) -> tuple[Any, PrecisionState | None]:
     return (state[:-1], state[-1]) if _ends_in_precision(state) else (state, None)
 
 
-def _children(node: Tree) -> tuple[list[Any], Any]:
+def _children(node: Tree) -> tuple[list[State], jax.tree_util.PyTreeDef]:
     return jax.tree.flatten(node, is_leaf=lambda child: child is not node)
 
 
-def _by_path(tree: Tree) -> dict[str, Any]:
+def _by_path(tree: Tree) -> dict[str, Shaped]:
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def _map_with(function: Any, tree: Tree, others: dict[str, Any]) -> Tree:
+def _map_with(
+    function: Callable[[Shaped, Shaped], object], tree: Tree, others: dict[str, Shaped]
+) -> Tree:
     """Maps over the leaves, each with the other leaf of the same path, or None."""
     return jax.tree.map_with_path(
         lambda path, x: function(x, others.get(jax.tree_util.keystr(path))), tree

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxopt_kernels import _arguments as check
-from jaxopt_kernels._norm import AxisName, global_norm
-from jaxopt_kernels._trees import Leaves, Tree
+from jaxopt_kernels._common import arguments as check
+from jaxopt_kernels._common.trees import Leaves
+from jaxopt_kernels._common.types import State, Tree
+from jaxopt_kernels._optimizer.norm import AxisName, global_norm
 from jaxopt_kernels._xla import notes
 from jaxopt_kernels._xla.operation import BACKENDS, Backend
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype
@@ -26,8 +27,11 @@ def clip_by_global_norm(
     The norm takes one read of the gradients, and their squares cannot overflow. One of this
     package's optimizers, next in the chain, does the multiplication in its own pass.
 
-    Inside `shard_map` the norm is that of the local shards, unless `axis_name` names the axes to
-    sum over. A leaf that is the same all along one of them counts once.
+    Args:
+        max_norm: The largest norm that passes unchanged.
+        axis_name: Inside `shard_map`, the axes to sum over. A leaf that is the same all along one
+            of them counts once. By default the norm is that of the local shards.
+        backend: "auto", "native" or "reference", as for the optimizers.
 
     >>> tx = jk.clip_by_global_norm(1.0)
     >>> updates, _ = tx.update(jnp.array([300, 400], jnp.float16), tx.init(None))
@@ -37,13 +41,13 @@ def clip_by_global_norm(
     limit = check.scalar("max_norm", max_norm, check.LIMIT)
     check.option("backend", backend, BACKENDS)
 
-    def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+    def update(updates: Tree, state: State, params: Tree = None) -> tuple[Tree, State]:
         gradients = Leaves(updates, "gradients")
         norm = global_norm(gradients, backend, axis_name)
         within = norm <= limit
         # The inner `where` keeps a norm of zero out of the derivative.
         factor = jnp.where(within, 1.0, limit / jnp.where(within, 1.0, norm))
-        return _scaled(gradients, factor, lambda g: g.dtype), state
+        return _multiplied(gradients, factor, lambda g: g.dtype), state
 
     return optax.GradientTransformation(optax.identity().init, update)
 
@@ -53,6 +57,9 @@ def scale(step_size: Scalar) -> optax.GradientTransformation:
 
     float16 becomes float32, so that undoing a loss scale cannot underflow. One of this package's
     optimizers, next in the chain, does the multiplication in its own pass.
+
+    Args:
+        step_size: One number, traced or not.
 
     >>> tx = jk.scale(2.0**-20)
     >>> updates, _ = tx.update(jnp.array([2.0**-10], jnp.float16), tx.init(None))
@@ -65,29 +72,31 @@ def scale(step_size: Scalar) -> optax.GradientTransformation:
         dtype = jnp.result_type(gradient, step_size)
         return np.dtype(jnp.float32) if dtype == jnp.float16 else dtype
 
-    def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
-        # Optax's scales integers too.
+    def update(updates: Tree, state: State, params: Tree = None) -> tuple[Tree, State]:
+        # `optax.scale` takes integer gradients too.
         floats = jax.tree.map(lambda g: g * 1.0 if jnp.result_type(g).kind in "iu" else g, updates)
-        return _scaled(Leaves(floats, "gradients"), factor, dtype_of), state
+        return _multiplied(Leaves(floats, "gradients"), factor, dtype_of), state
 
     return optax.GradientTransformation(optax.identity().init, update)
 
 
-def _scaled(gradients: Leaves, factor: Scalar, dtype_of: Callable[[jax.Array], np.dtype]) -> Tree:
+def _multiplied(
+    gradients: Leaves, factor: Scalar, dtype_of: Callable[[jax.Array], np.dtype]
+) -> Tree:
     combined: dict[int, Scalar] = {}  # One product for all leaves that share an earlier factor.
     results = list(gradients.values)
     for index, gradient in gradients.arrays().items():
         notes.warn_if_whole_step(gradient)
-        note = notes.Scaled(gradient, factor)
-        if earlier := notes.read(gradient, notes.Scaled):
+        note = notes.Product(gradient, factor)
+        if earlier := notes.read(gradient, notes.Product):
             if id(earlier.factor) not in combined:
                 combined[id(earlier.factor)] = earlier.factor * factor
-            note = notes.Scaled(earlier.values, combined[id(earlier.factor)])
+            note = notes.Product(earlier.values, combined[id(earlier.factor)])
         results[index] = notes.attach(_product(note, dtype_of(gradient)), note)
     return gradients.unflatten(results)
 
 
-def _product(note: notes.Scaled, dtype: np.dtype) -> jax.Array:
+def _product(note: notes.Product, dtype: np.dtype) -> jax.Array:
     wide = arithmetic_dtype([dtype])
     convert = jax.lax.convert_element_type
     return convert(jax.lax.mul(convert(note.values, wide), convert(note.factor, wide)), dtype)

@@ -1,14 +1,13 @@
 """Skips the steps whose gradients are not finite."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxopt_kernels import _arguments as check
-from jaxopt_kernels._norm import AxisName, global_norm
-from jaxopt_kernels._trees import Leaves, Tree
+from jaxopt_kernels._common import arguments as check
+from jaxopt_kernels._common.trees import Leaves
+from jaxopt_kernels._common.types import Tree
+from jaxopt_kernels._optimizer.norm import AxisName, global_norm
 from jaxopt_kernels._xla import guards
 from jaxopt_kernels._xla.operation import BACKENDS, Backend
 
@@ -22,11 +21,16 @@ def apply_if_finite(
 ) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` only on gradients without inf or NaN, as `optax.apply_if_finite` does.
 
-    A skipped step gives updates of zero and leaves the state of `inner` as it is. After
-    `max_consecutive_errors` of them in a row, it gives up and takes the step. The check is one read
-    of the gradients, which a `jk.clip_by_global_norm` inside shares, and this package's optimizers
-    skip without copying anything. Inside `shard_map` the check is local, unless `axis_name` names
-    the axes over which all must agree.
+    A skipped step gives updates of zero and leaves the state of `inner` as it is. The check is one
+    read of the gradients, which a `jk.clip_by_global_norm` inside shares, and this package's
+    optimizers skip without copying anything.
+
+    Args:
+        inner: The transformation to protect.
+        max_consecutive_errors: After so many skipped steps in a row, it gives up and takes the next.
+        axis_name: Inside `shard_map`, the axes over which all must agree. By default each shard
+            decides for itself.
+        backend: "auto", "native" or "reference", as for the optimizers.
 
     >>> tx, params = jk.apply_if_finite(jk.sgd(0.5), 3), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([jnp.inf, 1.0]), tx.init(params), params)
@@ -46,7 +50,7 @@ def apply_if_finite(
         )
 
     def update(
-        updates: Tree, state: optax.ApplyIfFiniteState, params: Tree = None, **extra_args: Any
+        updates: Tree, state: optax.ApplyIfFiniteState, params: Tree = None, **extra_args: object
     ) -> tuple[Tree, optax.ApplyIfFiniteState]:
         check.state(state, optax.ApplyIfFiniteState, "apply_if_finite")
         floats = jax.tree.map(

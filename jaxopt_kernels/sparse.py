@@ -2,7 +2,7 @@
 
 Each is a function of the gradient's value: the gradients of a repeated id are summed first, and a
 row whose sum is all zero is untouched. So a dense gradient gives the same result, slowly and with a
-`DenseGradientWarning`. They take the same extra keywords as the dense optimizers.
+`DenseGradientWarning`.
 """
 
 from typing import NamedTuple, Unpack
@@ -10,11 +10,10 @@ from typing import NamedTuple, Unpack
 import jax.numpy as jnp
 import optax
 
-from jaxopt_kernels import _arguments as check
-from jaxopt_kernels._layout import Slot
-from jaxopt_kernels._optimizer import Optimizer, Step, Transformation
-from jaxopt_kernels._options import Keywords, Options, takes_options
-from jaxopt_kernels._stepping import Rows
+from jaxopt_kernels._common import arguments as check
+from jaxopt_kernels._optimizer.definition import Rows, Slot, StepInfo
+from jaxopt_kernels._optimizer.options import Keywords, Options, takes_options
+from jaxopt_kernels._optimizer.transformation import Optimizer, Transformation
 from jaxopt_kernels.dense import ftrl_optimizer
 from jaxopt_kernels.reference import rules
 from jaxopt_kernels.reference.rules import Scalar
@@ -47,6 +46,14 @@ def rowwise_adagrad(
 
     With `decoupled`, `x = g`, and `p` is first multiplied by `1 - learning_rate * weight_decay`.
 
+    Args:
+        learning_rate: A number, or a schedule of the step count.
+        eps: Added to the square root, so that nothing is divided by zero.
+        weight_decay: A number. Only the touched rows decay.
+        decoupled: Whether the decay bypasses the accumulator.
+        initial_accumulator_value: The first value of `h`.
+        **options: The keywords of every optimizer.
+
     >>> tx = jk.rowwise_adagrad(0.1)
     >>> @jax.jit
     ... def step(table, ids):
@@ -56,13 +63,13 @@ def rowwise_adagrad(
     [[1.  1. ]
      [0.9 0.9]]
     """
-    guard = check.epsilon("eps", eps)
+    epsilon = check.epsilon("eps", eps)
     decay = check.scalar("weight_decay", weight_decay, check.NON_NEGATIVE)
     decays = (0.0, decay) if check.flag("decoupled", decoupled) else (decay, 0.0)
     initial = check.accumulator(initial_accumulator_value)
     return Optimizer(
         name="rowwise_adagrad",
-        rule=lambda step: rules.RowwiseAdagrad(step.learning_rate, guard, *decays),
+        rule=lambda step: rules.RowwiseAdagrad(step.learning_rate, epsilon, *decays),
         state_class=RowwiseAdagradState,
         slots=[Slot("sum_of_squares", squares=True, initial_value=initial, per_row=True)],
         reads_params=not (isinstance(decay, float) and decay == 0),
@@ -92,6 +99,15 @@ def sparse_adam(
     With `nesterov` the last `mu` becomes `b1 * mu + (1 - b1) * g`. With `lazy=False` every row
     takes the step, with a gradient of zero if it has none, and still no dense gradient is made.
 
+    Args:
+        learning_rate: A number, or a schedule of the step count.
+        b1: The decay of the average of the gradients, `mu`.
+        b2: The decay of the average of their squares, `nu`.
+        eps: Added to the square root, so that nothing is divided by zero.
+        lazy: Whether a row without a gradient is left as it is.
+        nesterov: Whether to use Nesterov momentum.
+        **options: The keywords of every optimizer.
+
     >>> tx = jk.sparse_adam(0.1)
     >>> @jax.jit
     ... def step(table):
@@ -105,7 +121,7 @@ def sparse_adam(
     eps = check.epsilon("eps", eps)
     nesterov = check.flag("nesterov", nesterov)
 
-    def rule(step: Step) -> rules.SparseAdam:
+    def rule(step: StepInfo) -> rules.SparseAdam:
         t = jnp.asarray(step.number, float)
         correction = jnp.sqrt(_one_minus_power(b2, t)) / _one_minus_power(b1, t)
         return rules.SparseAdam(
@@ -124,7 +140,7 @@ def sparse_adam(
 
 
 def _one_minus_power(base: Scalar, exponent: Scalar) -> Scalar:
-    """`1 - base**exponent`, which written so loses four of float32's digits at 0.999."""
+    """`1 - base**exponent`, without the cancellation that costs float32 four digits at 0.999."""
     return -jnp.expm1(exponent * jnp.log1p(base - 1))
 
 
@@ -140,6 +156,12 @@ def sparse_adagrad(
         n += g^2
         p -= learning_rate * g / (sqrt(n) + eps)
 
+    Args:
+        learning_rate: A number, or a schedule of the step count.
+        initial_accumulator_value: The first value of `n`.
+        eps: Added to the square root, so that nothing is divided by zero.
+        **options: The keywords of every optimizer.
+
     >>> tx = jk.sparse_adagrad(0.1)
     >>> @jax.jit
     ... def step(table):
@@ -148,10 +170,10 @@ def sparse_adagrad(
     >>> print(step(jnp.ones(2)))
     [0.9 1. ]
     """
-    guard = check.epsilon("eps", eps)
+    epsilon = check.epsilon("eps", eps)
     return Optimizer(
         name="sparse_adagrad",
-        rule=lambda step: rules.SparseAdagrad(step.learning_rate, guard),
+        rule=lambda step: rules.SparseAdagrad(step.learning_rate, epsilon),
         state_class=optax.ScaleByRssState,
         slots=[
             Slot(
@@ -176,6 +198,14 @@ def sparse_ftrl(
     **options: Unpack[Keywords],
 ) -> Transformation:
     """`ftrl` on the touched rows. The others keep their values, where `ftrl` would reset them.
+
+    Args:
+        learning_rate: A number, or a schedule of the step count.
+        l1: The strength of the L1 penalty, which sets small weights to exactly zero.
+        l2: The strength of the L2 penalty.
+        lr_power: How the rate falls with `n`. At most 0, which keeps it constant.
+        initial_accumulator_value: The first value of `n`.
+        **options: The keywords of every optimizer.
 
     >>> tx = jk.sparse_ftrl(0.1)
     >>> @jax.jit

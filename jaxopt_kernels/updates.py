@@ -3,7 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from jaxopt_kernels._trees import Leaves, Tree
+from jaxopt_kernels._common.trees import Leaves
+from jaxopt_kernels._common.types import Tree
 
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:
@@ -11,6 +12,10 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
 
     Unlike Optax's, it leaves a parameter whose update is None as it is, and refuses an update of
     another shape instead of broadcasting it. Both reach the in-place kernel.
+
+    Args:
+        params: The parameters.
+        updates: A tree of the same structure, from a transformation's `update`.
 
     >>> print(jk.apply_updates({"w": jnp.ones(2), "id": 7}, {"w": jnp.full(2, 0.5), "id": None}))
     {'id': 7, 'w': Array([1.5, 1.5], dtype=float32)}

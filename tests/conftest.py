@@ -1,11 +1,16 @@
 import contextlib
-import zlib
+import gc
+import os
 
 import hypothesis
 import jax
 import pytest
 from emulation import emulated_cuda
-from targets import TARGETS, running_on
+from helpers import ROOT
+from offloading import BUDGET
+from targets import EMULATED, TARGETS, running_on
+
+import jaxopt_kernels as jk
 
 jax.config.update("jax_num_cpu_devices", 4)
 # A GPU's default has 10 bits, and would magnify a last-place difference between two optimizers.
@@ -25,18 +30,28 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("quick")
 
-
-EMULATED = pytest.param("emulated CUDA", marks=pytest.mark.further)
+# Most of the tests' time is XLA's compiler, and many tests compile the same steps. The variables
+# are for the processes that tests start.
+for name, value in {
+    "jax_compilation_cache_dir": str(ROOT / "build" / "jax_cache"),
+    "jax_persistent_cache_min_compile_time_secs": 0,
+}.items():
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
     seen = set()
     for item in items:
-        if item.get_closest_marker("wide") and not item.get_closest_marker("further"):
-            if item.function in seen and zlib.crc32(item.name.encode()) % 4:
-                item.add_marker(pytest.mark.further)
-            seen.add(item.function)
+        if item.get_closest_marker("wide") and item.function in seen:
+            item.add_marker(pytest.mark.further)
+        seen.add(item.function)
+
+
+def pytest_collection_finish():
+    # All that is imported by now lives to the end, so the collector need not walk it again.
+    gc.freeze()
 
 
 @pytest.fixture(params=["default device", EMULATED])
@@ -51,6 +66,13 @@ def backend(request):
     """As `kernels`, and then on the reference. Gives the `backend` argument to pass."""
     with emulated_cuda() if request.param == "emulated CUDA" else contextlib.nullcontext():
         yield "reference" if request.param == "reference" else "native"
+
+
+@pytest.fixture(params=["host", "disk"])
+def offloaded(request, tmp_path):
+    """A function that offloads an optimizer: to host memory, and then to disk."""
+    directory = tmp_path / "scratch" if request.param == "disk" else None
+    return lambda tx, budget=BUDGET: jk.offload(tx, directory, memory_budget=budget)
 
 
 @pytest.fixture

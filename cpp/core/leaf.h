@@ -25,7 +25,7 @@ struct Stream {
 
 struct PlainLeaf {
   int64_t size;
-  const float* scalars;  // The gradient's scale, then the members of the rule.
+  const float* scalars;  // A factor for the gradient, then the members of the rule.
   const bool* skip;      // If it is there and true, the step touches nothing.
   Stream gradient;
   Stream param;   // `in` is null if nothing needs it; `out` if nobody reads the result.
@@ -33,8 +33,9 @@ struct PlainLeaf {
   Stream state[kMaxSlots];
 };
 
-// A sharded axis other than the first. After each `run` elements of this shard, the whole leaf
-// has `gap` more, which the noise must count. As MAX_CUTS in jaxopt_kernels/_xla/shards.py.
+// An element's noise depends on its index in the whole leaf. Where a leaf is split along an axis
+// other than the first, a shard's elements are not contiguous in the whole: after each `run` of
+// them come `gap` of other shards'. The limit is MAX_CUTS in jaxopt_kernels/_xla/shards.py.
 inline constexpr int kMaxCuts = 3;
 struct Cut {
   int64_t run;  // 0 if unused.
@@ -42,15 +43,15 @@ struct Cut {
 };
 
 struct Leaf : PlainLeaf {
-  bool precise;  // Whether any of the following is in use.
-  bool scaled;
+  bool precise;  // Whether it has a master, scales or a rounding other than to nearest.
+  bool scaled;   // Whether its state is codes, with a scale for each block.
   Rounding rounding;
   uint32_t salt;
   uint32_t first;       // If this is a window of a leaf: where it starts, modulo 2^32.
   const uint32_t* key;  // The noise's key, and the first element's place in the whole leaf.
   Cut cuts[kMaxCuts];   // The innermost first.
-  int64_t width;        // No tile spans a multiple of this: a scaled leaf's last axis, or a run.
-  Stream remainder;     // Null without a master.
+  int64_t width;     // Tiles restart at each multiple: a scaled leaf's last axis, or a cut's run.
+  Stream remainder;  // Null without a master.
   Stream scales[kMaxSlots];
 };
 

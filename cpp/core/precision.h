@@ -19,7 +19,8 @@ JK_INLINE Bits mix(Bits x) {
   return x ^ (x >> 16);
 }
 
-// Of the element `first + place`. The sum is split so that the product with `place` is a constant.
+// The hash of the element `first + place`. The two are multiplied apart, because `place` is a
+// constant, and so is its product.
 template <class Bits>
 JK_INLINE Bits element_hash(uint32_t leaf_key, uint32_t first, Bits place) {
   return mix((leaf_key + first * kGolden) + place * kGolden);
@@ -48,7 +49,7 @@ JK_INLINE V with_sign_of(V x, V size) {
   return bit_cast<V>((bits_of(size) & ~kSignBit) | (bits_of(x) & kSignBit));
 }
 
-// For a size within float16's range.
+// As to_float16_grid, for a magnitude within float16's range.
 template <class V>
 JK_INLINE V on_float16_grid(V size, BitsOf<V> noise) {
   const V normal = bit_cast<V>((bits_of(size) + (noise >> 3)) & 0xFFFFE000U);

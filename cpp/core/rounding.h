@@ -11,7 +11,7 @@ inline constexpr uint32_t kHighHalf = 0xFFFF0000U;
 // The nearest bfloat16, ties to even, in the high half. The low half is not cleared.
 // A NaN must have a low half of zero, or the carry could turn it into a number.
 template <class V>
-JK_INLINE BitsOf<V> nearest_bfloat16_unguarded(V x) {
+JK_INLINE BitsOf<V> nearest_bfloat16_by_carry(V x) {
   const auto bits = bits_of(x);
   return bits + (0x7FFFU + ((bits >> 16) & 1U));
 }
@@ -19,7 +19,7 @@ JK_INLINE BitsOf<V> nearest_bfloat16_unguarded(V x) {
 // The same for any result of arithmetic: its NaNs are quiet, so their high half is a NaN too.
 template <class V>
 JK_INLINE BitsOf<V> nearest_bfloat16(V x) {
-  return is_number(x) ? nearest_bfloat16_unguarded(x) : bits_of(x);
+  return is_number(x) ? nearest_bfloat16_by_carry(x) : bits_of(x);
 }
 
 inline constexpr uint32_t kFloat16Rebias = (127U - 15U) << 23;
@@ -45,7 +45,8 @@ JK_INLINE BitsOf<V> nearest_float16(V x) {
   const V size = magnitude(x);
   const Bits bits = bits_of(size);
   const Bits normal = (bits - kFloat16Rebias + 0x0FFFU + ((bits >> 13) & 1U)) >> 13;
-  // Float32 is spaced at 1/2 as the float16 subnormals are, so this sum does the rounding.
+  // Just above 0.5, float32 values are as far apart as float16's subnormals, so adding 0.5 rounds
+  // to one of those.
   const Bits subnormal = bits_of(size + 0.5F) - bits_of(0.5F);
   const Bits finite = size < kSmallestNormalFloat16 ? subnormal : normal;
   const Bits special = size >= 65536.0F ? splat<Bits>(0x7C00U) : splat<Bits>(0x7E00U);

@@ -75,7 +75,7 @@ struct Run {
 };
 
 template <class Team>
-JK_INLINE void merge(Tile<Team>& sum, const SortedRows& s, Run run, int64_t column, float scale) {
+JK_INLINE void merge(Tile<Team>& sum, const SortedRows& s, Run run, int64_t column, float factor) {
   const int count = tile_count(s.width, column);
   clear<Team>(sum, count);
   for (int64_t entry = run.begin; entry < run.end;) {
@@ -90,18 +90,18 @@ JK_INLINE void merge(Tile<Team>& sum, const SortedRows& s, Run run, int64_t colu
     entry = next;
   }
   JK_UNROLL
-  for (int k = 0; k < Team::vectors(count); ++k) sum[k] *= scale;
+  for (int k = 0; k < Team::vectors(count); ++k) sum[k] *= factor;
 }
 
 // A row's merged gradient, a tile at a time. A row of one tile is merged only once.
 template <class Team>
 class RowGradient {
  public:
-  JK_INLINE RowGradient(const SortedRows& rows, Run run, float scale)
-      : rows_(rows), run_(run), scale_(scale) {}
+  JK_INLINE RowGradient(const SortedRows& rows, Run run, float factor)
+      : rows_(rows), run_(run), factor_(factor) {}
 
   JK_INLINE Tile<Team>& at(int64_t column) {
-    if (column != column_) merge<Team>(tile_, rows_, run_, column, scale_);
+    if (column != column_) merge<Team>(tile_, rows_, run_, column, factor_);
     column_ = column;
     return tile_;
   }
@@ -109,7 +109,7 @@ class RowGradient {
  private:
   const SortedRows& rows_;
   Run run_;
-  float scale_;
+  float factor_;
   int64_t column_ = -1;
   Tile<Team> tile_;
 };
@@ -154,9 +154,9 @@ JK_INLINE void step_rowwise(const Rule& rule, const SparseCall& call, int64_t ro
 }
 
 template <class Team, template <class> class Stored, class Rule>
-JK_INLINE void step_row(const Rule& rule, float scale, const SparseCall& call, Run run) {
+JK_INLINE void step_row(const Rule& rule, float factor, const SparseCall& call, Run run) {
   const int64_t width = call.gradient.width;
-  RowGradient<Team> gradient(call.gradient, run, scale);
+  RowGradient<Team> gradient(call.gradient, run, factor);
   bool touched = call.every_row;
   for (int64_t column = 0; column < width && !touched; column += kTileWidth) {
     touched = Team::any(gradient.at(column), tile_count(width, column));

@@ -187,7 +187,7 @@ inline constexpr bool kIsRowwise = std::is_same_v<Rule, RowwiseAdagrad>;
 template <class... Rules>
 struct RuleList {};
 
-// A rule's position here is its number in a call.
+// Each back end lists its kernels in this order, so a rule's position is its kernel's index.
 using DenseRules =
     RuleList<Sgd, Momentum, Adam, Lion, Adagrad, Ftrl, Rmsprop<1>, Rmsprop<2>, Rmsprop<3>>;
 using SparseRules = RuleList<Sgd, SparseAdam, SparseAdagrad, Ftrl, RowwiseAdagrad>;

@@ -28,7 +28,7 @@ struct BagCall {
   int32_t* members;
 };
 
-// As SEGMENT in jaxopt_kernels/_xla/sorted_rows.py.
+// As _SEGMENT in jaxopt_kernels/_tables/sorted_rows.py.
 inline constexpr int64_t kSegment = 128;
 
 // A sparse gradient: entry i adds weights[i] * values[sources[i]] to the row rows[i].

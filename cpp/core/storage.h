@@ -41,7 +41,7 @@ class PlainTile {
   int count_;
 };
 
-// The same for any other leaf. If it has scales, the tile must be one block.
+// The same for a precise leaf (see Leaf). If it has scales, the tile must be one block.
 template <class Team>
 class PreciseTile {
   using V = typename Team::V;
@@ -60,8 +60,8 @@ class PreciseTile {
     }
   }
 
-  // Must be called for each value before anything is written. Beside the rule it costs little,
-  // since a CPU then waits for its divider.
+  // Must be called for each value before anything is written. Called between the steps of the rule,
+  // the hash is nearly free: a CPU computes it while it waits for the rule's division.
   JK_INLINE void draw_noise(int k) {
     if (leaf_.key != nullptr) hashes_[k] = element_hash(key_, first_, Team::places(k));
   }
@@ -166,7 +166,8 @@ class PreciseTile {
   }
 
   JK_INLINE void write_codes(int slot, const Tile<Team>& x) const {
-    // By their bits, among which a NaN is the largest. Lanes past the tile's end hold zeros.
+    // Magnitudes are compared as integers, so that a NaN counts as the largest. Lanes past the
+    // tile's end hold zeros.
     Bits sizes{};
     each([&](int k) {
       const Bits size = bits_of(magnitude(x[k]));
@@ -213,7 +214,8 @@ struct Nothing {
   JK_INLINE void operator()(int /*k*/) const {}
 };
 
-// `g` is the gradient, scaled already. It is overwritten. Calls beside(k) for each of its values.
+// `g` is the gradient times its factor, and is overwritten with the update. Calls beside(k) after
+// each of its values, which lets the caller spread its prefetches over the arithmetic.
 template <class Team, template <class> class Stored, class Rule, class Beside = Nothing>
 JK_INLINE void step_tile(const Rule& rule, const Leaf& leaf, int64_t index, int count,
                          Tile<Team>& g, Beside beside = {}) {
@@ -238,11 +240,11 @@ JK_INLINE void step_tile(const Rule& rule, const Leaf& leaf, int64_t index, int 
 }
 
 template <class Team, template <class> class Stored, class Rule, class Beside = Nothing>
-JK_INLINE void step_dense_tile(const Rule& rule, float scale, const Leaf& leaf, int64_t index,
+JK_INLINE void step_dense_tile(const Rule& rule, float factor, const Leaf& leaf, int64_t index,
                                int count, Beside beside = {}) {
   Tile<Team> g;
   Team::read(leaf.gradient.in, leaf.gradient.dtype, index, count,
-             [&](int k, auto x) { g[k] = x * scale; });
+             [&](int k, auto x) { g[k] = x * factor; });
   step_tile<Team, Stored>(rule, leaf, index, count, g, beside);
 }
 

@@ -8,8 +8,6 @@
 namespace jk::offload {
 namespace {
 
-// About what one thread copies in the time that it takes to start another.
-constexpr int64_t kLeastBytesPerThread = int64_t{8} << 20;
 constexpr int64_t kMostThreads = 8;
 
 // Copies the bytes [begin, end) of all the copies laid end to end. The C library's loop uses the

@@ -6,6 +6,9 @@
 
 namespace jk::offload {
 
+// About what one thread copies in the time that it takes to start another.
+inline constexpr int64_t kLeastBytesPerThread = int64_t{8} << 20;
+
 struct Copy {
   char* to;
   const char* from;

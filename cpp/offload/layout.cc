@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/operands.h"
 #include "core/tile.h"
+#include "ffi/operands.h"
 
 namespace jk::offload {
 namespace {

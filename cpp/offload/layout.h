@@ -22,7 +22,7 @@ inline bool is_scales(int array) { return array >= kMaxSlots && array != kRemain
 struct StoredLeaf {
   int64_t size;
   int64_t width;  // The last axis if it has scales, and otherwise the size.
-  int64_t kind;   // Which of the handle's rows of initial values is its own.
+  int64_t kind;   // Which of the handle's sets of initial values this leaf starts from.
   std::array<std::optional<Dtype>, kArrays> dtypes;
 
   // What an array takes for whole rows, or for a part of one that starts at a tile.

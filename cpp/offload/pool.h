@@ -14,7 +14,7 @@ namespace jk::offload {
 inline constexpr int kBuffers = 6;
 
 // A quarter of the budget is left for the threads and the lists of windows. Larger buffers than
-// these are no faster. As `piece_bytes` in jaxopt_kernels/_xla/place.py.
+// these are no faster. As `piece_bytes` in jaxopt_kernels/_offload/place.py.
 inline int64_t buffer_bytes(int64_t budget) {
   return std::clamp<int64_t>(budget / 8 / kBlock, 1, 256) * kBlock;
 }
@@ -52,8 +52,5 @@ class Pool {
   Memory memory_{nullptr, nullptr};
   int64_t bytes_each_ = 0;
 };
-
-// That of the CPU's steps and of checkpoints.
-Pool& host_pool();
 
 }  // namespace jk::offload

@@ -5,7 +5,7 @@
 #include <future>
 #include <random>
 
-#include "core/operands.h"
+#include "ffi/operands.h"
 #include "offload/generation.h"
 
 namespace jk::offload {
@@ -16,7 +16,7 @@ constexpr uint64_t kInitial = 0;
 
 constexpr int64_t kSmallestPart = 8 * kBlock;
 
-// As FILES in jaxopt_kernels/_scratch.py.
+// As FILES in jaxopt_kernels/_offload/directories.py.
 std::string path_of(const std::string& directory, int generation) {
   return directory + "/state-" + std::to_string(generation) + ".jkstate";
 }
@@ -105,8 +105,8 @@ void Store::stream(Handle& handle, const Pool::Lease& pool, const Pass& pass) co
     for (int64_t at = 0; at < piece.bytes; at += kBlock) packer.pack(at, piece.windows);
     std::future<void>& own = ready[index % buffers];
     own.get();
-    // Here and in order, since reads often end together, and their checks would all delay the
-    // first.
+    // The checksums are verified here, not on the reading threads. Reads often end together, and
+    // their checks would then compete for the cores and delay the piece that is needed first.
     if (pass.reads && source != nullptr)
       source->verify(piece.blocks, index * stride, blocks_in(index));
     if (pass.reads && source == nullptr) fill_initial(layout, handle, piece);

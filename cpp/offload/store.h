@@ -12,7 +12,8 @@
 
 namespace jk::offload {
 
-// The array that stands for the state in JAX: see `Place.handle` in jaxopt_kernels/_xla/place.py.
+// The array that stands for the state in JAX: see `Place.handle` in
+// jaxopt_kernels/_offload/place.py.
 struct Handle {
   static constexpr size_t kPlaceAt = 0, kTokenAt = 2, kInitialAt = 4;
 

@@ -1,1 +1,1 @@
-"""Everything between the public transformations and the native modules."""
+"""How an operation gets through JAX and XLA to its kernel. Nothing here knows an optimizer."""

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxopt_kernels._xla import records
-
 _INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)$", re.MULTILINE)
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*?^}", re.MULTILINE | re.DOTALL)
 _ARRAY = re.compile(r"\w+\[([\d,]*)\](\{[\d,]*)?")
@@ -17,7 +15,7 @@ class Copy(NamedTuple):
     shape: tuple[int, ...]
     argument: str | None  # If it is a copy of one of the program's.
     donated: bool  # Whether that argument's memory is reused for a result.
-    feeds: tuple[records.Record, ...]  # The operations whose calls take it.
+    feeds: bool  # Whether one of our calls takes it.
 
 
 @dataclasses.dataclass
@@ -61,14 +59,14 @@ def copies_in(text: str) -> Iterator[Copy]:
         if name in fused:
             continue
         by_name = {own.name: own for own in body}
-        calls = [(set(own.sources), records.found_in(own.rest)) for own in body if own.is_ours]
+        taken = {source for own in body if own.is_ours for source in own.sources}
         for own in filter(is_copy, body):
             array, source = _ARRAY.match(own.type), by_name[own.sources[0]]
             if array is None or array[0] not in source.type:
                 continue
             while source.opcode in _VIEWS:
                 source = by_name[source.sources[0]]
-            feeds = tuple(r for taken, found in calls if own.name in taken for r in found)
+            feeds = own.name in taken
             if not (feeds or source.is_ours or source.opcode in ("parameter", "conditional")):
                 continue
             shape = tuple(int(size) for size in array[1].split(",") if size)

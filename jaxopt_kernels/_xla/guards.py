@@ -8,12 +8,12 @@ import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
+from jaxopt_kernels._common.types import State, Tree
 from jaxopt_kernels._xla import notes
 from jaxopt_kernels._xla.primitive import is_jit_tracer
 
@@ -22,24 +22,28 @@ _DEVICE = jax.memory.Space.Device
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Guard:
-    skip: jax.Array  # This wrapper's flag, or that of any around it.
-    idle: jax.Array | None  # Those of the flags under which the gradients are not worth a norm.
+    skip: jax.Array  # True if this wrapper, or any around it, calls off the step.
+    idle: (
+        jax.Array | None
+    )  # True between the windows' ends of a MultiSteps, when no norm is needed.
     outer: "Guard | None"
-    trace: Any
-    # Results of the kernels that keep no state, by which others can wait for them.
+    trace: object  # The trace in which `skip` is a value.
+    # To wait for a kernel is to wait for its new state. These stand in for kernels that have none.
     stateless_results: list[jax.Array]
 
     def note(self, new: jax.Array, old: jax.Array | None) -> jax.Array:
         """Notes that on a skipped step `new` is `old`, or zero for None."""
         return new if new is old else notes.attach(new, _Guarded(self, old))
 
-    def updates(self, updates: Any) -> Any:
+    def updates(self, updates: Tree) -> Tree:
+        """The updates, or zeros on a skipped step."""
         return jax.tree.map(lambda update: self._selected(update, None), updates)
 
-    def state(self, new: Any, old: Any) -> Any:
+    def state(self, new: State, old: State) -> State:
+        """The new state, or the old one on a skipped step."""
         return jax.tree.map(self._selected, new, old)
 
-    def _selected(self, new: Any, old: Any) -> Any:
+    def _selected(self, new: jax.Array, old: jax.Array | None) -> jax.Array:
         note = notes.read(new, _Guarded)
         if new is old or (note and note.old is old and note.guard._is_within(self)):
             return new
@@ -47,7 +51,7 @@ class Guard:
         if (space := jax.typeof(new).memory_space) != _DEVICE:
             return jax.device_put(self._selected(*jax.device_put((new, kept), _DEVICE)), space)
         chosen = jnp.where(self.skip, kept, new)
-        # Optax's own states can widen in a step.
+        # An Optax state can get a wider dtype in a step, and a skipped step must not change it.
         dtype = jax.typeof(kept).dtype
         return self.note(chosen if chosen.dtype == dtype else chosen.astype(dtype), old)
 
@@ -65,7 +69,11 @@ _INNERMOST: contextvars.ContextVar[Guard | None] = contextvars.ContextVar("guard
 
 
 def current() -> Guard | None:
-    """The guard to obey. An inner `jit` or `scan` gets none: JAX may reuse its trace elsewhere."""
+    """The guard to obey, if the wrapper is in this very trace.
+
+    An inner `jit`, `remat` or `scan` gets none, and the wrapper selects among its results. So a
+    trace that JAX caches never depends on a guard, and guards need not be part of the cache's key.
+    """
     guard = _INNERMOST.get()
     offered = guard and is_jit_tracer(guard.skip) and guard.trace == get_opaque_trace_state()
     return guard if offered else None

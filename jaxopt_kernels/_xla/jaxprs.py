@@ -11,10 +11,11 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 class Body(NamedTuple):
     jaxpr: Jaxpr
-    consts: Sequence[Any]
+    consts: Sequence[jax.Array]
 
 
 def opened(jaxpr: Any) -> Body:
+    """Takes a jaxpr with or without its constants: which one JAX holds depends on its version."""
     return Body(getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ()))
 
 
@@ -25,10 +26,13 @@ def body_of(eqn: JaxprEqn) -> Body | None:
     return opened(eqn.params["call_jaxpr"]) if eqn.primitive.name == "closed_call" else None
 
 
-def operands_to_inline(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-    """Keeps the barrier without which XLA would undo a `remat`, and keep the forward values."""
-    guarded = eqn.params.get("differentiated") and eqn.params["prevent_cse"]
-    flags = guarded if isinstance(guarded, tuple) else [bool(guarded)] * len(operands)
+def operands_to_inline(eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
+    """The operands for an inlined body, behind the barrier that a `remat` would have put there.
+
+    Without it XLA merges the recomputation with the forward pass, and keeps the forward values.
+    """
+    wanted = eqn.params.get("differentiated") and eqn.params["prevent_cse"]
+    flags = wanted if isinstance(wanted, tuple) else [bool(wanted)] * len(operands)
     places = [i for i, flag in enumerate(flags) if flag]
     behind = (
         dict(zip(places, jax.lax.optimization_barrier([operands[i] for i in places]), strict=True))
@@ -48,6 +52,6 @@ def context_of(eqn: JaxprEqn) -> Iterator[None]:
         yield
 
 
-def bind(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+def bind(eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:
     results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return results if eqn.primitive.multiple_results else [results]

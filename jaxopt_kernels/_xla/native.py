@@ -13,8 +13,10 @@ import jax
 import jaxlib.version
 from packaging.version import Version
 
-# As kInterfaceVersion in cpp/core/handlers.h.
-INTERFACE_VERSION = 2
+from jaxopt_kernels._common.types import Shaped, Tree
+
+# As kInterfaceVersion in cpp/ffi/handlers.h.
+INTERFACE_VERSION = 3
 INSTRUCTION_SET_VARIABLE = "JAXOPT_KERNELS_ISA"
 
 _REINSTALL = "Reinstall jaxopt_kernels (`pip install .` in its checkout)."
@@ -25,7 +27,7 @@ def target_name(handler: str) -> str:
     return f"jaxopt_kernels_{handler}_v1"
 
 
-def call(handler: str, result_types: Sequence[Any], **options: Any) -> Callable[..., Any]:
+def call(handler: str, result_types: Sequence[Shaped], **options: Any) -> Callable[..., Tree]:
     """The custom call of a handler, on whichever platform it is lowered for."""
     return jax.ffi.ffi_call(target_name(handler), list(result_types), **options)
 

@@ -1,22 +1,26 @@
 """Notes on traced arrays, through which one transformation's work folds into the next.
 
 A noted array is a real array with the right value. The note only offers a cheaper way to a
-result, and leaves the array itself as dead code, so losing a note costs speed alone.
+result, and leaves the array itself as dead code. Losing a note costs speed, and changes a result
+only by the rounding of the array that the note would have skipped.
 
-The note lives on a subclass made for that one tracer. A map from tracers to notes would keep
-the notes of a trace that raised alive for ever, since a note refers to other tracers.
+The note is an attribute of a subclass that is made for that one tracer, so it is freed with the
+tracer. A dictionary from tracers to notes would leak, since a note refers to other tracers.
 """
 
 import contextlib
 import dataclasses
 import warnings
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_kernels._xla.primitive import is_jit_tracer
 from jaxopt_kernels.reference.bags import Bags
+from jaxopt_kernels.reference.rules import Scalar
 
 _ATTRIBUTE = "_jaxopt_kernels_"
 
@@ -24,11 +28,11 @@ Note = TypeVar("Note")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Scaled:
+class Product:
     """The array is `values * factor`."""
 
     values: jax.Array
-    factor: Any
+    factor: Scalar
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,18 +50,19 @@ class Sparse:
 
     bags: Bags
     values: jax.Array
-    readers: tuple[jax.Array, ...] = ()  # Results that read the table, before it may be changed.
+    # Results that are computed from the table. A step must wait for them before it overwrites it.
+    readers: tuple[jax.Array, ...] = ()
 
 
 def read(array: object, kind: type[Note]) -> Note | None:
     return getattr(type(array), _ATTRIBUTE + kind.__name__, None)
 
 
-def as_scaled(array: jax.Array) -> Scaled:
-    return read(array, Scaled) or Scaled(array, 1.0)
+def as_product(array: jax.Array) -> Product:
+    return read(array, Product) or Product(array, 1.0)
 
 
-def _subclass(array: jax.Array, members: dict[str, Any]) -> jax.Array:
+def _subclass(array: jax.Array, members: dict[str, object]) -> jax.Array:
     # On concrete arrays a note would go stale, and on `vmap` and `grad` tracers it would leak.
     if is_jit_tracer(array):
         base = type(array)
@@ -67,7 +72,10 @@ def _subclass(array: jax.Array, members: dict[str, Any]) -> jax.Array:
 
 
 def attach(array: jax.Array, note: object) -> jax.Array:
-    """Notes an array that nobody else holds yet, and returns it. `Applied` must come last."""
+    """Notes an array that nobody else holds yet, and returns it.
+
+    Attach `Applied` last: the operators that it adds take their class's base for the plain tracer.
+    """
     members = {_ATTRIBUTE + type(note).__name__: note}
     if isinstance(note, Applied):
         # In `param + update`, Python asks the right operand first if its class is a subclass.
@@ -90,17 +98,17 @@ def warn_if_whole_step(update: jax.Array) -> None:
         )
 
 
-def _warning_of_scaling(name: str) -> Any:
-    def scaled(update: jax.Array, other: Any) -> Any:
-        # A square, as in a norm, and a flag, as in `optax.MultiSteps`, change no step.
+def _warning_of_scaling(name: str) -> Callable[..., jax.Array]:
+    def operator(update: jax.Array, other: ArrayLike) -> jax.Array:
+        # Squaring an update for a norm is harmless, and so is `optax.MultiSteps`' product with a flag.
         if jnp.ndim(other) == 0 and other is not update and jnp.result_type(other) != jnp.bool:
             warn_if_whole_step(update)
         return getattr(type(update).__base__, name)(update, other)
 
-    return scaled
+    return operator
 
 
-def _add(update: jax.Array, other: Any) -> Any:
+def _add(update: jax.Array, other: jax.Array) -> jax.Array:
     note = read(update, Applied)
     if note is None or other is not note.param:
         plain: Any = type(update).__base__
@@ -108,8 +116,9 @@ def _add(update: jax.Array, other: Any) -> Any:
     if jnp.result_type(other, update) == other.dtype:
         return note.new_param
 
-    # The sum is wider than the parameter, so the kernel has its value only once cast back.
-    def astype(total: jax.Array, dtype: Any, *args: Any, **kwargs: Any) -> jax.Array:
+    # The sum has a wider dtype than the parameter, and the kernel's result is that sum cast back.
+    # So the answer waits for the `astype` that `optax.apply_updates` calls next.
+    def astype(total: jax.Array, dtype: DTypeLike | None, *args: Any, **kwargs: Any) -> jax.Array:
         if not args and not kwargs and dtype is not None and jnp.dtype(dtype) == other.dtype:
             return note.new_param
         return jnp.add(other, update).astype(dtype, *args, **kwargs)

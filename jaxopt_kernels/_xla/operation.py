@@ -4,12 +4,13 @@ import abc
 import dataclasses
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self, get_args
+from typing import Literal, Self, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_kernels._common.types import ArrayType, Shaped
 from jaxopt_kernels._xla import shards
 from jaxopt_kernels._xla.records import Record
 
@@ -21,9 +22,10 @@ KERNEL_DTYPES = frozenset(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)
 # XLA's compile time grows steeply with the aliased operands of one call.
 LEAVES_PER_CALL = 64
 
-ArrayType = shards.ArrayType
 # Takes an operation and its operands, and runs it on this device's arrays.
 Run = Callable[..., Sequence[jax.Array]]
+Tangents = Sequence[jax.Array | None]  # None is zero.
+Derivative = tuple[Sequence[jax.Array], Tangents]
 
 
 class NoKernelError(NotImplementedError):
@@ -72,7 +74,7 @@ class Batch:
 
 @dataclasses.dataclass(frozen=True)
 class Operation(abc.ABC):
-    """The static part of a computation on a flat list of arrays."""
+    """A computation on a flat list of arrays, without the arrays. JAX hashes and compares it."""
 
     backend: Backend
 
@@ -87,7 +89,7 @@ class Operation(abc.ABC):
         raise NotImplementedError
 
     def record(self, types: Sequence[ArrayType], overwritable: Sequence[Overwritable]) -> Record:
-        """For `explain`, but for what it runs on."""
+        """What `explain` reports. The lowering fills in the platform and any obstacle."""
         return Record(type(self).__name__, None, None)
 
     def check_devices(self, count: int) -> None:
@@ -108,12 +110,12 @@ class Operation(abc.ABC):
         """The results with a leading batch axis, or None to map over the batch."""
         return None
 
-    def jvp(self, primals: Sequence[jax.Array], tangents: Sequence[jax.Array | None]) -> Any:
-        """The results and their tangents, where None is zero; or None to use the reference's."""
+    def jvp(self, primals: Sequence[jax.Array], tangents: Tangents) -> Derivative | None:
+        """The results and their tangents; or None to differentiate the reference."""
         return None
 
-    def transposed(self, cotangents: Sequence[jax.Array], operands: Sequence[Any]) -> list[Any]:
-        """Needed by the linear operations that a `jvp` runs."""
+    def transposed(self, cotangents: Sequence[jax.Array], operands: Sequence[Shaped]) -> Tangents:
+        """The operands' cotangents. Only a linear operation that a `jvp` runs needs this."""
         raise NotImplementedError
 
     def check(self, *operands: jax.Array) -> None:

@@ -1,17 +1,15 @@
 """Makes one computation wait for others, so that XLA need not copy what they still read."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._xla import native, primitive
-from jaxopt_kernels._xla.operation import ArrayType, Backend, Lowering, Operation
+from jaxopt_kernels._xla.operation import Backend, Lowering, Operation
 
 
-@dataclasses.dataclass(frozen=True)
 class CopyAfter(Operation):
     """Gives its first operand, which should be small, once all the others are computed."""
 
@@ -28,8 +26,8 @@ class CopyAfter(Operation):
         return True
 
 
-def copy_after(value: jax.Array, awaited: Sequence[Any], backend: Backend) -> jax.Array:
-    """Only what is being staged into a program can be waited for, or needs to be."""
+def copy_after(value: jax.Array, awaited: Sequence[jax.Array], backend: Backend) -> jax.Array:
+    """`value`, once `awaited` is computed. Outside `jit` there is nothing to wait for."""
     staged = [
         x for x in awaited if primitive.is_jit_tracer(x) and jnp.issubdtype(x.dtype, jnp.number)
     ]

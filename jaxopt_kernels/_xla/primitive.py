@@ -5,7 +5,7 @@ Whatever touches `jax.interpreters`, or differs between JAX versions, is in this
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,22 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
+from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._xla import native, records, shards
 from jaxopt_kernels._xla.operation import (
     Batch,
     Lowering,
     Operation,
     Overwritable,
+    Tangents,
     require_reference,
 )
+
+JitTracer: TypeAlias = jax.Array  # A value that `jit` is staging into a program.
+# JAX's own classes, which have no public names.
+LoweringContext: TypeAlias = Any
+MlirValue: TypeAlias = Any
+MemorySpace: TypeAlias = Any
 
 _SHARDED = (
     "the arrays are spread over several devices, neither inside a shard_map nor on an Explicit mesh "
@@ -54,47 +62,25 @@ def run(operation: Operation, *operands: jax.Array) -> Sequence[jax.Array]:
     return _primitive.bind(*operands, operation=operation)
 
 
-def is_jit_tracer(value: object) -> bool:
+def is_jit_tracer(value: object) -> TypeGuard[JitTracer]:
     """Whether the value is being staged into a program, with no `vmap` or `grad` on top."""
     return isinstance(value, pe.DynamicJaxprTracer)
 
 
-def varying_axes(value: jax.Array) -> frozenset[Any]:
-    """The axes of an enclosing `shard_map` along which the value differs."""
-    return (
-        jax.typeof(value).manual_axis_type.varying if isinstance(value, jax.Array) else frozenset()
-    )
-
-
-def varying_axes_of(values: Sequence[jax.Array]) -> list[Any]:
-    """The axes along which any of the values differs, in the mesh's order."""
-    axes = frozenset().union(*map(varying_axes, values))
-    return [axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in axes]
-
-
-def vary_alike(values: Sequence[jax.Array], *others: jax.Array) -> Sequence[jax.Array]:
-    """Types the values as differing along every axis along which they, or the others, do."""
-    axes = frozenset().union(*map(varying_axes, (*values, *others)))
-    if not axes:
-        return values
-    missing = [tuple(axes - varying_axes(x)) for x in values]
-    return [
-        jax.lax.pcast(x, m, to="varying") if m else x for x, m in zip(values, missing, strict=True)
-    ]
-
-
-def moved(arrays: Sequence[jax.Array], source: Any, target: Any) -> tuple[jax.Array, ...]:
+def moved(
+    arrays: Sequence[jax.Array], source: MemorySpace, target: MemorySpace
+) -> tuple[jax.Array, ...]:
     """Inside an operation: copies arrays from one memory space to another.
 
-    JAX cannot slice a host array, though XLA can. So there every array has the device's type,
-    wherever it is.
+    JAX refuses to slice an array whose type says host memory, though XLA can. So inside an
+    operation every array is typed as on the device, and gets its true type only for the copy.
     """
     copies = (jax.device_put(_retype.bind(x, space=source), target) for x in arrays)
     return tuple(_retype.bind(x, space=jax.memory.Space.Device) for x in copies)
 
 
 def _reference(operation: Operation, *operands: jax.Array) -> Sequence[jax.Array]:
-    """On an Explicit mesh too, where XLA then chooses how to partition it."""
+    """Runs the reference. On an Explicit mesh it leaves the partitioning to XLA."""
     types = list(map(jax.typeof, operands))
     mesh = shards.explicit_mesh([*types, *(results := operation.result_types(*types))])
     if mesh is None:
@@ -121,7 +107,7 @@ def _eager(*operands: jax.Array, operation: Operation) -> Sequence[jax.Array]:
         return _compiled(operation, *operands)
 
 
-def _result_types(*operands: Any, operation: Operation) -> Sequence[Any]:
+def _result_types(*operands: ArrayType, operation: Operation) -> Sequence[ArrayType]:
     return [result.update(weak_type=False) for result in operation.result_types(*operands)]
 
 
@@ -133,7 +119,7 @@ def _sees_whole_arrays(axis_context: Any) -> bool:
     return all(size == 1 or axis in axis_context.manual_axes for axis, size in sizes.items())
 
 
-def _overwritable(value: Any) -> Overwritable:
+def _overwritable(value: MlirValue) -> Overwritable:
     if not isinstance(value, mlir.ir.BlockArgument):
         return Overwritable.YES
     attributes: Any = value.owner.owner.attributes
@@ -144,7 +130,7 @@ def _overwritable(value: Any) -> Overwritable:
     return Overwritable.YES if donated else Overwritable.NO
 
 
-def _obstacle(ctx: Any, platform: str, operation: Operation) -> str | None:
+def _obstacle(ctx: LoweringContext, platform: str, operation: Operation) -> str | None:
     if operation.backend == "auto" and ctx.module_context.lowering_parameters.for_export:
         return _EXPORTED
     missing = native.missing_kernels(platform)
@@ -153,11 +139,13 @@ def _obstacle(ctx: Any, platform: str, operation: Operation) -> str | None:
     return missing
 
 
-def _on_device(types: Sequence[Any]) -> list[Any]:
+def _on_device(types: Sequence[ArrayType]) -> list[ArrayType]:
     return [own.update(memory_space=jax.memory.Space.Device) for own in types]
 
 
-def _lower(ctx: Any, *operands: Any, operation: Operation, platform: str) -> Any:
+def _lower(
+    ctx: LoweringContext, *operands: MlirValue, operation: Operation, platform: str
+) -> Sequence[MlirValue]:
     axes = ctx.module_context.axis_context
     operation.check_devices(
         axes.num_devices if isinstance(axes, mlir.ShardingContext) else axes.mesh.size
@@ -229,7 +217,7 @@ def _jvp(primals: Any, tangents: Any, *, operation: Operation) -> Any:
         return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def _transpose(cotangents: Any, *operands: Any, operation: Operation) -> list[Any]:
+def _transpose(cotangents: Any, *operands: Any, operation: Operation) -> Tangents:
     return operation.transposed(list(map(ad.instantiate_zeros, cotangents)), operands)
 
 
@@ -258,7 +246,7 @@ def _checkify(*arguments: Any, operation: Operation) -> Any:
     # Newer versions of JAX pass one more argument first.
     error, enabled, *operands = arguments[not isinstance(arguments[0], checkify.Error) :]
 
-    # A `checkify.debug_check` would do without this private table, but its effect would stay in
+    # A `checkify.debug_check` would do without the private `error_checks`, but its effect would stay in
     # every program, where it slows dispatch and cannot be exported.
     def checks() -> None:
         checkify.check_error(error)

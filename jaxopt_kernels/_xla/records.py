@@ -12,7 +12,10 @@ import jax
 
 
 class About(NamedTuple):
-    """What is known of a leaf while it is traced. An obstacle reads "cause; mend"."""
+    """A leaf's name, and what keeps it from a kernel, from one pass, and from a sparse step.
+
+    Each obstacle reads "cause; mend".
+    """
 
     name: str = ""
     to_kernel: str | None = None
@@ -43,7 +46,7 @@ _records: dict[str, Record] = {}
 
 
 def naming(record: Record) -> Any:
-    """A context manager, or a decorator."""
+    """Names what is lowered inside it after the record. A context manager, or a decorator."""
     tag = "jk_" + hashlib.sha256(repr(record).encode()).hexdigest()[:12]
     _records[tag] = record
     return jax.named_scope(tag)

@@ -1,51 +1,54 @@
-"""Reads and sets the shardings that an Explicit mesh makes part of an array's type."""
+"""Reads and sets what an Explicit mesh or a `shard_map` makes part of an array's type."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-ArrayType = Any  # What `jax.typeof` returns.
+from jaxopt_kernels._common.types import ArrayType, Shaped
+from jaxopt_kernels.reference.rules import Scalar
+
+Mesh = Any  # Concrete or abstract.
 Axes = tuple[str, ...]
 Spec = tuple[Axes, ...]  # The mesh axes over which each of an array's axes is split.
 
 MAX_CUTS = 3  # As kMaxCuts in cpp/core/leaf.h.
 
 
-def explicit_mesh(types: Iterable[ArrayType]) -> Any:
+def explicit_mesh(types: Iterable[ArrayType]) -> Mesh:
     """The mesh of any of these that has Explicit axes, or None."""
     meshes = (own.sharding.mesh for own in types)
     return next((m for m in meshes if m.explicit_axes), None)
 
 
-def device_count(array: Any) -> int:
-    """As far as is known: a tracer's type has a mesh only if the user has set one."""
+def device_count(array: Shaped) -> int:
+    """How many devices hold the array. A tracer counts as on one, unless its type names a mesh."""
     traced = isinstance(array, jax.core.Tracer)
     sharding = (jax.typeof(array) if traced else array).sharding
     return max(sharding.num_devices, 1) if sharding else 1
 
 
-def _count(mesh: Any, axes: Axes) -> int:
+def _count(mesh: Mesh, axes: Axes) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
-def _padded(spec: Any, rank: int) -> Spec:
+def _padded(spec: Spec | jax.P, rank: int) -> Spec:
     entries = [(axes,) if isinstance(axes, str) else tuple(axes or ()) for axes in spec]
     return (*entries, *[()] * rank)[:rank]
 
 
-def spec_of(array: Any) -> Spec:
-    """Of an array or a type."""
+def spec_of(array: Shaped) -> Spec:
+    """How an array, or an array's type, is split."""
     if isinstance(array, np.ndarray):
         return ((),) * array.ndim
     own = array if isinstance(array, jax.core.ShapedArray) else jax.typeof(array)
     return _padded(own.sharding.spec, own.ndim)
 
 
-def axes_of(array: Any) -> Axes:
+def axes_of(array: Shaped) -> Axes:
     return sum(spec_of(array), ())
 
 
@@ -54,7 +57,7 @@ def shard_shape(own: ArrayType) -> tuple[int, ...]:
     return tuple(size // count for size, count in zip(own.shape, counts, strict=True))
 
 
-def _fitted(sharding: Any, spec: Spec, shape: Sequence[int]) -> Any:
+def _fitted(sharding: jax.NamedSharding, spec: Spec, shape: Sequence[int]) -> jax.NamedSharding:
     """Splits each axis as `spec` says, unless its size does not divide or a mesh axis is taken."""
     entries: list[Axes] = []
     for axes, size in zip(_padded(spec, len(shape)), shape, strict=True):
@@ -81,7 +84,7 @@ def as_rows(table: ArrayType, count: int) -> ArrayType:
     )
 
 
-def resharded(array: Any, spec: Spec, like: Any = None) -> Any:
+def resharded(array: Shaped, spec: Spec, like: Shaped = None) -> jax.Array:
     """The array split as `spec` says, as far as it can be, on its own mesh or that of `like`."""
     arrays = [x for x in (array, like) if isinstance(x, jax.Array)]
     mesh = explicit_mesh(map(jax.typeof, arrays))
@@ -93,17 +96,17 @@ def resharded(array: Any, spec: Spec, like: Any = None) -> Any:
     return jax.reshard(array, _fitted(jax.NamedSharding(mesh, jax.P()), spec, array.shape))
 
 
-def replicated(array: Any) -> Any:
+def replicated(array: Shaped) -> jax.Array:
     return resharded(array, ())
 
 
-def whole_rows(array: Any) -> Any:
+def whole_rows(array: Shaped) -> jax.Array:
     """With all of axis 0 on every device."""
     return resharded(array, ((), *spec_of(array)[1:]))
 
 
 def full_along(
-    like: Any, shape: tuple[int, ...], value: Any, dtype: Any, skip: int = 0
+    like: Shaped, shape: tuple[int, ...], value: Scalar, dtype: jax.typing.DTypeLike, skip: int = 0
 ) -> jax.Array:
     """A new array, split along its axes from `skip` on as `like` is, on any kind of mesh."""
     placed = (
@@ -118,7 +121,7 @@ def full_along(
     return jax.lax.full_like(like, value, dtype, shape, sharding)
 
 
-def first_row(axes: Axes, shard_rows: int) -> Any:
+def first_row(axes: Axes, shard_rows: int) -> jax.Array | int:
     """Inside `shard_map`: where this shard starts along an axis that is split over `axes`."""
     return jax.lax.axis_index(axes) * shard_rows if axes else 0
 
@@ -138,4 +141,28 @@ def cuts(shape: Sequence[int], whole: Sequence[int]) -> list[tuple[int, int]]:
         (math.prod(shape[axis:]), (whole[axis] - shape[axis]) * math.prod(whole[axis + 1 :]))
         for axis in reversed(range(1, len(shape)))
         if shape[axis] != whole[axis]
+    ]
+
+
+def varying_axes(value: jax.Array) -> frozenset[Hashable]:
+    """The axes of an enclosing `shard_map` along which the value differs."""
+    return (
+        jax.typeof(value).manual_axis_type.varying if isinstance(value, jax.Array) else frozenset()
+    )
+
+
+def varying_axes_of(values: Sequence[jax.Array]) -> list[Hashable]:
+    """The axes along which any of the values differs, in the mesh's order."""
+    axes = frozenset().union(*map(varying_axes, values))
+    return [axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in axes]
+
+
+def vary_alike(values: Sequence[jax.Array], *others: jax.Array) -> Sequence[jax.Array]:
+    """Types the values as differing along every axis along which they, or the others, do."""
+    axes = frozenset().union(*map(varying_axes, (*values, *others)))
+    if not axes:
+        return values
+    missing = [tuple(axes - varying_axes(x)) for x in values]
+    return [
+        jax.lax.pcast(x, m, to="varying") if m else x for x, m in zip(values, missing, strict=True)
     ]

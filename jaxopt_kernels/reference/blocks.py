@@ -3,8 +3,6 @@
 A block is up to BLOCK neighbours along the last axis, and its scale is their largest magnitude.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,18 +43,20 @@ def decode(codes: jax.Array, scales: jax.Array) -> jax.Array:
     return shares * _spread(scales, codes.shape[-1])
 
 
-def encode(x: jax.Array, dtype: np.dtype, noise: Any) -> tuple[jax.Array, jax.Array]:
+def encode(
+    x: jax.Array, dtype: np.dtype, noise: jax.typing.ArrayLike
+) -> tuple[jax.Array, jax.Array]:
     """The codes and the scales. With random noise, what they decode to is x on average."""
     *outer, blocks = scales_shape(x.shape)
     padding = [(0, 0)] * len(outer) + [(0, blocks * BLOCK - x.shape[-1])]
-    # By their bits, among which a NaN is the largest.
+    # Magnitudes are compared as integers, so that a NaN counts as the largest.
     sizes = jnp.pad(bits_of(jnp.abs(x)), padding).reshape(*outer, blocks, BLOCK)
     scales = jnp.minimum(from_bits(sizes.max(-1)), _LARGEST_SCALE)
 
     inverse = _spread(jnp.where(scales > 0, 1 / scales, 0), x.shape[-1])
     share = jnp.abs(x) * inverse
     share = jnp.where(share < 1, share, 1)
-    # A second moment that became zero under a first that did not would blow up the step.
+    # Only zero may get the code 0: a second moment rounded to zero would make the step huge.
     if dtype == jnp.float16:
         code = jnp.maximum(to_grid(share * TOP[dtype], dtype, noise), (x != 0) * 2.0**-24)
         return jnp.where(x < 0, -code, code).astype(dtype), scales

@@ -1,13 +1,12 @@
 """The global norm."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype, widened
-from jaxopt_kernels.reference.rules import square
+from jaxopt_kernels.reference.rules import Scalar, square
 
 
 def _shrink(x: jax.Array) -> float:
@@ -15,7 +14,7 @@ def _shrink(x: jax.Array) -> float:
     return 2.0 ** -(jnp.finfo(x.dtype).maxexp // 2 + 21)
 
 
-def sums_of_squares(leaves: Sequence[jax.Array]) -> tuple[Any, Any]:
+def sums_of_squares(leaves: Sequence[jax.Array]) -> tuple[Scalar, Scalar]:
     """The plain sum, and a shrunk one for when that overflows."""
     dtype = real_dtype(arithmetic_dtype(leaf.dtype for leaf in leaves))
     wide = [leaf.astype(jnp.promote_types(dtype, widened(leaf).dtype)) for leaf in leaves]
@@ -24,7 +23,7 @@ def sums_of_squares(leaves: Sequence[jax.Array]) -> tuple[Any, Any]:
 
 
 def root(plain: jax.Array, shrunk: jax.Array) -> jax.Array:
-    """It stops at the dtype's largest value, so that it is finite if every element is."""
+    """The norm from those sums, held to the dtype's largest value if every element is finite."""
     overflowed = jnp.isinf(plain)
     total = jnp.where(overflowed, shrunk, plain)
     # The root's derivative is infinite at zero, where a clip does nothing.

@@ -1,11 +1,12 @@
 """Rounding to 16 bits, and master weights: the twin of cpp/core/precision.h."""
 
 import functools
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 Rounding = Literal["nearest", "stochastic", "truncate"]
 
@@ -14,7 +15,8 @@ Rounding = Literal["nearest", "stochastic", "truncate"]
 HALF = 0x8000
 
 _GOLDEN = np.uint32(0x9E3779B1)
-# The parameter, then each slot.
+# An element has one hash. Each of these odd multipliers makes another stream of noise from it: for
+# the parameter, and for the three slots that a kernel can have.
 _STREAMS = (np.uint32(1), _GOLDEN, np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35))
 _HIGH_HALF = np.uint32(0xFFFF0000)
 
@@ -33,7 +35,7 @@ def mix(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def fold_in(key: Any, value: Any) -> jax.Array:
+def fold_in(key: ArrayLike, value: ArrayLike) -> jax.Array:
     return mix(jnp.asarray(key, jnp.uint32) + jnp.asarray(value).astype(jnp.uint32) * _GOLDEN)
 
 
@@ -55,14 +57,15 @@ def element_indices(
 
 def noise(key: jax.Array, salt: int, index: jax.Array, stream: int) -> jax.Array:
     """16 random bits for each element, which depend on nothing but these arguments."""
-    return (fold_in(mix(key ^ np.uint32(salt)), index) * _STREAMS[stream]) >> 16
+    hashes = fold_in(mix(key ^ np.uint32(salt)), index)
+    return (hashes * _STREAMS[stream] if stream < len(_STREAMS) else fold_in(hashes, stream)) >> 16
 
 
-def uniform(noise: Any) -> jax.Array:
+def uniform(noise: ArrayLike) -> jax.Array:
     return jnp.asarray(noise, jnp.float32) * 2.0**-16
 
 
-def to_grid(x: jax.Array, dtype: np.dtype, noise: Any) -> jax.Array:
+def to_grid(x: jax.Array, dtype: np.dtype, noise: ArrayLike) -> jax.Array:
     """One of the two values of a 16-bit dtype around x, as float32."""
     noise, size = jnp.asarray(noise, jnp.uint32), jnp.abs(x)
     info = jnp.finfo(dtype)
@@ -99,7 +102,7 @@ def join_master(param: jax.Array, remainder: jax.Array) -> jax.Array:
 def remainder_of(master: jax.Array, rounded: jax.Array, dtype: np.dtype) -> jax.Array:
     if dtype == jnp.float32:
         return jnp.where(jnp.isfinite(rounded), master - rounded, 0)
-    # These are the master's low bits. Asked to store those directly, ptxas 13.0 converts the float
-    # to an integer instead.
+    # The difference has the master's own low 16 bits. Taking those directly is miscompiled on a GPU:
+    # ptxas 13.0 turns the store into a conversion from float to integer.
     low = (bits_of(master) - bits_of(rounded)).astype(jnp.uint16)
     return jax.lax.bitcast_convert_type(low, dtype)

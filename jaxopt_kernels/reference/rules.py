@@ -4,23 +4,29 @@ A rule's fields are its scalars. `step` takes a gradient g, a parameter p and th
 returns the update followed by the new state.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
-Scalar = Any
+Scalar = Any  # A Python number or a 0-d array, traced or not.
 Arrays = tuple[jax.Array, ...]
 
 
 class Rule(Protocol):
-    """A named tuple of scalars. Its class's name, in lower case, names the native rule."""
+    """A named tuple of scalars, with a method `step(g, p, *state)`."""
+
+    @property
+    def _fields(self) -> tuple[str, ...]: ...
 
     def __iter__(self) -> Iterator[Scalar]: ...
 
     @property
-    def step(self) -> Any: ...
+    def step(self) -> Callable[..., Arrays]: ...
+
+
+RuleClass = Any  # The class of a `Rule`, called with its scalars in order.
 
 
 def square(x: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """One rule's step on one leaf, however that leaf and its state are stored."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,8 @@ class Storage(NamedTuple):
     """A leaf's state is its slots; then their scales, if scaled; then its remainder, if master."""
 
     rounding: Rounding = "nearest"
-    master: bool = False
-    scaled: bool = False
+    master: bool = False  # Whether a remainder completes the parameter to a float32 master.
+    scaled: bool = False  # Whether the slots are codes, with a scale for each block.
     salt: int = 0  # Tells this leaf's noise from the others'.
 
     @property
@@ -32,7 +32,7 @@ class Storage(NamedTuple):
 
 
 def step_stored(
-    step: Callable[..., Any],
+    step: Callable[..., tuple[jax.Array, ...]],
     storage: Storage,
     g: jax.Array,
     param: jax.Array | None,

@@ -6,11 +6,16 @@ include(../../cmake/Kernels.cmake)
 add_executable(digest digest.cc)
 target_link_libraries(digest PRIVATE cpu_kernels)
 
-# They are slow to compile and to run, so only the sanitized build has them.
-option(STAND_INS "Also run AVX-512's width on any CPU, and the CUDA kernels on the host" OFF)
-if(STAND_INS)
-  add_instruction_set(generic16 16 -Wno-psabi)
+if(DEFINED JAXLIB_DIR)
+  include(../../cmake/Handlers.cmake)
+  add_executable(handlers handlers.cc)
+  target_link_libraries(handlers PRIVATE cpu_handlers)
+  # XLA's headers take most of each file's time, so they are compiled once for each library.
+  set_target_properties(operands cpu_handlers PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endif()
 
+option(CUDA_ON_HOST "Also run the CUDA kernels, on the host" OFF)
+if(CUDA_ON_HOST)
   file(GLOB cuda_sources "${JK_ROOT}/cuda/*.cu")
   set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
   add_library(cuda_on_host STATIC ${cuda_sources} cuda_on_host/grid.cc)
@@ -19,5 +24,5 @@ if(STAND_INS)
   target_link_libraries(cuda_on_host PUBLIC options)
 
   target_link_libraries(digest PRIVATE cuda_on_host)
-  target_compile_definitions(digest PRIVATE JK_STAND_INS)
+  target_compile_definitions(digest PRIVATE JK_CUDA_ON_HOST)
 endif()

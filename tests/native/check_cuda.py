@@ -1,29 +1,15 @@
 """Checks the compiled CUDA kernels: none spills, and their accesses are 128 bits wide.
 
-Usage: check_cuda.py BUILD_FOLDER, which holds the compile_commands.json of a build with CUDA.
+Usage: check_cuda.py BUILD_FOLDER LOG. They are the folder and the output of a build that had
+CUDAFLAGS="--keep -Xptxas=-v", which leaves the PTX in the one and ptxas's report in the other.
 """
 
-import json
 import re
-import shlex
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 # For each kernel: the fewest 128-bit loads and stores that its main path must have.
 WIDE_ACCESSES = {"dense_kernel": (2, 2), "precise_kernel": (2, 2), "sum_squares_kernel": (4, 0)}
-
-
-def compile_again(entry, folder):
-    """ptxas's report and the PTX, from the build's own command."""
-    command = shlex.split(entry["command"])
-    command[command.index("-o") + 1] = str(folder / "kernel.o")
-    command += ["-Xptxas=-v", "--keep", f"--keep-dir={folder}"]
-    done = subprocess.run(
-        command, cwd=entry["directory"], capture_output=True, text=True, check=True
-    )
-    return done.stderr, next(folder.glob("*.ptx")).read_text()
 
 
 def check_report(report):
@@ -54,13 +40,9 @@ def check_ptx(ptx):
 
 
 def main():
-    entries = json.loads(Path(sys.argv[1], "compile_commands.json").read_text())
-    checked = set()
-    for entry in (entry for entry in entries if entry["file"].endswith(".cu")):
-        with tempfile.TemporaryDirectory() as folder:
-            report, ptx = compile_again(entry, Path(folder))
-        checked |= check_ptx(ptx)
-        print(f"{Path(entry['file']).name}: no spills, {check_report(report)}")
+    folder, log = map(Path, sys.argv[1:])
+    print(f"No spills, and {check_report(log.read_text())}")
+    checked = {kernel for path in folder.glob("*.ptx") for kernel in check_ptx(path.read_text())}
     assert checked == set(WIDE_ACCESSES), checked
 
 

@@ -6,19 +6,15 @@
 #include <functional>
 
 #include "cases.h"
-#include "dispatch.h"
-#include "flush_subnormals.h"
+#include "cpu/dispatch.h"
+#include "cpu/flush_subnormals.h"
 #include "sparse_cases.h"
 
-#ifdef JK_STAND_INS
+#ifdef JK_CUDA_ON_HOST
 #include "../../cuda/kernels.h"
 #endif
 
-namespace jk {
-
-namespace generic16 { extern const Kernels kKernels; }
-
-namespace testing {
+namespace jk::testing {
 namespace {
 
 // One way to run the kernels, on all the leaves at once.
@@ -59,7 +55,7 @@ Target cpu_target(const std::string& name, const Kernels& kernels) {
           }};
 }
 
-#ifdef JK_STAND_INS
+#ifdef JK_CUDA_ON_HOST
 Target cuda_target() {
   return {
       "cuda_on_host",
@@ -112,8 +108,7 @@ void print_digest(const Target& target) {
 }
 
 }  // namespace
-}  // namespace testing
-}  // namespace jk
+}  // namespace jk::testing
 
 int main() {
   using namespace jk::testing;
@@ -121,8 +116,7 @@ int main() {
     jk::select_instruction_set(name);
     print_digest(cpu_target(name, jk::active_kernels()));
   }
-#ifdef JK_STAND_INS
-  print_digest(cpu_target("generic16", jk::generic16::kKernels));
+#ifdef JK_CUDA_ON_HOST
   print_digest(cuda_target());
 #endif
 }

@@ -5,7 +5,7 @@
 
 #include "cases.h"
 #include "core/sparse.h"
-#include "sort.h"
+#include "cpu/sort.h"
 
 namespace jk::testing {
 

@@ -9,8 +9,8 @@
 #include <memory>
 #include <vector>
 
+#include "cpu/flush_subnormals.h"
 #include "cuda_runtime.h"
-#include "flush_subnormals.h"
 
 namespace cuda_on_host {
 namespace {

@@ -1,0 +1,98 @@
+// The CPU's custom calls for dense leaves.
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "core/tile.h"
+#include "cpu/chunks.h"
+#include "cpu/dispatch.h"
+#include "cpu/huge_pages.h"
+#include "cpu/parallel.h"
+#include "cpu/step_leaves.h"
+#include "ffi/cursor.h"
+#include "ffi/handlers.h"
+
+namespace jk {
+namespace {
+
+// A result that overwrites no operand is in memory that XLA maps anew for each step. Faulting that
+// in, 4 KiB at a time, takes longer than the step itself.
+void prepare_new_results(const Leaf& leaf) {
+  constexpr int64_t kWorthASystemCall = int64_t{1} << 19;
+  const auto prepare = [&](const Stream& stream) {
+    const int64_t bytes = leaf.size * byte_width(stream.dtype);
+    if (stream.out != nullptr && stream.out != stream.in && stream.out != leaf.gradient.in &&
+        bytes >= kWorthASystemCall) {
+      prefer_huge_pages(stream.out, bytes);
+    }
+  };
+  for (const Stream& stream : {leaf.param, leaf.update, leaf.remainder}) prepare(stream);
+  for (const Stream& slot : leaf.state) prepare(slot);
+}
+
+ffi::Error dense_step(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                      std::string_view rule, ffi::Span<const int32_t> rows,
+                      ffi::Span<const int32_t> flags, ffi::Span<const uint32_t> salts,
+                      ffi::Span<const int64_t> cuts) {
+  return catching_errors([&] {
+    const DenseCall call = decode_dense({operands, results}, rule, rows, flags, salts, cuts);
+    for (const Leaf& leaf : call.leaves) prepare_new_results(leaf);
+    step_leaves(pool, call.rule, call.leaves);
+  });
+}
+
+ffi::Error global_norm(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                       ffi::ResultBufferR0<ffi::F32> norm) {
+  return catching_errors([&] {
+    FlaggedCall call = decode_norm(operands);
+    if (is_set(call.flag)) call.leaves.clear();
+    const auto sum_squares = active_kernels().sum_squares;
+    const Chunks chunks(call.leaves);
+    std::vector<double> sums(chunks.count());
+    parallel_for(pool, chunks.count(), [&](int64_t chunk) {
+      chunks.for_each_piece(chunk, [&](const Values& leaf, int64_t begin, int64_t end) {
+        sums[chunk] += sum_squares(leaf, begin, end);
+      });
+    });
+    *norm->typed_data() = saturated(std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0)));
+  });
+}
+
+ffi::Error clear_if(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  return catching_errors([&] {
+    const FlaggedCall call = decode_clear({operands, results}, results.size());
+    if (!is_set(call.flag)) return;
+    const Chunks chunks(call.leaves);
+    parallel_for(pool, chunks.count(), [&](int64_t chunk) {
+      chunks.for_each_piece(chunk, [](const Values& leaf, int64_t begin, int64_t end) {
+        const int64_t bytes = byte_width(leaf.stream.dtype);
+        std::memset(static_cast<char*>(leaf.stream.out) + begin * bytes, 0, (end - begin) * bytes);
+      });
+    });
+  });
+}
+
+ffi::Error copy_after(ffi::AnyBuffer value, ffi::RemainingArgs /*after*/,
+                      ffi::Result<ffi::AnyBuffer> copy) {
+  return catching_errors([&] {
+    check_copy(value, *copy);
+    if (value.size_bytes() > 0)
+      std::memmove(copy->untyped_data(), value.untyped_data(), value.size_bytes());
+  });
+}
+
+XLA_FFI_DEFINE_HANDLER(kDenseStep, dense_step, bind_dense(with_pool()));
+XLA_FFI_DEFINE_HANDLER(kGlobalNorm, global_norm, bind_norm(with_pool()));
+XLA_FFI_DEFINE_HANDLER(kClearIf, clear_if, with_pool().RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER(kCopyAfter, copy_after, bind_copy(ffi::Ffi::Bind()));
+
+}  // namespace
+
+std::vector<NamedHandler> dense_handlers() {
+  return {{"dense_step", kDenseStep},
+          {"global_norm", kGlobalNorm},
+          {"clear_if", kClearIf},
+          {"copy_after", kCopyAfter}};
+}
+
+}  // namespace jk

@@ -1,0 +1,141 @@
+// Runs the sparse kernels over a range of bags, segments, entries or rows.
+#pragma once
+
+#include "core/bags.h"
+#include "core/rows.h"
+#include "cpu/kernels/cpu_team.h"
+#include "cpu/kernels/norm_loop.h"
+
+namespace jk {
+inline namespace JK_TARGET {
+
+// Calls body(width), with a constant for the usual widths. A row then stays in registers, where
+// otherwise it goes through the stack. Narrow vectors have too few registers to gain.
+template <class Body>
+JK_INLINE void with_width(int64_t width, Body body) {
+  if constexpr (kLanes >= 8) {
+    if (width == 32) return body(std::integral_constant<int64_t, 32>{});
+    if (width == 64) return body(std::integral_constant<int64_t, 64>{});
+    if (width == 128) return body(std::integral_constant<int64_t, 128>{});
+  }
+  return body(width);
+}
+
+// `call` comes by value, for the reason given at step_pairs in dense_loop.h.
+template <class Width>
+static int64_t sum_bags_of_width(BagCall call, Width /*width*/, int64_t begin, int64_t end) {
+  if constexpr (!std::is_integral_v<Width>) call.width = Width::value;
+  int64_t largest = -1;
+  for (int64_t bag = begin; bag < end; ++bag) {
+    const int64_t own = sum_bag<CpuTeam>(call, bag);
+    if (own > largest) largest = own;
+  }
+  return largest;
+}
+
+static int64_t sum_bags(const BagCall& call, int64_t begin, int64_t end) {
+  int64_t largest = -1;
+  with_width(call.width, [&](auto width) { largest = sum_bags_of_width(call, width, begin, end); });
+  return largest;
+}
+
+static void sum_segments(const SortedRows& rows, int64_t begin, int64_t end) {
+  for (int64_t segment = begin; segment < end; ++segment) sum_segment<CpuTeam>(rows, segment);
+}
+
+// The hardware's own prefetcher takes over in a long row.
+JK_INLINE void prefetch_row(const Stream& stream, int64_t row, int64_t width) {
+  if (stream.in == nullptr) return;
+  const int64_t bytes = byte_width(stream.dtype);
+  CpuTeam::prefetch(source<char>(stream, row * width * bytes), tile_count(width, 0) * bytes);
+}
+
+// Walks the runs that start in a range of entries; or, for `every_row`, a range of rows.
+class Runs {
+ public:
+  JK_INLINE Runs(const SortedRows& rows, int64_t begin, int64_t end, bool every_row)
+      : s_(rows),
+        end_(end),
+        every_row_(every_row),
+        seen_(begin),
+        run_{begin - 1, 0, every_row ? first_entry_from(rows, begin) : begin} {}
+
+  [[nodiscard]] JK_INLINE Run current() const { return run_; }
+
+  // Returns false at the end. Shows look_ahead each row a little before its turn.
+  template <class LookAhead>
+  JK_INLINE bool advance(LookAhead look_ahead) {
+    if (every_row_) {
+      run_ = {run_.row + 1, run_.end, end_of_run(s_, run_.row + 1, run_.end)};
+      return run_.row < end_;
+    }
+    do {
+      if (run_.end >= end_) return false;
+      run_ = {s_.rows[run_.end], run_.end, end_of_run(s_, s_.rows[run_.end], run_.end)};
+    } while (!starts_run(s_, run_.begin));
+    if (seen_ < run_.end) seen_ = run_.end;
+    for (; seen_ < run_.end + kEntriesAhead && seen_ < end_; ++seen_) {
+      if (starts_run(s_, seen_)) look_ahead(s_.rows[seen_]);
+      if (is_below(s_.sources[seen_], s_.value_rows))
+        prefetch_row(s_.values, s_.sources[seen_], s_.width);
+    }
+    return true;
+  }
+
+ private:
+  static constexpr int64_t kEntriesAhead = 16;
+  const SortedRows& s_;
+  int64_t end_;
+  bool every_row_;
+  int64_t seen_;
+  Run run_;
+};
+
+static double sum_row_squares(const SortedRows& shared, int64_t begin, int64_t end) {
+  const SortedRows rows = shared;
+  SquareSums sums;
+  for (Runs runs(rows, begin, end, false); runs.advance([](int64_t /*row*/) {});) {
+    for (int64_t column = 0; column < rows.width; column += kTileWidth) {
+      Tile<CpuTeam> tile;
+      merge<CpuTeam>(tile, rows, runs.current(), column, 1.0F);
+      sums.add(tile, tile_count(rows.width, column));
+    }
+  }
+  return sums.total();
+}
+
+template <class Rule, template <class> class Stored, class Width>
+static void step_rows_of_width(SparseCall call, Width /*width*/, int64_t begin, int64_t end) {
+  if constexpr (!std::is_integral_v<Width>) call.gradient.width = Width::value;
+  const SortedRows& s = call.gradient;
+  const auto factor = load_scalars<float>(call.leaf.scalars);
+  const auto rule = load_scalars<Rule>(call.leaf.scalars + 1);
+  const auto look_ahead = [&](int64_t row) {
+    prefetch_row(call.leaf.param, row, s.width);
+    prefetch_row(call.leaf.remainder, row, s.width);
+    for (int slot = 0; slot < Rule::kSlots; ++slot)
+      prefetch_row(call.leaf.state[slot], row, kIsRowwise<Rule> ? 1 : s.width);
+  };
+  for (Runs runs(s, begin, end, call.every_row); runs.advance(look_ahead);)
+    step_row<CpuTeam, Stored>(rule, factor, call, runs.current());
+}
+
+// The range is of entries, or of the table's rows if the call steps every row.
+template <class Rule>
+static void step_rows(const SparseCall& call, int64_t begin, int64_t end) {
+  if (is_set(call.leaf.skip)) return;
+  if (call.leaf.precise) {
+    step_rows_of_width<Rule, PreciseTile>(call, call.gradient.width, begin, end);
+    return;
+  }
+  // The other rules have whole rows of state, and wait on memory in any case.
+  if constexpr (kIsRowwise<Rule>) {
+    with_width(call.gradient.width,
+               [&](auto width) { step_rows_of_width<Rule, PlainTile>(call, width, begin, end); });
+  } else {
+    step_rows_of_width<Rule, PlainTile>(call, call.gradient.width, begin, end);
+  }
+}
+
+}  // namespace JK_TARGET
+}  // namespace jk

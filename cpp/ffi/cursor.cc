@@ -1,0 +1,169 @@
+#include "ffi/cursor.h"
+
+#include <algorithm>
+#include <optional>
+
+namespace jk {
+namespace {
+
+// As in jaxopt_kernels/_dense/step.py.
+constexpr uint32_t kReadsParam = 1;
+constexpr uint32_t kWritesParam = 2;
+constexpr uint32_t kWritesUpdate = 4;
+constexpr uint32_t kStochastic = 8;
+constexpr uint32_t kTruncates = 16;
+constexpr uint32_t kMaster = 32;
+constexpr uint32_t kScaled = 64;
+constexpr uint32_t kGuarded = 128;
+constexpr uint32_t kAllFlags = 255;
+
+constexpr std::pair<ffi::DataType, Dtype> kDtypes[] = {
+    {ffi::F32, Dtype::kFloat32}, {ffi::BF16, Dtype::kBfloat16}, {ffi::F16, Dtype::kFloat16},
+    {ffi::S16, Dtype::kInt16},   {ffi::U16, Dtype::kUint16},    {ffi::S8, Dtype::kInt8},
+    {ffi::U8, Dtype::kUint8},
+};
+
+constexpr DtypeSet kFloats{{Dtype::kFloat32, Dtype::kBfloat16, Dtype::kFloat16},
+                           "an array is not float32, bfloat16 or float16"};
+constexpr DtypeSet kFloat32{{Dtype::kFloat32, Dtype::kFloat32, Dtype::kFloat32},
+                            "an array is not float32"};
+constexpr DtypeSet kCodes{{Dtype::kFloat16, Dtype::kInt8, Dtype::kUint8},
+                          "the codes are not float16, int8 or uint8"};
+constexpr DtypeSet kRemainders{{Dtype::kFloat32, Dtype::kInt16, Dtype::kUint16},
+                               "a remainder is not float32, int16 or uint16"};
+
+constexpr const char* kDtypeDiffers = "a result's dtype differs from its operand's";
+
+Dtype checked(Dtype dtype, const DtypeSet& allowed) {
+  require(std::count(allowed.members.begin(), allowed.members.end(), dtype) > 0, allowed.problem);
+  return dtype;
+}
+
+Dtype dtype_of(const ffi::AnyBuffer& buffer, const DtypeSet& allowed) {
+  for (const auto& [theirs, ours] : kDtypes) {
+    if (theirs == buffer.element_type()) return checked(ours, allowed);
+  }
+  throw std::invalid_argument(allowed.problem);
+}
+
+ffi::AnyBuffer sized(ffi::AnyBuffer buffer, int64_t size) {
+  require(size_of(buffer) == size, "the arrays of a leaf differ in size");
+  return buffer;
+}
+
+}  // namespace
+
+Stream input_stream(const ffi::AnyBuffer& buffer) {
+  return {buffer.untyped_data(), nullptr, dtype_of(buffer, kFloats)};
+}
+
+ffi::AnyBuffer Cursor::operand() {
+  auto buffer = operands_.get<ffi::AnyBuffer>(next_operand_++);
+  require(buffer.has_value(), "the call has too few operands");
+  return *buffer;
+}
+
+ffi::AnyBuffer Cursor::result() {
+  auto buffer = results_.get<ffi::AnyBuffer>(next_result_++);
+  require(buffer.has_value(), "the call has too few results");
+  return **buffer;
+}
+
+void Cursor::start_as(const ffi::AnyBuffer& operand, void* result) const {
+  if (operand.untyped_data() != result && operand.size_bytes() > 0)
+    copy_(result, operand.untyped_data(), operand.size_bytes());
+}
+
+void Cursor::scalars(const RuleShape& rule) {
+  const ffi::AnyBuffer matrix = operand();
+  require(matrix.element_type() == ffi::F32 && matrix.dimensions().size() == 2 &&
+              matrix.dimensions()[1] == 1 + rule.scalars,
+          "the matrix of scalars does not fit the rule");
+  rule_ = rule;
+  scalars_ = matrix.typed_data<float>();
+  scalar_rows_ = matrix.dimensions()[0];
+}
+
+Leaf Cursor::leaf(LeafAttributes attributes, int64_t rows, const ffi::AnyBuffer& gradient,
+                  const std::vector<Dtype>* stored) {
+  require(attributes.row >= 0 && attributes.row < scalar_rows_,
+          "a leaf's row is outside the matrix of scalars");
+  const auto has = [&](uint32_t flag) {
+    return (static_cast<uint32_t>(attributes.flags) & flag) != 0;
+  };
+  require(!has(~kAllFlags), "a leaf has an unknown flag");
+  require(has(kReadsParam) || !has(kWritesParam | kMaster),
+          "a leaf writes a parameter that it does not read");
+
+  Leaf leaf{};
+  const auto shape = gradient.dimensions();
+  leaf.size = size_of(gradient);
+  if (rows > 0) leaf.size = checked_product(rows, leaf.size / shape[0]);
+  leaf.scalars = scalars_ + attributes.row * (1 + rule_.scalars);
+  leaf.precise = has(kStochastic | kTruncates | kMaster | kScaled);
+  leaf.scaled = has(kScaled);
+  leaf.rounding = has(kStochastic)  ? Rounding::kStochastic
+                  : has(kTruncates) ? Rounding::kTruncate
+                                    : Rounding::kNearest;
+  leaf.salt = attributes.salt;
+  require(!leaf.scaled || (!rule_.rowwise && leaf.size > 0 &&
+                           (rows > 0 ? shape.size() == 2 : shape.size() > 0)),
+          "this leaf cannot have scales");
+  leaf.width = leaf.scaled ? shape.back() : leaf.size;
+
+  const bool partly = rows > 0 || has(kGuarded);  // Whether it may leave elements unwritten.
+  leaf.param = stream(leaf.size, kFloats, has(kReadsParam), has(kWritesParam), partly);
+  leaf.update = stream(leaf.size, kFloats, false, has(kWritesUpdate), partly);
+  if (has(kStochastic | kScaled)) leaf.key = data_of<ffi::U32>(operand(), 2);
+  if (has(kGuarded)) leaf.skip = data_of<ffi::PRED>(operand(), 1);
+  size_t arrays = 0;
+  const auto state = [&](int64_t size, const DtypeSet& allowed) {
+    if (stored == nullptr) return stream(size, allowed, true, true, partly);
+    require(arrays < stored->size(), "a leaf has too few stored arrays");
+    return Stream{nullptr, nullptr, checked((*stored)[arrays++], allowed)};
+  };
+  for (int slot = 0; slot < rule_.slots; ++slot) {
+    leaf.state[slot] =
+        rule_.rowwise ? state(rows, kFloat32) : state(leaf.size, leaf.scaled ? kCodes : kFloats);
+  }
+  for (int slot = 0; slot < rule_.slots && leaf.scaled; ++slot) {
+    leaf.scales[slot] =
+        state(leaf.size / leaf.width * ((leaf.width + kTileWidth - 1) / kTileWidth), kFloat32);
+  }
+  if (has(kMaster)) leaf.remainder = state(leaf.size, kRemainders);
+  require(stored == nullptr || arrays == stored->size(), "a leaf has too many stored arrays");
+  if (rows > 0 && has(kWritesUpdate)) {
+    const ffi::AnyBuffer zeros = sized(operand(), leaf.size);
+    require(dtype_of(zeros, kFloats) == leaf.update.dtype, kDtypeDiffers);
+    start_as(zeros, leaf.update.out);
+  }
+  return leaf;
+}
+
+Leaf Cursor::dense_leaf(LeafAttributes attributes, const std::vector<Dtype>* stored) {
+  const ffi::AnyBuffer gradient = operand();
+  Leaf whole = leaf(attributes, 0, gradient, stored);
+  whole.gradient = input_stream(gradient);
+  return whole;
+}
+
+Stream Cursor::stream(int64_t size, const DtypeSet& allowed, bool reads, bool writes, bool partly) {
+  Stream stream{};
+  std::optional<ffi::AnyBuffer> old;
+  if (reads) {
+    old = sized(operand(), size);
+    stream = {old->untyped_data(), nullptr, dtype_of(*old, allowed)};
+  }
+  if (writes) {
+    const ffi::AnyBuffer buffer = sized(result(), size);
+    require(!reads || dtype_of(buffer, allowed) == stream.dtype, kDtypeDiffers);
+    stream = {stream.in, buffer.untyped_data(), dtype_of(buffer, allowed)};
+    if (old && partly) {
+      start_as(*old, stream.out);
+      stream.in = stream.out;
+    }
+  }
+  return stream;
+}
+
+}  // namespace jk

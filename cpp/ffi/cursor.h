@@ -1,0 +1,119 @@
+// Reads a custom call's operands and results in order, checking each.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <functional>
+#include <string>
+
+#include "core/rules.h"
+#include "ffi/operands.h"
+
+namespace jk {
+
+inline int64_t size_of(const ffi::AnyBuffer& buffer) {
+  return static_cast<int64_t>(buffer.element_count());
+}
+
+inline int64_t checked_product(int64_t a, int64_t b) {
+  int64_t result = 0;
+  require(!__builtin_mul_overflow(a, b, &result), "a size is too large");
+  return result;
+}
+
+Stream input_stream(const ffi::AnyBuffer& buffer);
+
+// The data of an array that must have this dtype and size.
+template <ffi::DataType kType>
+ffi::NativeType<kType>* data_of(const ffi::AnyBuffer& buffer, int64_t size) {
+  require(buffer.element_type() == kType, "an array has the wrong dtype");
+  require(size_of(buffer) == size, "arrays that belong together differ in size");
+  return static_cast<ffi::NativeType<kType>*>(buffer.untyped_data());
+}
+
+struct RuleShape {
+  std::string_view name;
+  int number;
+  int slots;
+  int64_t scalars;
+  bool rowwise;
+};
+
+template <class... Rules>
+std::array<RuleShape, sizeof...(Rules)> shapes_of(RuleList<Rules...> /*rules*/) {
+  static_assert(((Rules::kSlots <= kMaxSlots) && ...));
+  int number = 0;
+  return {RuleShape{Rules::kName, number++, Rules::kSlots, sizeof(Rules) / sizeof(float),
+                    kIsRowwise<Rules>}...};
+}
+
+// A name may end in "/" and a number of slots, which chooses among the forms of one rule.
+template <class List>
+RuleShape find_rule(std::string_view name, List rules) {
+  for (const RuleShape& shape : shapes_of(rules)) {
+    const std::string_view ending = name.substr(std::min(name.find('/'), name.size()));
+    const bool form_fits = ending.empty() || (ending.size() == 2 && ending[1] == '0' + shape.slots);
+    if (form_fits && name.substr(0, name.find('/')) == shape.name) return shape;
+  }
+  throw std::invalid_argument("there is no rule named '" + std::string(name) + "'");
+}
+
+struct DtypeSet {
+  std::array<Dtype, 3> members;
+  const char* problem;
+};
+
+struct LeafAttributes {
+  int32_t row;  // Which row of the call's scalars is this leaf's.
+  int32_t flags;
+  uint32_t salt;
+};
+
+using CopyBytes = std::function<void(void* to, const void* from, size_t bytes)>;
+
+class Cursor {
+ public:
+  Cursor(ffi::RemainingArgs operands, ffi::RemainingRets results, CopyBytes copy = std::memmove)
+      : operands_(operands), results_(results), copy_(std::move(copy)) {}
+
+  ffi::AnyBuffer operand();
+  ffi::AnyBuffer result();
+
+  // For a kernel that leaves parts of a result unwritten: makes it start as the operand. An alias
+  // usually sees to that, but on a GPU XLA ignores the alias of an operand that is a slice.
+  void start_as(const ffi::AnyBuffer& operand, void* result) const;
+
+  // Reads the matrix of scalars, which comes before any leaf.
+  void scalars(const RuleShape& rule);
+
+  // Reads a leaf's operands after its gradient. For a dense leaf `rows` is 0, and the gradient has
+  // the leaf's shape. For a table it is the number of rows, and the gradient has one or more.
+  Leaf leaf(LeafAttributes attributes, int64_t rows, const ffi::AnyBuffer& gradient,
+            const std::vector<Dtype>* stored = nullptr);
+
+  // Reads a whole dense leaf. If its state is in files and not among the operands, `stored` has the
+  // dtypes of the state's arrays, and their streams are left null.
+  Leaf dense_leaf(LeafAttributes attributes, const std::vector<Dtype>* stored = nullptr);
+
+  void finish_operands() const {
+    require(next_operand_ == operands_.size(), "the call has too many operands");
+  }
+  void finish_results() const {
+    require(next_result_ == results_.size(), "the call has too many results");
+  }
+
+ private:
+  Stream stream(int64_t size, const DtypeSet& allowed, bool reads, bool writes, bool partly);
+
+  ffi::RemainingArgs operands_;
+  ffi::RemainingRets results_;
+  CopyBytes copy_;
+  size_t next_operand_ = 0;
+  size_t next_result_ = 0;
+  RuleShape rule_{};
+  const float* scalars_ = nullptr;
+  int64_t scalar_rows_ = 0;
+};
+
+}  // namespace jk

@@ -1,0 +1,40 @@
+// A dense step whose state is in a `Store`, for the CPU and CUDA handlers alike.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "ffi/cursor.h"
+#include "offload/store.h"
+
+namespace jk::offload {
+
+struct Call {
+  int rule;
+  Store store;
+  uint64_t place;
+  bool writes;
+  std::vector<Leaf> leaves;  // One for each stored leaf, of size 0 if it takes no step.
+  // These are in the back end's memory.
+  const bool* skip;
+  const uint32_t* handle;
+  uint32_t* new_handle;
+  size_t handle_words;
+  char* scratch;  // Room for one piece, if the back end cannot work in the pool.
+};
+
+// Operands and results: a dense step's without the state, and then the handle. With `scratch`, that
+// is one more result. `stored` gives each leaf's position in the layout.
+Call decode_call(Cursor cursor, ffi::Dictionary attributes, bool scratch);
+
+template <class Binding>
+auto bind_call(Binding&& binding) {
+  return std::forward<Binding>(binding).RemainingArgs().RemainingRets().Attrs();
+}
+
+// Steps a piece. The leaves' state is in the call's scratch if it has any, or else in the piece.
+using StepPiece = std::function<void(const Piece& piece, const std::vector<Leaf>& leaves)>;
+
+void run(const Call& call, Handle& handle, Pool& pool, const StepPiece& step_piece);
+
+}  // namespace jk::offload

@@ -1,0 +1,51 @@
+"""The classes that wrappers and precision modes add to a state. Their fields are a stored format."""
+
+from typing import NamedTuple
+
+import jax
+
+from jaxopt_kernels._common.types import State, Tree
+
+
+class PrecisionState(NamedTuple):
+    """The last entry of an optimizer's state, there only if its precision keywords need it.
+
+    A leaf that has no remainder, or no scales, holds `optax.MaskedNode()` in their trees.
+
+    >>> state = jk.adam(0.1, master_weights=True).init(jnp.ones(2, jnp.bfloat16))
+    >>> isinstance(state[-1], jk.PrecisionState), state[-1].remainders.dtype
+    (True, dtype('int16'))
+    """
+
+    step: jax.Array  # The steps taken, from which each step's noise is derived.
+    remainders: Tree  # What each 16-bit parameter lacks of its float32 master.
+    scales: dict[str, Tree]  # For each block-scaled field of the state.
+
+
+class OffloadedState(NamedTuple):
+    """What JAX holds of a state that `offload` keeps in files. `save_offloaded` saves the rest.
+
+    >>> state = jk.offload(jk.adam(0.1), "scratch").init(jnp.ones(2))
+    >>> isinstance(state, jk.OffloadedState), state.resident[0].mu
+    (True, MaskedNode())
+    """
+
+    handle: jax.Array  # Says which write of which directory holds this state's arrays.
+    resident: State  # The optimizer's state, with `optax.MaskedNode()` for each array in the files.
+
+
+class AccumulatedRows(NamedTuple):
+    """What `MultiSteps` holds for a leaf of `sparse_rows`. Each micro-step fills an equal part.
+
+    >>> rows = jk.MultiSteps(jk.sgd(0.1), 2, sparse_rows=6).init(jnp.ones((100, 4))).acc_grads
+    >>> isinstance(rows, jk.AccumulatedRows), rows.values.shape
+    (True, (6, 4))
+    """
+
+    ids: jax.Array  # -1 where there is no row; the values there mean nothing.
+    values: jax.Array
+
+
+# A pickle names a class by its module, so name the one that can never move.
+for _class in (PrecisionState, OffloadedState, AccumulatedRows):
+    _class.__module__ = "jaxopt_kernels"

@@ -1,0 +1,173 @@
+"""Lines up the leaves of several trees, with errors that name the leaf."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxopt_kernels._common.types import KeyPath, Prefix, Shaped, Tree
+
+T = TypeVar("T")
+
+# The classes in which Flax wraps a single array. They count only if the user has imported them.
+_BOXES = (("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))
+
+
+def present(values: Iterable[T | None]) -> list[T]:
+    return [value for value in values if value is not None]
+
+
+def is_masked(value: object) -> bool:
+    return isinstance(value, optax.MaskedNode)
+
+
+def _is_none(value: object) -> bool:
+    return value is None
+
+
+def _flatten(tree: Tree) -> tuple[list[Shaped], jax.tree_util.PyTreeDef]:
+    return jax.tree.flatten(tree, is_leaf=_is_none)
+
+
+def is_function(value: Prefix) -> bool:
+    """Tells a function from a tree. An Equinox module of booleans is a tree, though callable."""
+    leaves = jax.tree.leaves(value)
+    return callable(value) and bool(leaves) and all(map(callable, leaves))
+
+
+def leaves_with_path(
+    tree: Tree, is_leaf: Callable[[object], bool] = lambda _: False
+) -> Iterator[tuple[KeyPath, Shaped]]:
+    """As JAX's, but a path is the same whether or not Flax has wrapped the leaf in a variable."""
+    boxes = tuple(getattr(sys.modules.get(module), name, ()) for module, name in _BOXES)
+    for path, node in jax.tree.leaves_with_path(tree, lambda x: isinstance(x, boxes) or is_leaf(x)):
+        if isinstance(node, boxes):
+            for inner, leaf in jax.tree.leaves_with_path(node, is_leaf):
+                yield (*path, *inner[1:]), leaf
+        else:
+            yield path, node
+
+
+def leaf_name(path: KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+class Leaves:
+    """The leaves of one tree, against which other trees are flattened.
+
+    None counts as a leaf, since Equinox marks what has no gradient so.
+    """
+
+    def __init__(self, tree: Tree, what: str) -> None:
+        self.tree, self._what = tree, what
+        self.values, self._structure = _flatten(tree)
+
+    @functools.cached_property
+    def paths(self) -> list[KeyPath]:
+        return [path for path, _ in jax.tree.leaves_with_path(self.tree, is_leaf=_is_none)]
+
+    @functools.cached_property
+    def short_names(self) -> list[str]:
+        """As in a report: `layer/w`."""
+        return [leaf_name(path) for path, _ in leaves_with_path(self.tree, _is_none)]
+
+    def name(self, index: int) -> str:
+        """As in a sentence: `leaf ['layer']['w']`."""
+        path = self.paths[index]
+        return f"leaf {jax.tree_util.keystr(path)}" if path else "the only leaf"
+
+    def unflatten(self, values: list[Shaped]) -> Tree:
+        return self._structure.unflatten(values)
+
+    def matching(self, tree: Tree, what: str) -> list[Shaped]:
+        """What the other tree holds at each of these leaves."""
+        try:
+            return self._structure.flatten_up_to(tree)
+        except (TypeError, ValueError) as error:
+            raise self._mismatch(tree, what, error) from None
+
+    def broadcast(self, prefix: Prefix, what: str) -> list[Shaped]:
+        """For each of these leaves, the value that a prefix of the tree gives it."""
+        values, structure = _flatten(prefix)
+        try:
+            subtrees = structure.flatten_up_to(self.tree)
+        except (TypeError, ValueError) as error:
+            raise self._mismatch(prefix, what, error) from None
+        return [
+            value
+            for value, subtree in zip(values, subtrees, strict=True)
+            for _ in jax.tree.leaves(subtree, is_leaf=_is_none)
+        ]
+
+    def array(
+        self, index: int, value: Shaped, what: str, shape: tuple[int, ...] | None = None
+    ) -> jax.Array:
+        """Checks that `value` is a floating-point array, of the shape of leaf `index` or `shape`."""
+        if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
+            raise TypeError(
+                f"In the {what}, {self.name(index)} is not an array, but {type(value).__name__}."
+            )
+        if type(value) is int:
+            value = float(value)  # A literal has no dtype, and Optax takes it as a number too.
+        dtype = value.dtype if hasattr(value, "dtype") else np.dtype(type(value))
+        self._check_dtype(index, dtype, what)
+        self.check_shape(index, value, what, shape)
+        return value if isinstance(value, jax.Array) else jnp.asarray(value)
+
+    def _check_dtype(self, index: int, dtype: np.dtype, what: str) -> None:
+        if not jnp.issubdtype(dtype, jnp.inexact):
+            raise TypeError(
+                f"In the {what}, {self.name(index)} has dtype {dtype}, which cannot be trained. "
+                "Make it floating-point, or leave it out with `optax.masked` or `optax.partition`."
+            )
+
+    def check_shape(
+        self, index: int, value: Shaped, what: str, shape: tuple[int, ...] | None = None
+    ) -> None:
+        ours, theirs = np.shape(self.values[index]), np.shape(value)
+        if (ours if shape is None else shape) != theirs:
+            raise ValueError(
+                f"The shape of {self.name(index)} is {ours} in the {self._what}, "
+                f"but {theirs} in the {what}."
+            )
+
+    def arrays(self) -> dict[int, jax.Array]:
+        """The leaves that are not None, by index."""
+        return {
+            index: self.array(index, value, self._what)
+            for index, value in enumerate(self.values)
+            if value is not None
+        }
+
+    def types(self) -> Iterator[tuple[int, Shaped]]:
+        """As `arrays`, but a `ShapeDtypeStruct` passes too, since `init` reads no values."""
+        for index, value in enumerate(self.values):
+            if isinstance(value, jax.ShapeDtypeStruct):
+                self._check_dtype(index, value.dtype, self._what)
+                yield index, value
+            elif value is not None:
+                yield index, self.array(index, value, self._what)
+
+    def _mismatch(self, other: Tree, what: str, error: Exception) -> ValueError:
+        ours, theirs = (
+            [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree, _is_none)]
+            for tree in (self.tree, other)
+        )
+        detail = str(error)[:300]
+        for paths, others, owner in ((theirs, ours, what), (ours, theirs, self._what)):
+            known = set(others)
+            unmatched = (
+                path
+                for path in paths
+                if path not in known
+                and not any(p.startswith(path) or path.startswith(p) for p in others)
+            )
+            if path := next(unmatched, None):
+                detail = f"leaf {path} is only in the {owner}"
+                break
+        return ValueError(f"The trees of the {self._what} and the {what} differ: {detail}.")

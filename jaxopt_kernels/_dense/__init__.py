@@ -1,0 +1,1 @@
+"""The operations on whole leaves: the step, the norm and clearing."""

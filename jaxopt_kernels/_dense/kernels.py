@@ -1,0 +1,48 @@
+"""Which rules have a native kernel. A rule is known by its class, never by its name."""
+
+from jaxopt_kernels._xla import native
+from jaxopt_kernels.reference import rules
+from jaxopt_kernels.reference.rules import RuleClass
+
+# The `kName` of each rule's twin in cpp/core/rules.h.
+names: dict[RuleClass, str] = {
+    rules.Sgd: "sgd",
+    rules.Momentum: "momentum",
+    rules.Adam: "adam",
+    rules.Lion: "lion",
+    rules.Adagrad: "adagrad",
+    rules.Rmsprop: "rmsprop",
+    rules.Ftrl: "ftrl",
+    rules.SparseAdam: "sparseadam",
+    rules.SparseAdagrad: "sparseadagrad",
+    rules.RowwiseAdagrad: "rowwiseadagrad",
+}
+
+_DENSE: list[tuple[str, int, int]] = native.cpu.dense_rules()  # Name, slots and scalars.
+
+
+def register(rule: RuleClass, name: str) -> None:
+    scalars = {own: count for own, _, count in _DENSE}
+    if name not in scalars:
+        raise ValueError(
+            f"There is no kernel named {name!r}, only {', '.join(scalars)}. Add its rule to "
+            "`DenseRules` in cpp/core/rules.h, and install the package again."
+        )
+    if scalars[name] != len(rule._fields):
+        raise ValueError(
+            f"The kernel {name!r} takes {scalars[name]} scalars, but {rule.__name__} has "
+            f"{len(rule._fields)}."
+        )
+    if names.setdefault(rule, name) != name:
+        raise ValueError(f"{rule.__name__} has the kernel {names[rule]!r} already.")
+
+
+def obstacle(rule: RuleClass, slots: int) -> str | None:
+    """Why no kernel runs the rule with so many slots, with the mend; or None."""
+    counts = [count for name, count, _ in _DENSE if name == names.get(rule)]
+    if rule in names and (not counts or slots in counts):  # A sparse rule has no dense form.
+        return None
+    return (
+        f"the rule {rule.__name__} has no kernel{f' for {slots} slots' if counts else ''}; add "
+        'one with `jk.extend.register_kernel`, or pass backend="reference"'
+    )

@@ -1,0 +1,224 @@
+"""What the dense and the sparse optimizer step share."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_kernels._common.types import ArrayType
+from jaxopt_kernels._xla import shards
+from jaxopt_kernels._xla.operation import Operation, Overwritable
+from jaxopt_kernels._xla.records import About, LeafRecord, Record
+from jaxopt_kernels.reference import rounding
+from jaxopt_kernels.reference.dtypes import arithmetic_dtype
+from jaxopt_kernels.reference.rules import RuleClass
+from jaxopt_kernels.reference.storage import Storage, step_stored
+
+# As in cpp/ffi/cursor.cc.
+_READS_PARAM, _WRITES_PARAM, _WRITES_UPDATE, _STOCHASTIC, _TRUNCATES, _MASTER, _SCALED, _GUARDED = (
+    1 << bit for bit in range(8)
+)
+
+T = TypeVar("T")
+
+
+class Inputs(NamedTuple, Generic[T]):
+    gradient: T
+    param: T | None
+    key: T | None  # For noise: the step's key, and the first element's index in the whole leaf.
+    skip: T | None  # If true, the parameter and state stay as they are, and the update is zero.
+    state: tuple[T, ...]
+
+
+class Outputs(NamedTuple, Generic[T]):
+    param: T | None
+    update: T | None
+    state: tuple[T, ...]
+
+
+def flat(leaves: Iterable[Inputs[T] | Outputs[T]]) -> list[T]:
+    return [x for *first, state in leaves for x in (*first, *state) if x is not None]
+
+
+def bytes_in(arrays: Iterable[ArrayType]) -> int:
+    return sum(array.size * array.dtype.itemsize for array in arrays)
+
+
+class LeafPlan(NamedTuple):
+    row: int  # Which row of the step's scalars is this leaf's.
+    storage: Storage
+    rule_needs_param: bool
+    writes_param: bool
+    update_dtype: np.dtype | None  # None if the update is not written.
+    guarded: bool = False  # Whether it takes a `skip` flag.
+    # The whole leaf's shape, if the arrays are shards of it: the noise goes by a place in the whole.
+    whole_shape: tuple[int, ...] | None = None
+    about: About = About()
+    stored: int = 0  # If its state is in files: which of the leaves there it is.
+
+    @property
+    def reads_param(self) -> bool:
+        return self.rule_needs_param or self.writes_param
+
+    @property
+    def flags(self) -> int:
+        return (
+            _READS_PARAM * self.reads_param
+            | _WRITES_PARAM * self.writes_param
+            | _WRITES_UPDATE * (self.update_dtype is not None)
+            | _STOCHASTIC * (self.storage.rounding == "stochastic")
+            | _TRUNCATES * (self.storage.rounding == "truncate")
+            | _MASTER * self.storage.master
+            | _SCALED * self.storage.scaled
+            | _GUARDED * self.guarded
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Step(Operation):
+    """Operands: a matrix of scalars, then each leaf's `Inputs`. Results: each leaf's `Outputs`.
+
+    A row of the matrix holds a factor for the gradient, then the fields of the rule.
+    """
+
+    rule: RuleClass
+    slots: int
+    leaves: tuple[LeafPlan, ...]
+
+    traits: ClassVar[dict[str, Any]] = {}  # Fields of its `Record`, which a subclass may set.
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.rule.__name__}, {len(self.leaves)} leaves, {self.backend})"
+
+    def update_type(self, gradient: ArrayType) -> ArrayType:
+        return gradient
+
+    def state_count(self, leaf: LeafPlan) -> int:
+        return leaf.storage.state_count(self.slots)
+
+    def inputs(self, operands: Iterable[T]) -> Iterator[Inputs[T]]:
+        rest = iter(operands)
+        for leaf in self.leaves:
+            gradient = next(rest)
+            param = next(rest) if leaf.reads_param else None
+            key = next(rest) if leaf.storage.noisy else None
+            skip = next(rest) if leaf.guarded else None
+            state = tuple(itertools.islice(rest, self.state_count(leaf)))
+            yield Inputs(gradient, param, key, skip, state)
+
+    def outputs(self, results: Iterable[T]) -> Iterator[Outputs[T]]:
+        rest = iter(results)
+        for leaf in self.leaves:
+            param = next(rest) if leaf.writes_param else None
+            update = next(rest) if leaf.update_dtype is not None else None
+            yield Outputs(param, update, tuple(itertools.islice(rest, self.state_count(leaf))))
+
+    def result_types(self, *operands: ArrayType) -> list[ArrayType]:
+        return flat(
+            Outputs(
+                param if leaf.writes_param else None,
+                None
+                if leaf.update_dtype is None
+                else self.update_type(gradient).update(dtype=leaf.update_dtype),
+                state,
+            )
+            for leaf, (gradient, param, *_, state) in zip(
+                self.leaves, self.inputs(operands[1:]), strict=True
+            )
+        )
+
+    def state_bytes(self, leaf: LeafPlan, state: Sequence[ArrayType]) -> int:
+        return bytes_in(state)
+
+    def record(self, types: Sequence[ArrayType], overwritable: Sequence[Overwritable]) -> Record:
+        leaves = (
+            LeafRecord(
+                about=leaf.about,
+                shape=self.update_type(own.gradient).shape,
+                state_bytes=self.state_bytes(leaf, own.state),
+                writes_param=leaf.writes_param,
+                writes_update=leaf.update_dtype is not None,
+                whole_step=own.param is not None and leaf.storage.whole_step(own.param.dtype),
+                donated=all(free.state) and not (leaf.writes_param and not free.param),
+            )
+            for leaf, own, free in zip(
+                self.leaves, self.inputs(types[1:]), self.inputs(overwritable[1:]), strict=True
+            )
+        )
+        return Record(self.rule.__name__.lower(), None, None, tuple(leaves), **self.traits)
+
+    def reference_leaf(
+        self,
+        leaf: LeafPlan,
+        scalars: list[jax.Array],
+        inputs: Inputs[jax.Array],
+        rows: jax.Array | None = None,
+    ) -> Outputs[jax.Array]:
+        """`rows` says which rows of the leaf the inputs hold, if not all."""
+        gradient, param, key, skip, state = inputs
+        g = (
+            gradient.astype(arithmetic_dtype(x.dtype for x in (scalars[0], *flat([inputs]))))
+            * scalars[0]
+        )
+
+        def noise(stream: int) -> jax.Array:
+            assert key is not None
+            places = key[1] + rounding.element_indices(g.shape, leaf.whole_shape, rows)
+            return rounding.noise(key[0], leaf.storage.salt, places, stream)
+
+        rule = self.rule(*scalars[1:])
+        new_param, update, new_state = step_stored(rule.step, leaf.storage, g, param, state, noise)
+        old = Outputs(
+            param if leaf.writes_param else None,
+            None if leaf.update_dtype is None else jnp.zeros((), leaf.update_dtype),
+            state,
+        )
+
+        def stored(before: jax.Array | None, after: jax.Array) -> Any:
+            if before is None:
+                return None
+            after = after.astype(before.dtype)
+            return after if skip is None else jnp.where(skip, before, after)
+
+        return Outputs(
+            stored(old.param, new_param),
+            stored(old.update, update),
+            tuple(map(stored, state, new_state)),
+        )
+
+    def as_shards(
+        self, wholes: Sequence[ArrayType], operands: Sequence[jax.Array]
+    ) -> tuple[Self, list[jax.Array]]:
+        """Inside `shard_map`: the step and operands that draw the noise of the whole leaves."""
+        leaves, inputs = list(self.leaves), list(self.inputs(operands[1:]))
+        for index, (whole, own) in enumerate(zip(wholes, inputs, strict=True)):
+            if own.key is not None:
+                leaves[index] = leaves[index]._replace(whole_shape=whole.shape)
+                inputs[index] = own._replace(key=own.key.at[1].add(shards.first_element(whole)))
+        arrays = [operands[0], *flat(inputs)]
+        return dataclasses.replace(self, leaves=tuple(leaves)), [*arrays, *operands[len(arrays) :]]
+
+    def pruned(
+        self, used: Sequence[bool], operand_count: int, all_alive: bool = False
+    ) -> tuple[Self, list[bool], list[bool]]:
+        """Drops each unused update and parameter, and each leaf of which nothing is used."""
+        leaves, operands, results = [], [True], []
+        for leaf, wanted in zip(self.leaves, self.outputs(used), strict=True):
+            alive = any((all_alive, wanted.param, wanted.update, *wanted.state))
+            smaller = leaf._replace(
+                writes_param=bool(wanted.param),
+                update_dtype=leaf.update_dtype if wanted.update else None,
+            )
+            state = (alive,) * len(wanted.state)
+            param = (alive and smaller.reads_param) if leaf.reads_param else None
+            key, skip = (alive if there else None for there in (leaf.storage.noisy, leaf.guarded))
+            operands += flat([Inputs(alive, param, key, skip, state)])
+            results += flat([wanted._replace(state=state)])
+            if alive:
+                leaves.append(smaller)
+        operands += [True] * (operand_count - len(operands))
+        return dataclasses.replace(self, leaves=tuple(leaves)), operands, results

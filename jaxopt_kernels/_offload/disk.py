@@ -1,0 +1,169 @@
+"""The tier that keeps a state in files, and gives JAX a handle in its stead."""
+
+import dataclasses
+import weakref
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxopt_kernels._common import arguments as check
+from jaxopt_kernels._common.states import OffloadedState
+from jaxopt_kernels._common.trees import Leaves, is_masked
+from jaxopt_kernels._common.types import Shaped, State, Tree
+from jaxopt_kernels._dense.dense_step import DenseStep
+from jaxopt_kernels._offload import catalog, directories
+from jaxopt_kernels._offload.disk_step import DiskStep
+from jaxopt_kernels._offload.offloaded_step import check_one_device
+from jaxopt_kernels._offload.place import (
+    Location,
+    Place,
+    StoredArray,
+    locations_of,
+    stored_leaves_for,
+)
+from jaxopt_kernels._optimizer import calls, initial, planning, request, results
+from jaxopt_kernels._optimizer.definition import Definition, Rows
+from jaxopt_kernels._optimizer.initial import Blank
+from jaxopt_kernels._optimizer.state import UnpackedState, field_of
+from jaxopt_kernels._optimizer.transformation import Tier
+from jaxopt_kernels._xla.operation import KERNEL_DTYPES
+
+
+@dataclasses.dataclass(frozen=True)
+class Disk(Tier):
+    directory: str
+    budget: int
+    # The `jk.offload`, whose directory is free again once it is gone. JAX's caches keep tiers alive.
+    owner: weakref.ref[object] = dataclasses.field(compare=False)
+
+    def init(self, definition: Definition, params: Tree) -> OffloadedState:
+        check_one_device(params)
+        blank, locations, listing = self._survey(definition, params)
+        values = {location: array.value for array, location in locations.items()}
+        handle = jax.device_put(listing.place.first_handle(values))
+
+        def start_run(handle: jax.Array) -> jax.Array:
+            directories.reserve(listing.place, self.owner)
+            catalog.listings[listing.key] = listing
+            return handle
+
+        if isinstance(handle, jax.core.Tracer):
+            # Only when the program runs, since `jax.eval_shape` traces `init` too.
+            handle_type = jax.ShapeDtypeStruct(handle.shape, jnp.uint32)
+            handle = jax.pure_callback(start_run, handle_type, handle)
+        else:
+            start_run(handle)
+        return OffloadedState(handle, _resident(blank))
+
+    def update(
+        self, definition: Definition, gradients: Tree, state: State, params: Tree
+    ) -> tuple[Tree, OffloadedState]:
+        check.state(state, OffloadedState, "jk.offload with a directory")
+        request.check_call(definition, state.resident, params)
+        like = _params_of_init(definition, gradients, state, params)
+        blank, locations, listing = self._survey(definition, like)
+        whole = _with_counts(blank, state.resident)
+        directories.join(listing.place)
+        # A process may step a stored handle without any `init`, and then save a checkpoint.
+        catalog.listings.setdefault(listing.key, listing)
+
+        asked = request.checked(definition, gradients, whole, params)
+        plan = planning.plan(asked, Rows.DENSE)
+        handle = state.handle
+        outputs: calls.Results = {}
+        for call in calls.of(asked, plan):
+            stateless, stored = _split(call, listing.place, locations)
+            if stateless.inputs:
+                outputs |= stateless.run()[0]
+            if stored.inputs:
+                own, (handle,) = stored._replace(extra=[jnp.asarray(handle)]).run()
+                outputs |= {i: new._replace(state=call.inputs[i].state) for i, new in own.items()}
+        updates, whole = results.noted(asked, outputs)
+        if asked.guard:
+            asked.guard.note(handle, state.handle)
+        counts = [x for x in jax.tree.leaves(whole) if not isinstance(x, Blank)]
+        return updates, OffloadedState(
+            handle, jax.tree.unflatten(jax.tree.structure(state.resident), counts)
+        )
+
+    def _survey(
+        self, definition: Definition, params: Tree
+    ) -> tuple[State, dict[Blank, Location], catalog.Listing]:
+        """The first state, where in the files its arrays lie, and the catalog's entry for it."""
+        blank, leaves = initial.blank_state(definition, params), Leaves(params, "params")
+        unpacked, slots = UnpackedState(definition, leaves, blank), len(definition.slots)
+        locations: dict[Blank, Location] = {}
+        first = 0
+        for index, param in leaves.types():
+            storage, arrays = unpacked.of_leaf(index, param)
+            for array in (param, *(x for x in arrays if x.dtype.kind not in "iu")):
+                _check_dtype(leaves, index, array)
+            if arrays and param.size:
+                locations.update(zip(arrays, locations_of(first, slots, storage), strict=True))
+                first += stored_leaves_for(slots)
+        place = Place(
+            self.directory,
+            self.budget,
+            definition.state_class.__name__,
+            tuple(slot.field for slot in definition.slots),
+            tuple((location, StoredArray.like(array)) for array, location in locations.items()),
+        )
+        entries = tuple(
+            (StoredArray.like(x), locations.get(x)) if isinstance(x, Blank) else None
+            for x in jax.tree.leaves(blank, is_masked)
+        )
+        return blank, locations, catalog.Listing(place, catalog.names_in(blank), entries)
+
+
+def _resident(state: State) -> State:
+    return initial.filled(state, lambda _: optax.MaskedNode())
+
+
+def _with_counts(blank: State, resident: State) -> State:
+    """The blank state, with the counts that JAX holds in the place of its zeros."""
+    counts = jax.tree.leaves(resident)
+    if len(counts) != len(jax.tree.leaves(_resident(blank))):
+        raise ValueError("`state` was made by an optimizer with other schedules.")
+    return jax.tree.map(lambda x: x if isinstance(x, Blank) else counts.pop(0), blank)
+
+
+def _split(
+    call: calls.Call, place: Place, locations: dict[Blank, Location]
+) -> tuple[calls.Call, calls.Call]:
+    """A call for the leaves that have no state, and one for those whose state is in the files."""
+    step = call.step
+    plans = dict(zip(call.inputs, step.leaves, strict=True))
+    stateless = {i: own for i, own in call.inputs.items() if not own.state}
+    stored = {i: own._replace(state=()) for i, own in call.inputs.items() if own.state}
+    in_files = (plans[i]._replace(stored=locations[call.inputs[i].state[0]][0]) for i in stored)
+    common = step.backend, step.rule, step.slots
+    return (
+        calls.Call(DenseStep(*common, tuple(plans[i] for i in stateless)), call.scalars, stateless),
+        calls.Call(DiskStep(*common, tuple(in_files), place), call.scalars, stored),
+    )
+
+
+def _params_of_init(
+    definition: Definition, updates: Tree, state: OffloadedState, params: Tree
+) -> Tree:
+    """A tree like the one that `init` got, with None in the same places.
+
+    The state does not hold its arrays' shapes and dtypes, so they are derived from this again.
+    Without `params`, the gradients stand in.
+    """
+    gradients = Leaves(updates, "gradients")
+    for index, gradient in gradients.arrays().items():
+        _check_dtype(gradients, index, gradient)
+    field = definition.slots[0].field if definition.slots else "remainders"
+    likes = gradients.values if params is None else gradients.matching(params, "params")
+    pairs = zip(likes, gradients.matching(field_of(state.resident, field), "state"), strict=True)
+    return gradients.unflatten([None if mark is None else like for like, mark in pairs])
+
+
+def _check_dtype(leaves: Leaves, index: int, array: Shaped) -> None:
+    if array.dtype not in KERNEL_DTYPES:
+        raise TypeError(
+            f"jk.offload with a directory takes float32, bfloat16 and float16, but "
+            f"{leaves.name(index)} has {array.dtype}. Keep it in memory with `optax.partition`."
+        )

@@ -1,0 +1,38 @@
+"""What the steps on a state in host memory and in files share."""
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+import jax
+
+from jaxopt_kernels._common.trees import Leaves
+from jaxopt_kernels._common.types import Tree
+from jaxopt_kernels._dense.dense_step import DenseStep
+from jaxopt_kernels._xla import shards
+from jaxopt_kernels._xla.operation import Batch, Tangents
+
+
+def check_one_device(params: Tree) -> None:
+    leaves = Leaves(params, "params")
+    for index, param in leaves.types():
+        if shards.device_count(param) > 1:
+            _refuse_several_devices(f"{leaves.name(index)} is")
+
+
+def _refuse_several_devices(what: str) -> NoReturn:
+    raise ValueError(
+        f"jk.offload works on one device, but {what} on several. Shard the state with the "
+        "parameters instead, which spreads it over the devices' memory."
+    )
+
+
+class OffloadedStep(DenseStep):
+    def check_devices(self, count: int) -> None:
+        if count > 1:
+            _refuse_several_devices("this step runs")
+
+    def batched(self, batch: Batch) -> NoReturn:
+        raise NotImplementedError("A step of jk.offload cannot be batched with `vmap`.")
+
+    def jvp(self, primals: Sequence[jax.Array], tangents: Tangents) -> NoReturn:
+        raise NotImplementedError("A step of jk.offload cannot be differentiated.")

@@ -1,0 +1,178 @@
+"""A directory of offloaded state, and which array lies where in its files: see cpp/offload."""
+
+import dataclasses
+import functools
+import hashlib
+import math
+import os
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxopt_kernels._common.types import Shaped
+from jaxopt_kernels._xla import native
+from jaxopt_kernels.reference.rules import Scalar
+from jaxopt_kernels.reference.storage import Storage
+
+# As Dtype in cpp/core/leaf.h.
+_DTYPES = ("float32", "bfloat16", "float16", "int16", "uint16", "int8", "uint8")
+
+# A stored leaf has seven positions for arrays: three slots, their scales, and a remainder. A
+# parameter with more slots takes several stored leaves in a row.
+_SLOTS, _REMAINDER, _POSITIONS = 3, 6, range(7)
+
+Location = tuple[int, int]  # A stored leaf, and a position in it.
+# Takes an array's location, and memory for the next run of its bytes.
+Exchange = Callable[[Location, memoryview], object]
+
+
+class StoredArray(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def like(cls, array: Shaped) -> "StoredArray":
+        return cls(tuple(array.shape), array.dtype.name)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+
+def stored_leaves_for(slots: int) -> int:
+    """How many stored leaves one parameter takes."""
+    return max(-(-slots // _SLOTS), 1)
+
+
+def locations_of(first: int, slots: int, storage: Storage) -> list[Location]:
+    """Of the arrays of a parameter whose stored leaves start at `first`, in the order of its state."""
+    fields = [(first + slot // _SLOTS, slot % _SLOTS) for slot in range(slots)]
+    scales = [(leaf, _SLOTS + position) for leaf, position in fields if storage.scaled]
+    return fields + scales + [(first, _REMAINDER)] * storage.master
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    directory: str
+    budget: int
+    state_class: str
+    fields: tuple[str, ...]
+    contents: tuple[tuple[Location, StoredArray], ...]
+
+    @functools.cached_property
+    def arrays(self) -> dict[Location, StoredArray]:
+        return dict(self.contents)
+
+    @functools.cached_property
+    def _leaves(self) -> list[list[StoredArray | None]]:
+        count = len({leaf for leaf, _ in self.arrays})
+        return [[self.arrays.get((leaf, at)) for at in _POSITIONS] for leaf in range(count)]
+
+    @functools.cached_property
+    def _kinds(self) -> list[tuple[object, ...]]:
+        """For each stored leaf, its slots' numbers and dtypes, which decide its initial values."""
+        span = stored_leaves_for(len(self.fields))
+        return [
+            (number % span, *(array and array.dtype for array in leaf))
+            for number, leaf in enumerate(self._leaves)
+        ]
+
+    @functools.cached_property
+    def fingerprint(self) -> int:
+        arrays = (f"{a.dtype}{list(a.shape)}" if a else "-" for leaf in self._leaves for a in leaf)
+        return _digest(*map(str.encode, (self.state_class, *self.fields, *arrays)))
+
+    @functools.cached_property
+    def id(self) -> int:
+        return _digest(os.fsencode(self.directory), str(self.fingerprint).encode())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
+    @property
+    def piece_bytes(self) -> int:
+        """As `buffer_bytes` in cpp/offload/pool.h."""
+        return min(max(self.budget // 8 // 2**16, 1), 256) * 2**16
+
+    @functools.cached_property
+    def layout(self) -> list[int]:
+        """The numbers from which cpp/offload/layout.h makes its `Layout`."""
+        kinds, numbers = list(dict.fromkeys(self._kinds)), [self.fingerprint]
+        for leaf, kind in zip(self._leaves, self._kinds, strict=True):
+            shape = next(array.shape for array in leaf if array)
+            size = math.prod(shape)
+            numbers += [size, shape[-1] if leaf[_SLOTS] else size, kinds.index(kind)]
+            numbers += [_DTYPES.index(array.dtype) if array else -1 for array in leaf]
+        return numbers
+
+    @property
+    def store(self) -> Any:
+        return native.cpu.Store(os.fsencode(self.directory), self.layout, self.budget)
+
+    def first_handle(self, initial_values: Mapping[Location, Scalar]) -> ArrayLike:
+        """The handle of the state before the first step, which is in no file.
+
+        A handle's words are the place's id, the token of a write or 0, and for each kind of leaf
+        the bits of its initial values.
+        """
+        examples = {kind: leaf for leaf, kind in enumerate(self._kinds)}
+        values = [
+            (initial_values.get((leaf, at), 0), jnp.dtype(array.dtype if array else "uint32"))
+            for leaf in examples.values()
+            for at, array in enumerate(self._leaves[leaf])
+        ]
+        # With jnp, an eager `init` would compile a dozen tiny programs.
+        xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x, _ in values) else np
+        words = [xp.full(4 // own.itemsize, x, own).view("uint32") for x, own in values]
+        return xp.concatenate([np.array([self.id, 0], np.uint64).view("uint32"), *words])
+
+    def read(self, handle: ArrayLike, take: Exchange) -> None:
+        self._transfer(handle, False, take)
+
+    def write(self, handle: ArrayLike, give: Exchange) -> np.ndarray:
+        """Returns the handle of what it wrote. The state of `handle` stays whole."""
+        return np.array(self._transfer(handle, True, give), np.uint32)
+
+    def _transfer(self, handle: ArrayLike, writes: bool, exchange: Exchange) -> list[int]:
+        words = np.asarray(handle).tolist()
+        return self.store.transfer(words, writes, lambda leaf, at, run: exchange((leaf, at), run))
+
+    def read_arrays(
+        self, handle: ArrayLike, wanted: Collection[Location] | None = None
+    ) -> dict[Location, np.ndarray]:
+        arrays = {own: np.empty(*self.arrays[own]) for own in wanted or self.arrays}
+        next_run = _runs_of(arrays)
+        self.read(handle, lambda at, run: at in arrays and native.cpu.copy(next_run(at, run), run))
+        return arrays
+
+    def write_arrays(self, handle: ArrayLike, arrays: Mapping[Location, ArrayLike]) -> np.ndarray:
+        next_run = _runs_of(arrays)
+        return self.write(handle, lambda at, run: native.cpu.copy(run, next_run(at, run)))
+
+
+def _digest(*parts: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(b"\0".join(parts)).digest()[:8], "little") >> 1
+
+
+def id_of(handle: ArrayLike) -> int:
+    return int(np.asarray(handle)[:2].view(np.uint64)[0])
+
+
+def bytes_of(array: ArrayLike) -> np.ndarray:
+    return np.asarray(array).reshape(-1).view(np.uint8)
+
+
+def _runs_of(arrays: Mapping[Location, ArrayLike]) -> Callable[[Location, memoryview], np.ndarray]:
+    """A function that gives the next bytes of an array, as many as some memory has."""
+    rests = {location: bytes_of(array) for location, array in arrays.items()}
+
+    def next_run(location: Location, memory: memoryview) -> np.ndarray:
+        run, rests[location] = np.split(rests[location], [len(memory)])
+        return run
+
+    return next_run

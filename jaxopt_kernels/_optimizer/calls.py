@@ -1,0 +1,118 @@
+"""Stage 3 of an update: turns the plan into operations and their operands, and runs them."""
+
+import collections
+import functools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_kernels._common.trees import present
+from jaxopt_kernels._common.types import Shaped
+from jaxopt_kernels._dense.dense_step import DenseStep
+from jaxopt_kernels._dense.step import Inputs, Outputs, Step, flat
+from jaxopt_kernels._optimizer.definition import Rows
+from jaxopt_kernels._optimizer.planning import Plan, Route
+from jaxopt_kernels._optimizer.request import Request
+from jaxopt_kernels._tables.sorted_rows import sort
+from jaxopt_kernels._tables.sparse_step import SparseStep
+from jaxopt_kernels._xla import primitive, shards
+from jaxopt_kernels.reference.bags import SortedRows
+from jaxopt_kernels.reference.rounding import fold_in
+
+Results = dict[int, Outputs[Shaped]]  # By the leaf's index.
+
+
+class Call(NamedTuple):
+    step: Step
+    scalars: jax.Array
+    inputs: dict[int, Inputs[Shaped]]  # By the leaf's index, in the order of the step's leaves.
+    extra: Sequence[jax.Array] = ()  # Further operands, which the kind of step defines.
+
+    def run(self) -> tuple[Results, Sequence[jax.Array]]:
+        """Each leaf's outputs, and any further results."""
+        arrays = primitive.run(self.step, self.scalars, *flat(self.inputs.values()), *self.extra)
+        outputs = list(self.step.outputs(arrays))
+        return dict(zip(self.inputs, outputs, strict=True)), arrays[len(flat(outputs)) :]
+
+
+def run(calls: Iterable[Call]) -> Results:
+    return {index: outputs for call in calls for index, outputs in call.run()[0].items()}
+
+
+def of(request: Request, plan: Plan) -> Iterator[Call]:
+    """A call for each table, and one for all dense leaves of a back end and a dtype of scalars."""
+    operands, slots = _Operands(request), len(request.definition.slots)
+    groups = collections.defaultdict(list)
+    for route in plan.routes:
+        if not route.by_rows:
+            groups[route.backend, route.dtype].append(route)
+            continue
+        leaf, scalars = route.leaf, plan.scalars.matrix(route.dtype)
+        values, rows, readers = _as_rows(route)
+        step = SparseStep(
+            *(route.backend, plan.scalars.rule, slots, (route.plan,)),
+            table=jax.typeof(leaf.gradient),
+            weighted=rows.weights is not None,
+            every_row=request.definition.rows is Rows.EVERY,
+        )
+        inputs = operands.of(route, (values, leaf.param, leaf.state), scalars, rows.rows)
+        yield Call(step, scalars, {leaf.index: inputs}, [*present(rows), *readers])
+    for (backend, dtype), routes in groups.items():
+        scalars = plan.scalars.matrix(dtype)
+        yield Call(
+            DenseStep(backend, plan.scalars.rule, slots, tuple(route.plan for route in routes)),
+            scalars,
+            {r.leaf.index: operands.of(r, _sharded_alike(r), scalars) for r in routes},
+        )
+
+
+Arrays = tuple[jax.Array, jax.Array | None, tuple[Shaped, ...]]  # Gradient, parameter and state.
+
+
+def _sharded_alike(route: Route) -> Arrays:
+    arrays = route.values, route.leaf.param, route.leaf.state
+    if (spec := route.common_spec) is None:
+        return arrays
+    like = next(x for x in jax.tree.leaves(arrays) if shards.axes_of(x))
+    return jax.tree.map(lambda x: shards.resharded(x, spec, like), arrays)
+
+
+def _as_rows(route: Route) -> tuple[jax.Array, SortedRows, Sequence[jax.Array]]:
+    """A table's gradient as values and their rows, and the results that read the table."""
+    gradient = route.leaf.gradient
+    if note := route.sparse:
+        return note.values, sort(note.bags, len(gradient), route.backend), note.readers
+    each_row = jnp.arange(len(gradient), dtype=jnp.int32)
+    each_row = shards.resharded(each_row, shards.spec_of(gradient), gradient)
+    return route.values, SortedRows(each_row, each_row), ()
+
+
+class _Operands:
+    """Adds what a step's leaves share to each one's arrays: the guard's flag and the noise's key."""
+
+    def __init__(self, request: Request) -> None:
+        self._skip = request.guard.skip if request.guard else None
+        self._seed, self._step = request.definition.options.seed, request.state.noise_step
+        self._keys: dict[tuple[Hashable, ...], jax.Array] = {}
+
+    def of(self, route: Route, arrays: Arrays, *others: jax.Array) -> Inputs[Shaped]:
+        """`others` are the call's other operands, which may vary across a `shard_map` too."""
+        gradient, param, state = arrays
+        inputs = Inputs(
+            gradient, param if route.plan.reads_param else None, None, self._skip, state
+        )
+        if route.plan.storage.noisy:
+            axes = shards.varying_axes_of([*flat([inputs]), *others])
+            inputs = inputs._replace(key=self._key_along(tuple(axes)))
+        leaves, structure = jax.tree.flatten(inputs)
+        return jax.tree.unflatten(structure, shards.vary_alike(leaves, *others))
+
+    def _key_along(self, axes: tuple[Hashable, ...]) -> jax.Array:
+        """Inside `shard_map` each shard counts its elements from 0, so it needs its own key."""
+        if axes not in self._keys:
+            key = fold_in(fold_in(1, 0 if self._seed is None else self._seed), self._step)
+            key = functools.reduce(fold_in, map(jax.lax.axis_index, axes), key)
+            self._keys[axes] = jnp.stack([key, jnp.zeros_like(key)])
+        return self._keys[axes]

@@ -1,0 +1,131 @@
+"""An optimizer's state before the first step. docs/formats.md describes it for users."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxopt_kernels._common.states import PrecisionState
+from jaxopt_kernels._common.trees import Leaves
+from jaxopt_kernels._common.types import Shaped, State, StateClass, Tree
+from jaxopt_kernels._optimizer.definition import Definition, Slot
+from jaxopt_kernels._optimizer.leaf_checks import check_leaf, decay_mask
+from jaxopt_kernels._optimizer.options import Options
+from jaxopt_kernels._xla import shards
+from jaxopt_kernels.reference import blocks, rounding
+from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
+from jaxopt_kernels.reference.rules import Scalar
+
+# Below these, scales would save little, and cost the most sensitive leaves their precision.
+_SMALLEST_SCALED_LEAF = 4096
+_NARROWEST_SCALED_LEAF = 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Blank:
+    """Describes an array of the state without making it, since it may be meant for a file."""
+
+    param: Shaped
+    value: Scalar
+    dtype: np.dtype
+    own_shape: tuple[int, ...] | None = None  # If it is not the parameter's.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.shape(self.param) if self.own_shape is None else self.own_shape
+
+    def array(self) -> jax.Array:
+        if self.own_shape is None:
+            return jnp.full_like(self.param, self.value, self.dtype)
+        return shards.full_along(self.param, self.own_shape, self.value, self.dtype)
+
+
+def filled(state: State, make: Callable[[Blank], object]) -> State:
+    return jax.tree.map(lambda x: make(x) if isinstance(x, Blank) else x, state)
+
+
+def entry(kind: StateClass, fields: dict[str, Tree]) -> State:
+    """An entry of the state, with those of the fields that its class has."""
+    return kind(*(fields[name] for name in kind._fields))
+
+
+def blank_state(definition: Definition, params: Tree) -> State:
+    """The first state, with real counts, and a `Blank` for each array of a parameter."""
+    leaves = Leaves(params, "params")
+    for index, param in leaves.types():
+        check_leaf(definition, leaves, index, param)
+
+    def for_each_param(blank: Callable[..., object], *slot: Slot) -> Tree:
+        return jax.tree.map(functools.partial(blank, definition, *slot), params)
+
+    fields = {slot.field: for_each_param(_slot, slot) for slot in definition.slots}
+    if definition.has_count:
+        fields["count"] = jnp.zeros([], jnp.int32)
+    state = [entry(definition.state_class, fields)]
+    if definition.decay:
+        if leaves.values:
+            decay_mask(definition, leaves)  # Our message for a bad mask comes before Optax's.
+        state.append(optax.add_decayed_weights(*definition.decay).init(params))
+    schedule = definition.learning_rate if callable(definition.learning_rate) else None
+    state.append(optax.scale_by_learning_rate(schedule).init(params))
+    if definition.last_class:
+        state.append(entry(definition.last_class, fields))
+    if definition.has_precision_state:
+        has_masters = definition.options.master_weights
+        remainders = for_each_param(_remainder) if has_masters else optax.MaskedNode()
+        scaled = [slot for slot in definition.slots if slot.field in definition.scaled_fields]
+        scales = {slot.field: for_each_param(_scales, slot) for slot in scaled}
+        state.append(PrecisionState(jnp.zeros([], jnp.int32), remainders, scales))
+    return tuple(state)
+
+
+def _slot(definition: Definition, slot: Slot, param: Shaped) -> Blank:
+    own, options = jnp.result_type(param, float), definition.options
+    if slot.per_row:
+        dtype = real_dtype(arithmetic_dtype([own]))
+        return Blank(param, slot.initial_value, dtype, np.shape(param)[:1])
+    if _is_scaled(definition, param):
+        unsigned = slot.squares and options.state_dtype == jnp.int8
+        codes = np.dtype(np.uint8) if unsigned else options.state_dtype
+        # The scales hold the initial value, and each code says "as large as the scale".
+        return Blank(param, (slot.initial_value != 0) * blocks.TOP[codes], codes)
+    dtype = _plain_dtype(options, own) if slot.dtype is None else slot.dtype
+    return Blank(param, slot.initial_value, dtype)
+
+
+def _plain_dtype(options: Options, param_dtype: np.dtype) -> np.dtype:
+    """The dtype of a slot that has no scales."""
+    if param_dtype.itemsize > 4:
+        return param_dtype
+    if options.state_dtype == jnp.bfloat16:
+        return options.state_dtype
+    # Squared gradients underflow in float16.
+    wide = options.state_dtype is not None or options.master_weights or param_dtype == jnp.float16
+    return np.dtype(np.float32) if wide else param_dtype
+
+
+def _scales(definition: Definition, slot: Slot, param: Shaped) -> Blank | optax.MaskedNode:
+    if not _is_scaled(definition, param):
+        return optax.MaskedNode()
+    return Blank(param, slot.initial_value, np.dtype(np.float32), blocks.scales_shape(param.shape))
+
+
+def _remainder(definition: Definition, param: Shaped) -> Blank | optax.MaskedNode:
+    if not rounding.is_16_bit(dtype := jnp.result_type(param)):
+        return optax.MaskedNode()
+    return Blank(param, 0, rounding.remainder_dtype(dtype, definition.options.rounding))
+
+
+def _is_scaled(definition: Definition, param: Shaped) -> bool:
+    return (
+        bool(definition.scaled_fields)
+        and jnp.result_type(param).itemsize <= 4
+        and np.size(param) >= _SMALLEST_SCALED_LEAF
+        and np.shape(param)[-1] >= _NARROWEST_SCALED_LEAF
+        # A sparse kernel finds a row's blocks only in a 2-D table.
+        and (np.ndim(param) == 2 or not definition.is_sparse)
+    )

@@ -1,0 +1,62 @@
+"""The norm of a tree of gradients, from their notes where they have any."""
+
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_kernels._common.trees import Leaves, present
+from jaxopt_kernels._dense.global_norm import GlobalNorm, across_shards
+from jaxopt_kernels._tables.sorted_rows import SparseNorm, sort
+from jaxopt_kernels._xla import guards, notes, primitive, shards
+from jaxopt_kernels._xla.operation import KERNEL_DTYPES, Backend, require_reference
+
+AxisName = Hashable | tuple[Hashable, ...] | None
+
+
+def global_norm(gradients: Leaves, backend: Backend, axis_name: AxisName) -> jax.Array:
+    """The norm, which is finite exactly if every element is. XLA merges two equal calls."""
+    arrays = {index: array for index, array in gradients.arrays().items() if array.size != 0}
+    if not arrays:
+        return jnp.zeros((), jnp.float32)
+    for index, array in arrays.items():
+        if array.dtype not in KERNEL_DTYPES:
+            require_reference(
+                backend, f"{gradients.name(index)} is {array.dtype}, which has no kernel"
+            )
+            backend = "reference"
+
+    products = list(map(notes.as_product, arrays.values()))
+    # A table counts by the norm of its merged rows, as if that were a leaf of one element.
+    values = [_sparse_norm(note.values, backend) for note in products]
+    factor = products[0].factor
+    if any(note.factor is not factor for note in products):
+        factor = 1.0
+        values = [
+            array if value is note.values else value * note.factor
+            for array, note, value in zip(arrays.values(), products, values, strict=True)
+        ]
+    guard = guards.current()
+    idle = present([guard.idle] if guard else [])
+
+    def norm_of(leaves: list[jax.Array]) -> jax.Array:
+        return primitive.run(GlobalNorm(backend), *shards.vary_alike([*idle, *leaves]))[0]
+
+    if axis_name is None:
+        return abs(factor) * norm_of(values)
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    # Under `vmap`, or with `check_vma=False`, types do not say along which axes a leaf varies. It is
+    # then taken to vary along all of them.
+    untracked = {name for name in names if not shards.varying_axes(jax.lax.axis_index(name))}
+    axes = [{*shards.varying_axes(x), *untracked}.intersection(names) for x in values]
+    return abs(factor) * across_shards(norm_of, values, axes, names)
+
+
+def _sparse_norm(gradient: jax.Array, backend: Backend) -> jax.Array:
+    """The norm of a sparse gradient, or any other gradient itself."""
+    note = notes.read(gradient, notes.Sparse)
+    if note is None or note.values.dtype not in KERNEL_DTYPES:
+        return gradient
+    rows = present(sort(note.bags, len(gradient), backend))
+    operation = SparseNorm(backend, len(gradient))
+    return primitive.run(operation, *shards.vary_alike([note.values, *rows]))[0]

@@ -1,0 +1,127 @@
+"""Stage 2 of an update: decides for each leaf what runs it, and what that reads and writes."""
+
+import warnings
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxopt_kernels._common.trees import present
+from jaxopt_kernels._dense import kernels
+from jaxopt_kernels._dense.dense_step import obstacle_to_splitting
+from jaxopt_kernels._dense.step import LeafPlan
+from jaxopt_kernels._optimizer.definition import Rows
+from jaxopt_kernels._optimizer.initial import Blank
+from jaxopt_kernels._optimizer.request import Leaf, Request
+from jaxopt_kernels._optimizer.scalars import Scalars
+from jaxopt_kernels._tables.sparse_gradient import CAUSES_OF_DENSE_GRADIENTS, DenseGradientWarning
+from jaxopt_kernels._xla import notes, primitive, shards
+from jaxopt_kernels._xla.operation import KERNEL_DTYPES, Backend, require_reference
+from jaxopt_kernels._xla.records import About
+from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
+
+
+class Route(NamedTuple):
+    """How one leaf is stepped."""
+
+    leaf: Leaf
+    values: jax.Array  # The gradient, without any factor that the kernel applies itself.
+    sparse: notes.Sparse | None  # The rows that `values` is made of, if they are known.
+    by_rows: bool
+    common_spec: shards.Spec | None  # The sharding to bring its arrays to, if they differ.
+    backend: Backend
+    dtype: np.dtype  # Of its scalars.
+    plan: LeafPlan
+
+
+class Plan(NamedTuple):
+    scalars: Scalars
+    routes: list[Route]  # An empty leaf has none, since it would make XLA copy the others.
+
+
+def plan(request: Request, rows: Rows) -> Plan:
+    definition = request.definition
+    products = [notes.as_product(leaf.gradient) for leaf in request.leaves]
+    scalars = Scalars(request, [product.factor for product in products])
+    no_kernel = kernels.obstacle(scalars.rule, len(definition.slots))
+    routes = [
+        _route(request, leaf, product.values, row, rows, no_kernel)
+        for leaf, product, row in zip(request.leaves, products, scalars.rows, strict=True)
+        if leaf.gradient.size != 0
+    ]
+    dense = [route.leaf.index for route in routes if route.plan.about.to_sparsity]
+    if names := ", ".join(map(request.gradients.name, dense)):
+        problem = (
+            f"the gradient of {names} is dense, so every row is read. {CAUSES_OF_DENSE_GRADIENTS}"
+        )
+        require_reference(definition.options.backend, problem)
+        warnings.warn(f"The result is the same, but {problem}.", DenseGradientWarning, stacklevel=2)
+    return Plan(scalars, routes)
+
+
+def _route(
+    request: Request, leaf: Leaf, values: jax.Array, row: int, rows: Rows, no_kernel: str | None
+) -> Route:
+    sparse, common_spec = notes.read(values, notes.Sparse), _common_spec(leaf)
+    floats = [x for x in leaf.state if x.dtype.kind not in "iu"]
+    arrays = present((leaf.gradient, sparse.values if sparse else None, leaf.param, *floats))
+    dtypes = {x.dtype for x in arrays}
+
+    backend, to_kernel = request.definition.options.backend, None
+    obstacle = _obstacle(leaf, dtypes, common_spec)
+    if backend != "reference" and (no_kernel or obstacle):
+        require_reference(backend, no_kernel or f"{request.gradients.name(leaf.index)} {obstacle}")
+        backend, to_kernel = "reference", no_kernel or f"the leaf {obstacle}"
+    to_sparsity = None
+    if request.definition.is_sparse and sparse is None:
+        to_sparsity = f"every row is read; mend whichever applies. {CAUSES_OF_DENSE_GRADIENTS}"
+    name = request.gradients.short_names[leaf.index]
+
+    # A hyperparameter can make Optax's update wider than the arithmetic. It is widened afterwards.
+    widest = arithmetic_dtype(dtypes)
+    own = LeafPlan(
+        row=row,
+        storage=leaf.storage,
+        rule_needs_param=leaf.rule_needs_param,
+        writes_param=primitive.is_jit_tracer(leaf.param),
+        update_dtype=leaf.update_dtype if leaf.update_dtype.itemsize <= widest.itemsize else widest,
+        guarded=request.guard is not None,
+        about=About(name, to_kernel, _obstacle_to_one_pass(leaf), to_sparsity),
+    )
+    by_rows = sparse is not None if rows is Rows.IF_SPARSE else rows is not Rows.DENSE
+    return Route(leaf, values, sparse, by_rows, common_spec, backend, real_dtype(widest), own)
+
+
+def _common_spec(leaf: Leaf) -> shards.Spec | None:
+    """None if the leaf's arrays are sharded alike, and otherwise the sharding of their sum."""
+    arrays = [
+        x
+        for x in present((leaf.gradient, leaf.param, *leaf.state))
+        if x.shape == leaf.gradient.shape and not isinstance(x, Blank)
+    ]
+    if len(set(map(shards.spec_of, arrays))) == 1:
+        return None
+    return shards.spec_of(jax.eval_shape(lambda *xs: sum(x.astype(float) for x in xs), *arrays))
+
+
+def _obstacle(leaf: Leaf, dtypes: set[np.dtype], common_spec: shards.Spec | None) -> str | None:
+    """What keeps the leaf from a kernel on any platform, with the mend."""
+    if others := dtypes - KERNEL_DTYPES:
+        return f"is {others.pop()}, which has no kernel; use float32, bfloat16 or float16"
+    if common_spec is not None:
+        # XLA fuses the resharding into the reference. For a kernel it would make copies.
+        return (
+            "has a gradient, parameter and state that are not sharded alike; give them one sharding"
+        )
+    return obstacle_to_splitting(jax.typeof(leaf.gradient), leaf.storage)
+
+
+def _obstacle_to_one_pass(leaf: Leaf) -> str | None:
+    if leaf.param is None:
+        return "`update` got no `params`, so the kernel cannot add to them; pass them"
+    if primitive.is_jit_tracer(leaf.param):
+        return None
+    return (
+        "the parameters are constants of the step, or are under `vmap` or `grad`, so the updates "
+        "are added in a second pass; pass them as arguments, and call the jitted step under `vmap`"
+    )

@@ -1,0 +1,133 @@
+"""Stage 1 of an update: checks the arguments, and gathers what belongs to each leaf."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_kernels._common import arguments as check
+from jaxopt_kernels._common.trees import Leaves, is_function
+from jaxopt_kernels._common.types import Rate, Shaped, State, Tree
+from jaxopt_kernels._optimizer.definition import Definition, StepInfo
+from jaxopt_kernels._optimizer.leaf_checks import check_leaf, decay_mask
+from jaxopt_kernels._optimizer.state import UnpackedState, check_entries
+from jaxopt_kernels._xla import guards
+from jaxopt_kernels.reference.rules import Scalar
+from jaxopt_kernels.reference.storage import Storage
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Leaf:
+    index: int  # Among the gradients' leaves.
+    gradient: jax.Array
+    param: jax.Array | None
+    state: tuple[Shaped, ...]  # Arrays, or a `Blank` for each that is in a file.
+    storage: Storage
+    update_dtype: np.dtype
+    rule_needs_param: bool
+    lr_ratio: Scalar
+    decayed: bool
+
+
+class Request(NamedTuple):
+    definition: Definition
+    gradients: Leaves
+    state: UnpackedState
+    leaves: list[Leaf]  # One for each gradient that is not None.
+    info: StepInfo  # Before each leaf's ratio and mask.
+    guard: guards.Guard | None
+
+
+def check_call(definition: Definition, state: State, params: Tree) -> None:
+    """The checks that need no leaves."""
+    check_entries(definition, state)
+    reasons = {
+        "": definition.decay or definition.reads_params,
+        " for its `lr_ratio` function": is_function(definition.options.lr_ratio),
+        " for `master_weights` and `rounding`": definition.options.whole_steps,
+    }
+    for reason, applies in reasons.items():
+        if applies and params is None:
+            raise ValueError(
+                f"{definition.name} needs `params`{reason}: call `update(gradients, state, params)`."
+            )
+
+
+def checked(definition: Definition, updates: Tree, state: State, params: Tree) -> Request:
+    check_call(definition, state, params)
+    gradients = Leaves(updates, "gradients")
+    unpacked = UnpackedState(definition, gradients, state)
+    rate = _value_at(definition.learning_rate, unpacked.schedules[-1], "learning_rate")
+    decay = 0.0
+    if definition.decay:
+        decay = _value_at(definition.decay.rate, unpacked.schedules[0], "weight_decay")
+    leaves = list(_leaves(definition, gradients, unpacked, params, decay))
+    info = StepInfo(
+        # Without a learning rate, Optax neither scales nor negates.
+        -1.0 if rate is None else check.scalar("learning_rate", rate),
+        check.scalar("weight_decay", decay),
+        unpacked.count,
+    )
+    return Request(definition, gradients, unpacked, leaves, info, guards.current())
+
+
+def _value_at(rate: Rate, schedule_state: State, name: str) -> Scalar:
+    if not callable(rate):
+        return rate
+    if len(counts := jax.tree.leaves(schedule_state)) != 1:
+        raise ValueError(
+            f"`{name}` is a schedule, but `state` has no count for it: "
+            "it was made by an optimizer with a constant one."
+        )
+    return rate(counts[0])
+
+
+def _leaves(
+    definition: Definition, gradients: Leaves, state: UnpackedState, params: Tree, decay: Scalar
+) -> Iterator[Leaf]:
+    param_values = None if params is None else gradients.matching(params, "params")
+    ratios = definition.options.lr_ratio
+    ratios = jax.tree.map(check.ratio, ratios(params) if is_function(ratios) else ratios)
+    ratios = gradients.broadcast(ratios, "`lr_ratio`")
+    has_decay = not (isinstance(decay, int | float) and decay == 0)
+    mask = decay_mask(definition, gradients)
+
+    for index, gradient in gradients.arrays().items():
+        param = gradients.array(index, param_values[index], "params") if param_values else None
+        storage, arrays = state.of_leaf(index, param)
+        slots = [x for x, slot in zip(arrays, definition.slots, strict=False) if not slot.per_row]
+        check_leaf(definition, gradients, index, gradient, param, *slots)
+        decayed = has_decay and mask[index]
+        needs_param = definition.reads_params or decayed
+        operands = _optax_operands(definition, gradient, param, slots)
+        yield Leaf(
+            index=index,
+            gradient=gradient,
+            param=param,
+            state=arrays,
+            storage=storage,
+            update_dtype=jnp.result_type(*operands, *[param, decay] * needs_param),
+            rule_needs_param=needs_param or (param is not None and storage.whole_step(param.dtype)),
+            lr_ratio=1.0 if ratios[index] is None else ratios[index],
+            decayed=decayed,
+        )
+
+
+def _optax_operands(
+    definition: Definition, gradient: jax.Array, param: jax.Array | None, slots: Sequence[Shaped]
+) -> list[Shaped]:
+    """What Optax computes the update from, apart from decay. Its dtype is their promotion."""
+    operands, options = [gradient, *definition.hyperparameters], definition.options
+    if definition.learning_rate is not None and not callable(definition.learning_rate):
+        operands.append(definition.learning_rate)
+    if options.whole_steps:
+        operands.append(jnp.float32)  # The difference of two 16-bit values can need it.
+    # Where we store a slot in another dtype than Optax does, Optax's has the parameter's.
+    like = (gradient if param is None else param).dtype
+    differs = like == jnp.float16 or options.state_dtype is not None
+    for slot, array in zip(definition.slots, slots, strict=False):
+        operands.append(like if slot.dtype is None and differs else array.dtype)
+    return operands

@@ -1,0 +1,148 @@
+"""Takes an optimizer's state apart into each leaf's arrays, and puts the new one together."""
+
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxopt_kernels._common.states import OffloadedState, PrecisionState
+from jaxopt_kernels._common.trees import Leaves, is_masked, leaf_name
+from jaxopt_kernels._common.types import Shaped, State, Tree
+from jaxopt_kernels._optimizer.definition import Definition
+from jaxopt_kernels._optimizer.initial import Blank, entry
+from jaxopt_kernels.reference import blocks, rounding
+from jaxopt_kernels.reference.rules import Scalar
+from jaxopt_kernels.reference.storage import Storage
+
+_OTHER_PRECISION = (
+    "`state` was made with other precision keywords, or for parameters of another dtype. "
+    "Convert it with `jk.convert_state(state, tx.init(params))`."
+)
+
+
+def check_entries(definition: Definition, state: State) -> None:
+    if isinstance(state, OffloadedState):
+        raise TypeError(
+            f"`state` is in files, but this {definition.name} is not inside a jk.offload with "
+            "their directory. Convert it with jk.save_offloaded and jk.restore_offloaded."
+        )
+    entries = list(state) if isinstance(state, tuple | list) else []
+    has_precision_state = bool(entries) and isinstance(entries[-1], PrecisionState)
+    length = 2 + bool(definition.decay) + bool(definition.last_class)
+    if (
+        len(entries) != length + has_precision_state
+        or not isinstance(entries[0], definition.state_class)
+        or not isinstance(entries[length - 1], definition.last_class or object)
+    ):
+        raise TypeError(
+            f"`state` is not a state of {definition.name}, which is a tuple that starts with "
+            f"{definition.state_class.__name__}. Pass what this optimizer's `init` or `update` "
+            "returned."
+        )
+    if has_precision_state != definition.has_precision_state:
+        raise ValueError(_OTHER_PRECISION)
+
+
+def field_of(state: State, name: str) -> Tree:
+    """The field, from the first entry of an optimizer's state that has it."""
+    return next(getattr(own, name) for own in state if name in own._fields)
+
+
+class UnpackedState:
+    """A state's counts, already advanced, and a list for each field, in the order of `leaves`."""
+
+    def __init__(self, definition: Definition, leaves: Leaves, state: State) -> None:
+        self._definition, self._leaves = definition, leaves
+        self.schedules = state[1 : 2 + bool(definition.decay)]
+        self._slots = {
+            slot.field: leaves.matching(field_of(state, slot.field), f"state's {slot.field}")
+            for slot in definition.slots
+        }
+        self._scales: dict[str, list[Shaped]] = {}
+        self._remainders: list[Shaped] | None = None
+        self.count = optax.safe_increment(state[0].count) if definition.has_count else None
+        self.noise_step: Scalar = self.count  # The step's number, from which its noise is derived.
+        if definition.has_precision_state:
+            self._unpack_precision(state[-1])
+
+    def _unpack_precision(self, precision: PrecisionState) -> None:
+        leaves, fields = self._leaves, self._definition.scaled_fields
+        wants_masters = self._definition.options.master_weights
+        # Masked remainders mean that there are no masters, unless the tree is one bare array.
+        has_masters = not is_masked(precision.remainders)
+        is_bare = not leaves.values or leaves.tree is leaves.values[0]
+        if sorted(precision.scales) != sorted(fields) or (
+            has_masters != wants_masters and (has_masters or not is_bare)
+        ):
+            raise ValueError(_OTHER_PRECISION)
+        self._scales = {f: leaves.matching(precision.scales[f], "state's scales") for f in fields}
+        if wants_masters:
+            self._remainders = leaves.matching(precision.remainders, "state's remainders")
+        # Optax's counts stop at the largest int32. This one wraps, so that the noise stays new.
+        self.noise_step = jnp.add(precision.step, 1)
+
+    def of_leaf(self, index: int, param: Shaped | None) -> tuple[Storage, tuple[Shaped, ...]]:
+        """How the leaf is stored, and its checked arrays in the order that `Storage` describes."""
+        options, shape = self._definition.options, np.shape(self._leaves.values[index])
+        scaled = any(not is_masked(column[index]) for column in self._scales.values())
+        codes = blocks.TOP if scaled else None
+        arrays = [
+            self._checked(index, column, s.field, shape[:1] if s.per_row else shape, codes)
+            for s, column in zip(self._definition.slots, self._slots.values(), strict=True)
+        ]
+        for column in self._scales.values() if scaled else ():
+            own = blocks.scales_shape(shape)
+            arrays.append(self._checked(index, column, "scales", own, [jnp.float32]))
+        master = False
+        if self._remainders is not None and param is not None and rounding.is_16_bit(param.dtype):
+            master, dtype = True, rounding.remainder_dtype(param.dtype, options.rounding)
+            arrays.append(self._checked(index, self._remainders, "remainders", shape, [dtype]))
+        # The salt comes from the path, so that the noise does not depend on the other leaves.
+        salt = zlib.crc32(leaf_name(self._leaves.paths[index]).encode()) if options.noisy else 0
+        return Storage(options.rounding, master, scaled, salt), tuple(arrays)
+
+    def _checked(
+        self,
+        index: int,
+        column: list[Shaped],
+        field: str,
+        shape: tuple[int, ...],
+        dtypes: Collection[object] | None,
+    ) -> Shaped:
+        """Without `dtypes`, any floating-point array will do."""
+        what, value = f"state's {field}", column[index]
+        if not isinstance(value, Blank):
+            if dtypes is None:
+                return self._leaves.array(index, value, what, shape)
+            if is_masked(value) or value.dtype not in dtypes:
+                name = self._leaves.name(index)
+                raise ValueError(f"In the {what}, {name} does not fit. {_OTHER_PRECISION}")
+            value = jnp.asarray(value)
+        self._leaves.check_shape(index, value, what, shape)
+        return value
+
+    def packed(self, stepped: Mapping[int, tuple[Storage, Sequence[Shaped]]]) -> State:
+        """The new state, in which the leaves that took a step have their new arrays."""
+        definition, unflatten = self._definition, self._leaves.unflatten
+        slots = {field: list(column) for field, column in self._slots.items()}
+        scales = {field: list(column) for field, column in self._scales.items()}
+        remainders = list(self._remainders or ())
+        for index, (storage, arrays) in stepped.items():
+            columns = [*slots.values(), *scales.values()] if storage.scaled else [*slots.values()]
+            for column, array in zip(columns + [remainders] * storage.master, arrays, strict=True):
+                column[index] = array
+
+        fields = {field: unflatten(column) for field, column in slots.items()}
+        fields["count"] = self.count
+        state = [entry(definition.state_class, fields)]
+        state += jax.tree.map(optax.safe_increment, self.schedules)
+        if definition.last_class:
+            state.append(entry(definition.last_class, fields))
+        if definition.has_precision_state:
+            masters = optax.MaskedNode() if self._remainders is None else unflatten(remainders)
+            trees = {field: unflatten(column) for field, column in scales.items()}
+            state.append(PrecisionState(self.noise_step, masters, trees))
+        return tuple(state)

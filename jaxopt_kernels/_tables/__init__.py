@@ -1,0 +1,1 @@
+"""The operations on embedding tables: lookups, their sparse gradients, and steps of rows."""

@@ -1,0 +1,102 @@
+"""Evaluates a gradient's jaxpr, and finds the results that are sums of a few rows."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+
+from jaxopt_kernels._common.types import ArrayType, Shaped
+from jaxopt_kernels._tables.sparse_gradient import Scatter, even_bags
+from jaxopt_kernels._xla import jaxprs, notes, shards
+from jaxopt_kernels.reference.bags import rows_of
+
+
+class Value(NamedTuple):
+    array: Shaped
+    # If not None, the array is the sum of these. So it is all zeros if there are none.
+    parts: tuple[notes.Sparse, ...] | None = None
+
+
+def evaluate(jaxpr: Jaxpr, inputs: Sequence[Value]) -> list[Value]:
+    """`inputs` are the jaxpr's constants, then its arguments."""
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs, strict=True))
+
+    def read(atom: Var | Literal) -> Value:
+        return Value(atom.val) if isinstance(atom, Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        operands = list(map(read, eqn.invars))
+        with jaxprs.context_of(eqn):
+            body = jaxprs.body_of(eqn)
+            if body is not None and (_scatters(body.jaxpr) or any(x.parts for x in operands)):
+                arrays = jaxprs.operands_to_inline(eqn, [x.array for x in operands])
+                inner = [x._replace(array=array) for x, array in zip(operands, arrays, strict=True)]
+                results = evaluate(body.jaxpr, [*map(Value, body.consts), *inner])
+            else:
+                arrays = jaxprs.bind(eqn, [x.array for x in operands])
+                results = [Value(array, _parts_of(eqn, operands)) for array in arrays]
+        values.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _scatters(jaxpr: Jaxpr) -> bool:
+    return any(
+        eqn.primitive.name == "scatter-add"
+        or isinstance(eqn.params.get("operation"), Scatter)
+        or ((body := jaxprs.body_of(eqn)) is not None and _scatters(body.jaxpr))
+        for eqn in jaxpr.eqns
+    )
+
+
+def _parts_of(eqn: JaxprEqn, operands: list[Value]) -> tuple[notes.Sparse, ...] | None:
+    if isinstance(operation := eqn.params.get("operation"), Scatter):
+        bags, (values,) = operation.split([jnp.asarray(x.array) for x in operands])
+        return (notes.Sparse(bags, values),)
+    match eqn.primitive.name, operands:
+        case "broadcast_in_dim", [Value(fill)] if isinstance(eqn.invars[0], Literal):
+            return () if jnp.ndim(fill) == 0 and fill == 0 else None
+        case "convert_element_type", [Value(array, parts)] if _both_real(array, eqn):
+            return parts
+        case "reshard", [Value(_, tuple(parts))]:
+            return tuple(_resharded(part, eqn.outvars[0].aval) for part in parts)
+        case "add_any", [Value(_, tuple(first)), Value(_, tuple(second))]:
+            return first + second
+        case "scatter-add", [Value(table, tuple(earlier)), Value(indices), Value(updates)]:
+            rows = _scattered_rows(eqn, table, jnp.asarray(indices), jnp.asarray(updates))
+            return None if rows is None else (*earlier, rows)
+    return None
+
+
+def _resharded(part: notes.Sparse, table: ArrayType) -> notes.Sparse:
+    """Moves the rows to their table's mesh, whose axis types Flax changes around its own lookup."""
+    bags = jax.reshard(part.bags, table.sharding.update(spec=jax.P()))
+    return notes.Sparse(bags, jax.reshard(part.values, shards.as_rows(table, 1).sharding))
+
+
+def _both_real(array: Shaped, eqn: JaxprEqn) -> bool:
+    dtypes = (jnp.result_type(array), eqn.params["new_dtype"])
+    return all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
+
+
+def _scattered_rows(
+    eqn: JaxprEqn, table: jax.Array, indices: jax.Array, updates: jax.Array
+) -> notes.Sparse | None:
+    """What a scatter adds, if that is whole rows: the gradient of `jnp.take` and of `table[ids]`."""
+    batch = indices.ndim - 1
+    whole_rows = jax.lax.ScatterDimensionNumbers(tuple(range(batch, updates.ndim)), (0,), (0,))
+    if eqn.params["dimension_numbers"] != whole_rows or updates.shape[batch:] != table.shape[1:]:
+        return None
+    if updates.size == 0 or table.size == 0:
+        return None
+    indices = shards.replicated(indices)
+    updates = shards.resharded(updates, ((),) * batch + shards.spec_of(table)[1:])
+    ids = indices if indices.dtype.itemsize >= 4 else indices.astype(jnp.int32)
+    if eqn.params["mode"] == jax.lax.GatherScatterMode.CLIP:
+        ids = jnp.clip(ids, 0, len(table) - 1)
+    # JAX drops an index that is out of range, and so says nothing of it.
+    rows = rows_of(ids, len(table))
+    values = updates.reshape(math.prod(updates.shape[:batch]), *table.shape[1:])
+    return notes.Sparse(even_bags(jnp.where(rows < len(table), rows, -1), 1), values)

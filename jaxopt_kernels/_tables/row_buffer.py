@@ -1,0 +1,68 @@
+"""Accumulates a table's sparse gradients by appending their rows."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_kernels._common.states import AccumulatedRows
+from jaxopt_kernels._tables.sparse_gradient import (
+    CAUSES_OF_DENSE_GRADIENTS,
+    even_bags,
+    table_gradient,
+)
+from jaxopt_kernels._xla import notes, shards
+from jaxopt_kernels.reference import bags
+from jaxopt_kernels.reference.dtypes import widened
+
+
+def empty(table: jax.Array, capacity: int, dtype: np.dtype) -> AccumulatedRows:
+    return AccumulatedRows(
+        shards.full_along(table, (capacity,), -1, jnp.int32, skip=1),
+        shards.full_along(table, (capacity, *table.shape[1:]), 0, dtype, skip=1),
+    )
+
+
+def appended(
+    buffer: AccumulatedRows,
+    gradient: jax.Array,
+    name: str,
+    part: jax.Array,
+    parts: int,
+    skip: jax.Array,
+) -> AccumulatedRows:
+    """The buffer with the gradient's rows in its `part` of `parts`, or unchanged if `skip`."""
+    room = len(buffer.ids) // parts
+    product = notes.as_product(gradient)
+    note = notes.read(product.values, notes.Sparse)
+    count = note.bags.ids.size if note else len(gradient)
+    if count > room:
+        problem = (
+            f"`sparse_rows` is {len(buffer.ids)} for {name}, but {parts} micro-steps of {count} "
+            f"rows each need {parts * count}"
+        )
+        dense = f", since its gradient is dense. {CAUSES_OF_DENSE_GRADIENTS}"
+        raise ValueError(f"{problem}{'' if note else dense}.")
+
+    if note:
+        ids, sources, weights = bags.entries(note.bags, len(gradient))
+        ids = jnp.where(ids < len(gradient), ids, -1)
+        values = bags.weighted(note.values[sources], weights)
+    else:
+        ids, values = jnp.arange(count, dtype=jnp.int32), widened(shards.whole_rows(product.values))
+
+    def written(old: jax.Array, new: jax.Array) -> jax.Array:
+        before = jax.lax.dynamic_slice_in_dim(old, part * room, count)
+        new = jnp.where(skip, before, new.astype(old.dtype))
+        return jax.lax.dynamic_update_slice_in_dim(old, new, part * room, 0)
+
+    return AccumulatedRows(
+        written(buffer.ids, ids), written(buffer.values, values * product.factor)
+    )
+
+
+def merged(buffer: AccumulatedRows, like: jax.Array, factor: float, idle: jax.Array) -> jax.Array:
+    """The window's gradient. While `idle` it has no rows, so that none are sorted."""
+    note = notes.read(notes.as_product(like).values, notes.Sparse)
+    rows = even_bags(jnp.where(idle, -1, buffer.ids), 1)
+    total = table_gradient(rows, buffer.values, jax.typeof(like), note.readers if note else ())
+    return notes.attach(total * factor, notes.Product(total, factor))

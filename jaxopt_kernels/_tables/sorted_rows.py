@@ -1,0 +1,76 @@
+"""Sorts the ids of a sparse gradient, and takes the norm of its merged rows."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_kernels._common.trees import present
+from jaxopt_kernels._common.types import ArrayType
+from jaxopt_kernels._dense.global_norm import GlobalNorm, norm_scratch
+from jaxopt_kernels._tables.bag_operation import BagOperation
+from jaxopt_kernels._xla import native, primitive, shards
+from jaxopt_kernels._xla.operation import KERNEL_DTYPES, Backend, Lowering, Operation
+from jaxopt_kernels.reference import bags
+from jaxopt_kernels.reference.bags import Bags, SortedRows
+from jaxopt_kernels.reference.norm import global_norm
+
+_SEGMENT = 128  # As kSegment in cpp/core/sparse.h.
+
+
+def segment_scratch(values: jax.Array, gradient: SortedRows) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(
+        (gradient.rows.size // _SEGMENT + 1, *values.shape[1:]), jnp.float32
+    )
+
+
+class Sort(BagOperation):
+    """Operands: the `Bags`. Results: the `SortedRows`."""
+
+    def result_types(self, *operands: ArrayType) -> list[ArrayType]:
+        indices = operands[0].update(dtype=jnp.int32)
+        return [indices, indices, *operands[3:]]
+
+    def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        return present(bags.sort(Bags(*operands), self.table_rows))
+
+    def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
+        if lowering.platform == "cuda":
+            return self.reference(*operands)  # XLA's own sort.
+        return native.call("sort_rows", self.result_types(*map(jax.typeof, operands)))(
+            *operands, weighted=self.weighted, table_rows=self.table_rows
+        )
+
+
+def sort(unsorted: Bags, table_rows: int, backend: Backend) -> SortedRows:
+    """Equal calls, as from a clip and an optimizer, are merged by XLA."""
+    weights = unsorted.weights
+    if weights is not None and weights.dtype not in KERNEL_DTYPES:
+        backend = "reference"
+    operation = Sort(backend, table_rows, weights is not None)
+    return SortedRows(*primitive.run(operation, *shards.vary_alike(present(unsorted))))
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseNorm(Operation):
+    """Operands: the values, then the `SortedRows`. Result: the norm of the merged rows."""
+
+    table_rows: int
+
+    def result_types(self, *operands: ArrayType) -> list[ArrayType]:
+        return GlobalNorm(self.backend).result_types(operands[0])
+
+    def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        _, sums = bags.merge(operands[0], SortedRows(*operands[1:]), self.table_rows)
+        return [global_norm([sums])]
+
+    def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
+        values, gradient = operands[0], SortedRows(*operands[1:])
+        types = [
+            segment_scratch(values, gradient),
+            *self.result_types(jax.typeof(values)),
+            *norm_scratch(lowering),
+        ]
+        return native.call("sparse_norm", types)(
+            *operands, weighted=gradient.weights is not None, table_rows=self.table_rows
+        )[1:2]

@@ -1,0 +1,146 @@
+"""Equal bits on every instruction set and thread count, and exact 16-bit conversions."""
+
+import hashlib
+
+import emulation
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import (
+    BF16,
+    DTYPES,
+    F16,
+    MODES,
+    RECIPES,
+    assert_equal,
+    normal,
+    ours,
+    run_python,
+    step_of,
+    train,
+)
+from targets import INSTRUCTION_SETS, running_on
+
+import jaxopt_kernels as jk
+from jaxopt_kernels._common.trees import Leaves
+from jaxopt_kernels._optimizer.norm import global_norm
+
+CLIP = jk.clip_by_global_norm(100.0, backend="native")
+
+
+def workload(recipe, scaling=CLIP):
+    """A function that runs three steps on leaves of every dtype."""
+    params, *gradients = (
+        [normal([seed, size], size, dtype) for dtype in DTYPES for size in (45, 140_003)]
+        for seed in range(4)
+    )
+    tx = optax.chain(scaling, ours(recipe))
+    step = jax.jit(step_of(tx))
+    return lambda: jax.block_until_ready(train(tx, params, gradients, transform=lambda _: step))
+
+
+def digest():
+    leaves = jax.tree.leaves(workload("adamw")())
+    return hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in leaves)).hexdigest()
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.emulated
+def test_every_instruction_set_and_emulated_cuda(recipe):
+    with running_on("baseline"):
+        run = workload(recipe)
+        want = run()
+    for name in INSTRUCTION_SETS:
+        with running_on(name):
+            assert_equal(run(), want)
+    with running_on("emulated CUDA"):
+        launches = emulation.library().launch_count()
+        assert_equal(workload(recipe)(), want)
+        assert emulation.library().launch_count() - launches == 3 * 3
+
+
+# A bias correction and a clip's factor are XLA's, whose `pow` and `/` round differently on a GPU.
+@pytest.mark.parametrize(
+    "recipe", [name for name in RECIPES if "adam" not in name and name != "rmsprop_all"]
+)
+def test_a_real_gpu(recipe):
+    with running_on("GPU"):
+        got = workload(recipe, jk.scale(0.3))()
+    with running_on("baseline"):
+        assert_equal(got, workload(recipe, jk.scale(0.3))())
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_precision_mode_on_a_real_gpu(mode):
+    def run():
+        dtype, keywords = MODES[mode]
+        params, *gradients = (normal(seed, (300, 200), dtype) for seed in range(3))
+        return jax.block_until_ready(train(ours("centered", **keywords), params, gradients))
+
+    with running_on("GPU"):
+        got = run()
+    with running_on("baseline"):
+        assert_equal(got, run())
+
+
+def test_the_norm(target):
+    def norm():
+        leaves = [normal(size, size, dtype) for dtype in DTYPES for size in (45, 140_003)]
+        return np.asarray(global_norm(Leaves(leaves, "gradients"), "native", None))
+
+    got = norm()
+    with running_on("baseline"):
+        assert got == norm()
+
+
+@pytest.mark.parametrize("threads", [1, 7])
+def test_every_thread_count(threads):
+    code = "import test_same_bits as t; print(t.digest())"
+    assert run_python("-c", code, PJRT_NPROC=str(threads)).stdout.strip() == digest()
+
+
+def flushed(x):
+    return np.where(np.abs(x) < np.finfo(np.float32).tiny, 0, x)
+
+
+def converted(values, dtype):
+    """The values as the kernel reads them, and then stores them as momentum of that dtype."""
+    tx = jk.sgd(1.0, momentum=0.0, accumulator_dtype=dtype, backend="native")
+    return np.asarray(tx.update(values, tx.init(values))[1][0].trace)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_conversions_of_every_value_and_every_tie(dtype, target):
+    every = np.arange(2**16, dtype=np.uint16).view(dtype)
+    exact = flushed(every.astype(np.float32))
+    np.testing.assert_array_equal(converted(every, jnp.float32), exact)
+
+    top = 2.0 ** jnp.finfo(dtype).maxexp
+    grid = np.clip(exact.astype(np.float64), -top, top)
+    ties = ((grid[1:] + grid[:-1]) / 2).astype(np.float32)
+    values = flushed(
+        np.concatenate([exact, ties, *(np.nextafter(ties, to) for to in (-np.inf, np.inf))])
+    )
+    got, want = converted(values, dtype), values.astype(dtype)
+    np.testing.assert_array_equal(got.astype(np.float32), want.astype(np.float32))
+
+
+def test_sixteen_calls_at_once_on_four_devices_do_not_deadlock():
+    tx = jk.sgd(0.5, 0.9, backend="native")
+    mesh = jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    def steps(leaves):
+        return [step_of(tx)(leaf, tx.init(leaf), leaf)[0] for leaf in leaves]
+
+    leaves = jax.device_put(
+        [np.ones(1_200_000, np.float32)] * 16, jax.NamedSharding(mesh, jax.P("x"))
+    )
+    for _ in range(3):
+        leaves = steps(leaves)
+    assert all(np.all(np.asarray(leaf) == 0.125) for leaf in leaves)

@@ -1,0 +1,108 @@
+"""Programs that a release exported must still run: a `_v1` handler's operands can never change.
+
+Running this file as a script writes those that are missing. It never replaces one.
+"""
+
+import contextlib
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from emulation import emulated_cuda
+from helpers import BF16, F16, ROOT, assert_close, normal, step_of
+
+import jaxopt_kernels as jk
+from jaxopt_kernels._xla import native
+
+FOLDER = ROOT / "tests" / "data" / "exports"
+NATIVE = {"backend": "native"}
+
+
+def dense():
+    """Each dense rule, and each flag of a leaf."""
+    parts = [
+        (jk.adamw(0.1, rounding="stochastic", state_dtype="int8", **NATIVE), BF16),
+        (jk.lion(0.1, master_weights=True, rounding="truncate", **NATIVE), BF16),
+        (jk.sgd(0.1, 0.9, True, master_weights=True, **NATIVE), F16),
+        (optax.chain(jk.sgd(0.1, **NATIVE), optax.ema(0.5)), jnp.float32),
+        (jk.adagrad(0.1, **NATIVE), jnp.float32),
+        (jk.ftrl(0.1, 0.01, 0.02, **NATIVE), jnp.float32),
+        (jk.rmsprop(0.1, eps=0.1, centered=True, momentum=0.5, **NATIVE), jnp.float32),
+    ]
+    params = [normal(i, (32, 128), dtype) for i, (_, dtype) in enumerate(parts)]
+    partition = optax.partition(dict(enumerate(tx for tx, _ in parts)), list(range(len(parts))))
+    inner = optax.chain(jk.clip_by_global_norm(9.0, **NATIVE), partition)
+    return jk.MultiSteps(inner, 2, **NATIVE), params, lambda p: sum(jnp.sum(x * x) for x in p)
+
+
+def sparse():
+    """Each sparse rule, with weighted bags and without."""
+    parts = [
+        jk.rowwise_adagrad(0.1, weight_decay=0.1, **NATIVE),
+        jk.sparse_adam(0.1, eps=0.1, lazy=False, **NATIVE),
+        jk.sparse_adagrad(0.1, 0.1, **NATIVE),
+        jk.sparse_ftrl(0.1, 0.01, 0.02, **NATIVE),
+    ]
+    ids, lengths = np.array([3, 7, 3, -1, 0]), np.array([2, 0, 3])
+
+    def loss(tables):
+        weights = [None, ids / 7] * 2
+        bags = [
+            jk.embedding_bag(t, ids, lengths, weights=w, **NATIVE)
+            for t, w in zip(tables, weights, strict=True)
+        ]
+        return jnp.sum(jnp.stack(bags) ** 2)
+
+    partition = optax.partition(dict(enumerate(parts)), list(range(len(parts))))
+    tx = optax.chain(jk.clip_by_global_norm(1.0, **NATIVE), partition)
+    return jk.apply_if_finite(tx, 3, **NATIVE), [normal(i, (9, 4)) for i in range(4)], loss
+
+
+PROGRAMS = {"dense": dense, "sparse": sparse}
+# The emulated CUDA handlers take the operands that a GPU's do.
+BACK_ENDS = {"cpu": lambda: jax.default_device(jax.devices("cpu")[0]), "cuda": emulated_cuda}
+
+
+def flat_step(program):
+    """A step on a flat list of arrays, and its first arguments."""
+    tx, params, loss = PROGRAMS[program]()
+    arrays, structure = jax.tree.flatten((params, tx.init(params)))
+
+    def step(*arrays):
+        params, state = structure.unflatten(arrays)
+        return jax.tree.leaves(step_of(tx)(params, state, jax.grad(loss)(params)))
+
+    return jax.jit(step), arrays
+
+
+def stored(program, back_end):
+    return jax.export.deserialize(bytearray((FOLDER / f"{program}_{back_end}.jax").read_bytes()))
+
+
+@pytest.mark.parametrize("back_end", ["cpu", pytest.param("cuda", marks=pytest.mark.emulated)])
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_stored_program_gives_todays_results(program, back_end):
+    with BACK_ENDS[back_end]():
+        step, arrays = flat_step(program)
+        exported = jax.jit(stored(program, back_end).call)
+        assert_close(exported(*exported(*arrays)), step(*step(*arrays)))
+
+
+def test_they_call_every_handler_that_can_be_exported():
+    text = "".join(stored(program, "cpu").mlir_module() for program in PROGRAMS)
+    called = set(re.findall(r"@(jaxopt_kernels_\w+_v\d+)", text))
+    assert called >= set(map(native.target_name, native.cpu.handlers().keys() - {"offloaded_step"}))
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # No paths of this machine.
+    for back_end, context in BACK_ENDS.items():
+        for program in PROGRAMS:
+            with context(), contextlib.suppress(FileExistsError):
+                step, arrays = flat_step(program)
+                exported = jax.export.export(step, disabled_checks=jk.export_checks())(*arrays)
+                with open(FOLDER / f"{program}_{back_end}.jax", "xb") as file:
+                    file.write(exported.serialize())
