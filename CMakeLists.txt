@@ -1,4 +1,8 @@
 cmake_minimum_required(VERSION 3.26...4.1)
+# Before `project`, whose search for a compiler would fail first, and at length.
+if(CMAKE_HOST_WIN32 OR CMAKE_SYSTEM_NAME STREQUAL "Windows")
+  message(FATAL_ERROR "jaxopt_kernels does not build on Windows: use WSL, Linux or macOS")
+endif()
 project(jaxopt_kernels LANGUAGES CXX)
 
 include(cmake/Kernels.cmake)

@@ -23,7 +23,7 @@ ffi::Error offloaded_step(cudaStream_t stream, ffi::RemainingArgs operands,
     offload::Handle handle{std::vector<uint32_t>(call.handle_words)};
     const size_t handle_bytes = call.handle_words * sizeof(uint32_t);
     bool skip = false;
-    if (call.skip != nullptr) copy(&skip, call.skip, sizeof skip);
+    copy(&skip, call.skip, sizeof skip);
     copy(handle.words.data(), call.handle, handle_bytes);
     wait();
     if (!skip) {

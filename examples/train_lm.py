@@ -6,6 +6,7 @@ import dataclasses
 import re
 import statistics
 import time
+import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 from types import ModuleType
@@ -38,7 +39,10 @@ def optimizer(library: ModuleType, steps: int, **keywords: Any) -> optax.Gradien
 
 def tokenize(text: str) -> np.ndarray:
     """Words and punctuation, numbered by frequency. The rarest share id 0."""
-    words = re.findall(r"\w+|\S", text)
+    text = unicodedata.normalize("NFC", text)
+    # `\w` leaves out the accents and vowel signs that have no composed form.
+    marks = "".join(c for c in set(text) if unicodedata.category(c).startswith("M"))
+    words = re.findall(rf"[\w{marks}]+|\S", text)
     common = collections.Counter(words).most_common(VOCABULARY - 1)
     ids = {word: rank for rank, (word, _) in enumerate(common, start=1)}
     return np.array([ids.get(word, 0) for word in words], np.int32)

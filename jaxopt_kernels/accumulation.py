@@ -8,10 +8,12 @@ import numpy as np
 import optax
 
 from jaxopt_kernels._common import arguments as check
+from jaxopt_kernels._common import boxes
 from jaxopt_kernels._common.states import AccumulatedRows
-from jaxopt_kernels._common.trees import Leaves, is_function
-from jaxopt_kernels._common.types import Prefix, Shaped, State, Tree
+from jaxopt_kernels._common.trees import Leaves, is_function, is_trainable
+from jaxopt_kernels._common.types import Prefix, Rate, Shaped, State, Tree
 from jaxopt_kernels._dense.clear import ClearIf
+from jaxopt_kernels._optimizer import windows
 from jaxopt_kernels._tables import row_buffer
 from jaxopt_kernels._xla import guards, notes, primitive
 from jaxopt_kernels._xla.operation import BACKENDS, KERNEL_DTYPES, Backend, require_reference
@@ -57,7 +59,7 @@ class MultiSteps(optax.MultiSteps):
         sparse_rows: Prefix = None,
         backend: Backend = "auto",
     ) -> None:
-        self._k = every_k_schedule
+        self._k: Rate = every_k_schedule
         if not callable(self._k):
             self._k = check.count("every_k_schedule", self._k)
         elif sparse_rows is not None:
@@ -83,7 +85,9 @@ class MultiSteps(optax.MultiSteps):
             mini_step=jnp.zeros([], jnp.int32),
             gradient_step=step,
             inner_opt_state=self.inner_opt.init(params),
-            acc_grads=leaves.unflatten(totals),
+            acc_grads=jax.tree.map(
+                _without_names_for_rows, leaves.unflatten(totals), is_leaf=boxes.is_box
+            ),
             skip_state=self._skips(optax.tree.zeros_like(params), step, params)[1]
             if self._skips
             else (),
@@ -95,54 +99,69 @@ class MultiSteps(optax.MultiSteps):
         check.state(state, optax.MultiStepsState, "MultiSteps")
         k = self._k(state.gradient_step) if callable(self._k) else self._k
         rejected, skip_state = self._rejection(updates, state, params)
-        gradients = Leaves(updates, "gradients")
-        olds = gradients.matching(state.acc_grads, "state's acc_grads")
-        arrays, totals, window = gradients.arrays(), list(olds), list(gradients.values)
+        gradients = windows.with_a_none_for_each_leaf(updates, state.acc_grads)
+        olds = list(
+            map(row_buffer.as_buffer, gradients.matching(state.acc_grads, "state's acc_grads"))
+        )
+        gradients, absent = windows.with_zeros(gradients, olds, params)
+        arrays, totals = gradients.arrays(), list(olds)
+
+        def inner_update(window: dict[int, jax.Array]) -> tuple[Tree, State]:
+            values = gradients.unflatten([window.get(index) for index in range(len(olds))])
+            return self.inner_opt.update(values, state.inner_opt_state, params, **extra_args)
 
         with (
             guards.guarding(rejected) as taking,
-            guards.guarding(state.mini_step != k - 1, idle=True) as stepping,
+            guards.guarding(state.mini_step != k - 1, idle=True, absent=absent) as stepping,
         ):
+            exact = {}
             for index, gradient in arrays.items():
-                if isinstance(old := olds[index], AccumulatedRows):
-                    shape = (len(old.ids), *gradient.shape[1:])
-                    gradients.check_shape(index, old.values, "state's rows", shape)
-                    name = gradients.name(index)
-                    totals[index] = row_buffer.appended(
-                        old, gradient, name, state.mini_step, k, taking.skip
-                    )
-                    window[index] = row_buffer.merged(
-                        totals[index], gradient, 1 / k if self._mean else 1.0, stepping.skip
-                    )
-                else:
-                    old = gradients.array(index, old, "state's acc_grads")
-                    totals[index], window[index] = self._added(
-                        old, gradient, state.mini_step, taking.skip
-                    )
-            updates, inner_state = self.inner_opt.update(
-                gradients.unflatten(window), state.inner_opt_state, params, **extra_args
+                totals[index], exact[index] = self._added(
+                    gradients, index, olds[index], gradient, state.mini_step, taking.skip
+                )
+
+            def window(dtypes: dict[int, np.dtype]) -> dict[int, jax.Array]:
+                return {
+                    i: self._gradient(exact[i], arrays[i], dtypes[i], stepping.skip) for i in arrays
+                }
+
+            # A sum of float16 gradients can overflow, so it stays in float32. The updates then get
+            # the dtypes that they would have had without that.
+            given = {index: gradient.dtype for index, gradient in arrays.items()}
+            safe = {
+                i: np.dtype("float32") if d == jnp.float16 and not self._mean else d
+                for i, d in given.items()
+            }
+            updates, inner_state = inner_update(window(safe))
+            types = (
+                jax.eval_shape(lambda: inner_update(window(given))[0]) if safe != given else updates
             )
+        inner_state = windows.undone(absent, gradients, inner_state, state.inner_opt_state)
         inner_state = stepping.state(inner_state, state.inner_opt_state)
+        updates = stepping.updates(windows.undone(absent, gradients, updates, None))
         emits = ~stepping.skip
         readers = [*jax.tree.leaves(inner_state), *stepping.stateless_results]
         totals = self._cleared(totals, list(arrays), emits, readers)
-        return stepping.updates(updates), optax.MultiStepsState(
+        totals = jax.tree.leaves(jax.tree.map(taking.note, totals, olds))
+        return jax.tree.map(notes.cast_like, updates, types), optax.MultiStepsState(
             mini_step=jnp.where(taking.skip, state.mini_step, (state.mini_step + 1) % k),
             gradient_step=jnp.where(
                 emits, optax.safe_increment(state.gradient_step), state.gradient_step
             ),
             inner_opt_state=inner_state,
-            acc_grads=jax.tree.map(
-                taking.note, gradients.unflatten(totals), gradients.unflatten(olds)
-            ),
+            acc_grads=jax.tree.unflatten(jax.tree.structure(state.acc_grads), totals),
             skip_state=skip_state,
         )
 
     def _empty(self, param: Shaped, capacity: int | None, leaves: Leaves, index: int) -> Total:
-        own = jnp.result_type(param)
+        own = jnp.result_type(param) if is_trainable(param) else np.dtype(np.float32)
         dtype = own if self._dtype is None or own.kind == "c" else self._dtype
         if capacity is None:
-            return jnp.zeros_like(param, dtype)
+            return (
+                jnp.zeros_like(param, dtype)
+                if is_trainable(param)
+                else jnp.zeros(param.shape, dtype)
+            )
         if np.ndim(param) == 0 or np.size(param) == 0:
             raise ValueError(f"`sparse_rows` names {leaves.name(index)}, which has no rows.")
         return row_buffer.empty(param, check.count("sparse_rows", capacity), dtype)
@@ -161,16 +180,35 @@ class MultiSteps(optax.MultiSteps):
         return jnp.asarray(rejected), skip_state
 
     def _added(
-        self, old: jax.Array, gradient: jax.Array, taken: jax.Array, skip: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """The new total, and the gradient of the window so far."""
+        self,
+        gradients: Leaves,
+        index: int,
+        old: Total,
+        gradient: jax.Array,
+        taken: jax.Array,
+        skip: jax.Array,
+    ) -> tuple[Total, Total]:
+        """The leaf's new total as it is stored, and before it was rounded for that."""
+        if isinstance(old, AccumulatedRows):
+            gradients.check_shape(
+                index, old.values, "state's rows", (len(old.ids), *gradient.shape[1:])
+            )
+            rows = row_buffer.appended(old, gradient, gradients.name(index), taken, self._k, skip)
+            return rows, rows
+        old = gradients.array(index, old, "state's acc_grads")
         exact = old + ((gradient - old) / (taken + 1) if self._mean else gradient)
         total = jnp.where(skip, old, exact.astype(old.dtype))
-        if total.dtype != exact.dtype:
-            return total, exact.astype(gradient.dtype)
-        if total.dtype == gradient.dtype:
-            return total, total
-        return total, notes.attach(total.astype(gradient.dtype), notes.Product(total, 1.0))
+        return total, total if total.dtype == exact.dtype else exact
+
+    def _gradient(
+        self, total: Total, like: jax.Array, dtype: np.dtype, idle: jax.Array
+    ) -> jax.Array:
+        """The gradient of the window so far."""
+        if isinstance(total, AccumulatedRows):
+            return row_buffer.merged(total, like, dtype, 1 / self._k if self._mean else 1.0, idle)
+        if total.dtype == dtype:
+            return total
+        return notes.attach(total.astype(dtype), notes.Product(total, 1.0))
 
     def _cleared(
         self, totals: list[Total], indices: list[int], emits: jax.Array, readers: list[jax.Array]
@@ -194,3 +232,8 @@ class MultiSteps(optax.MultiSteps):
             for index, total in zip(dense, cleared, strict=True):
                 totals[index] = total
         return totals
+
+
+def _without_names_for_rows(node: Tree) -> Tree:
+    has_rows = boxes.is_box(node) and len(jax.tree.leaves(node)) > 1
+    return boxes.with_fitting_names(node, ()) if has_rows else node

@@ -5,17 +5,14 @@ import os
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_kernels._common import arguments as check
 from jaxopt_kernels._common.trees import leaf_name, leaves_with_path
 from jaxopt_kernels._common.types import Shaped, Tree
-from jaxopt_kernels._offload import archive
-from jaxopt_kernels._offload.opened import Filed, Files, Opened, placed
+from jaxopt_kernels._offload import archive, leaf_types
+from jaxopt_kernels._offload.opened import Filed, Files, Opened
 from jaxopt_kernels._offload.place import Exchange, StoredArray, bytes_of
-
-_Entry = tuple[str, StoredArray]
 
 
 def save_offloaded(path: str | os.PathLike[str], state: Tree) -> None:
@@ -24,7 +21,8 @@ def save_offloaded(path: str | os.PathLike[str], state: Tree) -> None:
     Args:
         path: The file. One that is there already is replaced only by a complete one.
         state: An optimizer's state, offloaded or not, or any tree that holds one, such as a whole
-            `TrainState`. Offloaded arrays pass through their `memory_budget`.
+            `TrainState`. Its leaves may be arrays, numbers, random keys and text. A function is
+            left out. Offloaded arrays pass through their `memory_budget`.
 
     >>> tx, params = jk.offload(jk.adam(0.1), "scratch"), jnp.ones(2)
     >>> _, state = tx.update(params, tx.init(params), params)
@@ -33,11 +31,11 @@ def save_offloaded(path: str | os.PathLike[str], state: Tree) -> None:
     [0.1 0.1]
     """
     opened = Opened(state, "state")
-    leaves, index = jax.tree.leaves(opened.tree), _index_of(opened.tree, "state")
+    index, leaves = _encoded(opened.tree, "state")
     with archive.writing(check.path("path", path), index) as file:
         for number, leaf in enumerate(leaves):
             if not isinstance(leaf, Filed):
-                file.write(number, bytes_of(_on_host(leaf, index[number][1])))
+                file.write(number, bytes_of(_on_host(leaf, index[number].array)))
         for files in opened.files:
             files.place.read(files.handle, _exchange(files, leaves, file.write))
 
@@ -59,16 +57,16 @@ def restore_offloaded(path: str | os.PathLike[str], like: Tree) -> Tree:
     opened, path = Opened(like, "like"), check.path("path", path)
     leaves, structure = jax.tree.flatten(opened.tree)
     with archive.reading(path) as file:
-        for ours, theirs in itertools.zip_longest(_index_of(opened.tree, "like"), file.index):
-            if _comparable(ours) != _comparable(theirs):
+        for ours, theirs in itertools.zip_longest(_encoded(opened.tree, "like")[0], file.index):
+            if not (ours and theirs and leaf_types.fits(theirs, ours)):
                 raise ValueError(
                     f"{path} is of another optimizer or model: it has {_described(theirs)} where "
                     f"`like` has {_described(ours)}."
                 )
         for number, leaf in enumerate(leaves):
             if not isinstance(leaf, Filed):
-                file.read(number, bytes_of(array := np.empty(*file.index[number][1])))
-                leaves[number] = placed(array, leaf)
+                file.read(number, bytes_of(array := np.empty(*file.index[number].array)))
+                leaves[number] = leaf_types.decoded(array, file.index[number], leaf)
         return opened.closed(
             jax.tree.unflatten(structure, leaves),
             lambda files, _: files.place.write(files.handle, _exchange(files, leaves, file.read)),
@@ -87,33 +85,15 @@ def _exchange(
     return lambda location, run: move(numbers[location], run)
 
 
-def _index_of(tree: Tree, what: str) -> list[_Entry]:
-    return [_entry(leaf_name(path), leaf, what) for path, leaf in leaves_with_path(tree)]
+def _encoded(tree: Tree, what: str) -> tuple[archive.Index, list[Shaped]]:
+    pairs = [leaf_types.encoded(leaf_name(path), x, what) for path, x in leaves_with_path(tree)]
+    return [entry for entry, _ in pairs], [array for _, array in pairs]
 
 
-def _entry(name: str, leaf: Shaped, what: str) -> _Entry:
-    is_number = isinstance(leaf, bool | int | float | complex)
-    dtype = jnp.result_type(leaf) if is_number else getattr(leaf, "dtype", None)
-    if dtype is None or not (jnp.issubdtype(dtype, jnp.number) or dtype == jnp.bool):
-        raise TypeError(
-            f"In `{what}`, {name} is not an array of numbers, but {dtype or type(leaf).__name__}. "
-            "Leave it out, or for a random key pass its `jax.random.key_data`."
-        )
-    if name.rpartition("/")[2] == "handle" and dtype == jnp.uint32:
-        raise TypeError(
-            f"In `{what}`, {name} is a handle outside its OffloadedState. With NNX, pass "
-            "`optimizer.opt_state` itself, not `nnx.state(optimizer)`."
-        )
-    return name, StoredArray(tuple(np.shape(leaf)), dtype.name)
-
-
-def _comparable(entry: _Entry | None) -> object:
-    """A stored name may lack any attribute called `value`: see docs/formats.md."""
-    return entry and ([key for key in entry[0].split("/") if key not in ("value", "")], entry[1])
-
-
-def _described(entry: _Entry | None) -> str:
-    return f"{entry[0]} as {entry[1].dtype}{list(entry[1].shape)}" if entry else "nothing more"
+def _described(entry: archive.Entry | None) -> str:
+    if entry is None:
+        return "nothing more"
+    return f"{entry.name} as {entry.type or f'{entry.array.dtype}{list(entry.array.shape)}'}"
 
 
 def _on_host(leaf: Shaped, own: StoredArray) -> np.ndarray:

@@ -319,6 +319,9 @@ def rmsprop(
 
     def rule(step: StepInfo) -> rules.Rmsprop:
         correction = 1 / (1 - decay ** jnp.asarray(step.number, float)) if corrects else 1.0
+        # The variance is a difference of two rounded averages. Each gathers the rounding of about
+        # 1 / (1 - decay) steps, and a variance below that error would give a huge step by chance.
+        error = step.resolution / jnp.maximum(1 - decay, jnp.maximum(step.resolution, 1e-30))
         return rules.Rmsprop(
             step.learning_rate,
             decay,
@@ -326,7 +329,7 @@ def rmsprop(
             correction,
             eps,
             eps_root,
-            centered,
+            1 + error if centered else 0.0,
             inertia,
             nesterov,
         )
@@ -413,6 +416,6 @@ def ftrl_optimizer(
         slots=[Slot("sum_of_squares", squares=True, initial_value=initial), Slot("linear")],
         reads_params=True,
         real_only=True,
-        learning_rate_range=check.POSITIVE,
+        learning_rate_range=check.NON_NEGATIVE,
         **common,
     ).transformation()

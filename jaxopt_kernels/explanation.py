@@ -73,7 +73,8 @@ class Group:
 class Finding:
     """Something that costs speed, memory or accuracy, and the leaves or arguments that it is about.
 
-    `kind` is "fallback", "donation", "copy", "second pass", "dense gradient" or "rounding".
+    `kind` is "fallback", "donation", "copy", "second pass", "dense gradient", "rounding" or
+    "no effect".
 
     >>> tx, params = jk.sgd(0.1), {"z": jnp.ones(8, jnp.complex64)}
     >>> print(jk.explain(jax.jit(tx.update), params, tx.init(params)).findings[0])
@@ -191,6 +192,7 @@ def _obstacles(found: Sequence[Record], copies: Sequence[Copy]) -> Iterator[tupl
         for leaf in record.leaves:
             own = {
                 "fallback": leaf.about.to_kernel or record.obstacle,
+                "no effect": leaf.about.to_precision,
                 "dense gradient": leaf.about.to_sparsity,
                 "donation": None if leaf.donated or record.obstacle else _NOT_DONATED,
                 "second pass": _second_pass(leaf) if record.platform else None,

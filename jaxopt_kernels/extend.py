@@ -117,7 +117,7 @@ def _class_made_by(rule: Callable[[StepInfo], Rule], has_count: bool) -> RuleCla
     classes = []
 
     def make(rate: jax.Array, number: jax.Array) -> None:
-        made = rule(StepInfo(rate, rate, number if has_count else None))
+        made = rule(StepInfo(rate, rate, number if has_count else None, rate))
         _check_rule_class(type(made), "`rule` must return")
         for name, value in zip(made._fields, made, strict=True):
             # A flag is a scalar too, and a limit may be infinite.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxopt_kernels._common.types import Shaped, Tree
 from jaxopt_kernels._tables import find_sparse
-from jaxopt_kernels._tables.sparse_gradient import even_bags, joined
+from jaxopt_kernels._tables.sparse_gradient import even_bags, joined, table_gradient
 from jaxopt_kernels._xla import jaxprs, notes, primitive
 from jaxopt_kernels._xla.ordering import copy_after
 
@@ -20,11 +20,12 @@ def value_and_grad(
     holomorphic: bool = False,
     allow_int: bool = False,
 ) -> Callable[..., Tree]:
-    """As `jax.value_and_grad`, with the same values.
+    """As `jax.value_and_grad`, but a table's gradient stays sparse where JAX's would not.
 
-    Under `jit`, a table's gradient stays sparse where JAX's would not: if the table is looked up
-    several times or not at all, inside an inner `jit` or `remat`, or by `nn.Embed`, `nnx.Embed`,
-    `jnp.take` or `table[ids]`, whose own rules for indices then stand.
+    Under `jit`, that is if the table is looked up several times or not at all, inside an inner `jit`
+    or `remat`, or by `nn.Embed`, `nnx.Embed`, `eqx.nn.Embedding`, `jnp.take` or `table[ids]`, whose
+    own rules for indices then stand. The values are JAX's, except that the rows of a repeated id
+    are summed in float32, where JAX would sum them in 16 bits.
 
     Args:
         fun: The function to differentiate. It returns a scalar, or with `has_aux` a pair.
@@ -77,6 +78,10 @@ def _noted(values: list[find_sparse.Value]) -> list[Shaped]:
         if parts is not None and array.ndim > 0 and array.size != 0
     }
     arrays = [value.array for value in values]
+    for index, (bags, rows) in sparse.items():
+        if rows.dtype.itemsize < 4:
+            # JAX sums a repeated id's rows in 16 bits, and would end far from the note's total.
+            arrays[index] = table_gradient(bags, rows, jax.typeof(arrays[index]))
     if sparse:
         # Every read of a table feeds one of these results. Once they are done, it may be overwritten.
         results = [sparse[i][1] if i in sparse else array for i, array in enumerate(arrays)]

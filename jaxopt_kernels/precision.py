@@ -1,7 +1,7 @@
 """Reading and converting the state of the low-precision modes."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jaxopt_kernels._common.trees import is_masked
 from jaxopt_kernels._common.types import KeyPath, Shaped, State, Tree
 from jaxopt_kernels._offload import opened
 from jaxopt_kernels._offload.host_step import on_host
+from jaxopt_kernels._optimizer.state import field_of
 from jaxopt_kernels.reference import blocks, rounding
 
 
@@ -109,11 +110,15 @@ def _convert_optimizer(state: State, like: State) -> State:
             f"`state` and `like` are of different optimizers: ({kinds[0]}) is not ({kinds[1]})."
         )
 
+    def decoded(field: str, values: Tree) -> Tree:
+        old_scales = _by_path(old.scales.get(field) if old else None)
+        return _map_with(lambda x, s: x if s is None else _decode(x, s), values, old_scales)
+
+    entries = [type(entry)(*map(decoded, entry._fields, entry)) for entry in entries]
+    coded_fields = [_by_path(field_of(entries, field)) for field in (new.scales if new else ())]
     scales: dict[str, Tree] = {}
 
     def convert_field(field: str, values: Tree, target: Tree) -> Tree:
-        old_scales = _by_path(old.scales.get(field) if old else None)
-        values = _map_with(lambda x, s: x if s is None else _decode(x, s), values, old_scales)
         new_scales = _by_path(new.scales.get(field) if new else None)
         wide = _map_with(
             lambda x, s: x if s is None else jax.ShapeDtypeStruct(x.shape, jnp.float32),
@@ -122,7 +127,9 @@ def _convert_optimizer(state: State, like: State) -> State:
         )
         values, targets = _convert(values, wide), _by_path(target)
         coded = {
-            p: _encode(x, targets[p].dtype) for p, x in _by_path(values).items() if p in new_scales
+            p: _encode(x, [own[p] for own in coded_fields], targets[p].dtype)
+            for p, x in _by_path(values).items()
+            if p in new_scales
         }
         if new and field in new.scales:
             scales[field] = _map_with(lambda _, pair: pair[1], new.scales[field], coded)
@@ -148,16 +155,32 @@ def _kept_remainder(like: Shaped, old: jax.Array | None) -> jax.Array:
 
 
 _decode = jax.jit(blocks.decode)
-_encode = jax.jit(functools.partial(blocks.encode, noise=rounding.HALF), static_argnums=1)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _encode(
+    slot: jax.Array, all_slots: list[jax.Array], dtype: np.dtype
+) -> tuple[jax.Array, jax.Array]:
+    return blocks.encode(blocks.finite_only([slot, *all_slots])[0], dtype, rounding.HALF)
 
 
 def _remainders_in(state: State, params: Tree) -> Iterator[Tree]:
     """Each optimizer's tree of them. It opens no files that cannot hold any."""
     # On disk, the remainder of one bare array looks like no remainders at all: both are masked.
     is_bare = jax.tree_util.all_leaves([params])
-    for node in jax.tree.leaves(state, lambda x: isinstance(x, PrecisionState | OffloadedState)):
+
+    def has_remainders(node: State) -> bool:
+        """`nnx.state`, and a restore without a target, turn a named tuple into a mapping."""
+        return isinstance(node, Mapping) and {"step", "remainders"} <= set(node)
+
+    def is_whole(node: State) -> bool:
+        return isinstance(node, PrecisionState | OffloadedState) or has_remainders(node)
+
+    for node in jax.tree.leaves(state, is_whole):
         if isinstance(node, PrecisionState):
             yield node.remainders
+        elif has_remainders(node):
+            yield node["remainders"]
         elif (
             isinstance(node, OffloadedState)
             and _ends_in_precision(node.resident)

@@ -11,6 +11,7 @@ from jaxopt_kernels._common import arguments as check
 from jaxopt_kernels._common.trees import Leaves
 from jaxopt_kernels._common.types import State, Tree
 from jaxopt_kernels._optimizer.norm import AxisName, global_norm
+from jaxopt_kernels._tables.sparse_gradient import unrounded
 from jaxopt_kernels._xla import notes
 from jaxopt_kernels._xla.operation import BACKENDS, Backend
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype
@@ -87,7 +88,7 @@ def _multiplied(
     results = list(gradients.values)
     for index, gradient in gradients.arrays().items():
         notes.warn_if_whole_step(gradient)
-        note = notes.Product(gradient, factor)
+        note = notes.Product(unrounded(gradient), factor)
         if earlier := notes.read(gradient, notes.Product):
             if id(earlier.factor) not in combined:
                 combined[id(earlier.factor)] = earlier.factor * factor

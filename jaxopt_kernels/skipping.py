@@ -7,7 +7,7 @@ import optax
 from jaxopt_kernels._common import arguments as check
 from jaxopt_kernels._common.trees import Leaves
 from jaxopt_kernels._common.types import Tree
-from jaxopt_kernels._optimizer.norm import AxisName, global_norm
+from jaxopt_kernels._optimizer.norm import AxisName, all_finite
 from jaxopt_kernels._xla import guards
 from jaxopt_kernels._xla.operation import BACKENDS, Backend
 
@@ -56,7 +56,7 @@ def apply_if_finite(
         floats = jax.tree.map(
             lambda g: g if jnp.issubdtype(jnp.result_type(g), jnp.inexact) else None, updates
         )
-        finite = jnp.isfinite(global_norm(Leaves(floats, "gradients"), backend, axis_name))
+        finite = all_finite(Leaves(floats, "gradients"), backend, axis_name)
         in_a_row = jnp.where(finite, 0, optax.safe_increment(state.notfinite_count))
         total = jnp.where(
             finite, state.total_notfinite, optax.safe_increment(state.total_notfinite)

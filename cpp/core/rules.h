@@ -83,7 +83,8 @@ struct Adagrad {
   }
 };
 
-// Its state is nu, then mu if it is centered, then the trace if it has momentum.
+// Its state is nu, then mu if it is centered, then the trace if it has momentum. `centered` is 0,
+// or 1 plus the least variance that the stored state can resolve, as a share of mu's square.
 template <int kArrays>
 struct Rmsprop {
   static constexpr const char* kName = "rmsprop";
@@ -99,7 +100,8 @@ struct Rmsprop {
     if (has_mu) {
       const V mu_hat = correction * (state[1] = one_minus_decay * g + decay * state[1]);
       variance -= mu_hat * mu_hat;
-      variance = variance < 0.0F ? V{} : variance;
+      const V least = (centered - 1.0F) * (mu_hat * mu_hat);
+      variance = variance < least ? least : variance;
     }
     const V update = -learning_rate * (g / (square_root(variance + eps_root) + eps));
     if (kSlots == (has_mu ? 2 : 1)) return update;

@@ -17,6 +17,8 @@ class PlainTile {
       : leaf_(leaf), index_(index), count_(count) {}
 
   JK_INLINE void draw_noise(int /*k*/) const {}
+  template <int kSlots>
+  JK_INLINE void keep_finite(typename Team::V* /*slots*/) const {}
   JK_INLINE void read_param(Tile<Team>& p) const {
     read_tile<Team>(p, leaf_.param, index_, count_);
   }
@@ -64,6 +66,16 @@ class PreciseTile {
   // the hash is nearly free: a CPU computes it while it waits for the rule's division.
   JK_INLINE void draw_noise(int k) {
     if (leaf_.key != nullptr) hashes_[k] = element_hash(key_, first_, Team::places(k));
+  }
+
+  // One scale cannot serve an infinity or a NaN and its neighbours. So an element with one in any
+  // slot starts again from zero in all, which keeps its slots consistent with each other.
+  template <int kSlots>
+  JK_INLINE void keep_finite(V* slots) const {
+    if (!leaf_.scaled) return;
+    V probe{};  // Zero, or NaN if any slot is not finite.
+    for (int slot = 0; slot < kSlots; ++slot) probe += slots[slot] * 0.0F;
+    for (int slot = 0; slot < kSlots; ++slot) slots[slot] = is_number(probe) ? slots[slot] : V{};
   }
 
   JK_OUTLINE void read_param(Tile<Team>& p) {
@@ -166,8 +178,7 @@ class PreciseTile {
   }
 
   JK_INLINE void write_codes(int slot, const Tile<Team>& x) const {
-    // Magnitudes are compared as integers, so that a NaN counts as the largest. Lanes past the
-    // tile's end hold zeros.
+    // Magnitudes order as their bits do. Lanes past the tile's end hold zeros.
     Bits sizes{};
     each([&](int k) {
       const Bits size = bits_of(magnitude(x[k]));
@@ -230,6 +241,7 @@ JK_INLINE void step_tile(const Rule& rule, const Leaf& leaf, int64_t index, int 
     typename Team::V own[kMaxSlots];
     for (int slot = 0; slot < Rule::kSlots; ++slot) own[slot] = state[slot][k];
     g[k] = rule.step(g[k], p[k], own);
+    stored.template keep_finite<Rule::kSlots>(own);
     for (int slot = 0; slot < Rule::kSlots; ++slot) state[slot][k] = own[slot];
     stored.draw_noise(k);
     beside(k);

@@ -63,6 +63,8 @@ Call decode_call(Cursor cursor, ffi::Dictionary attributes, bool scratch) {
              attribute<int64_t>(attributes, "budget")},
             attribute<uint64_t>(attributes, "place"),
             attribute<bool>(attributes, "writes"),
+            attribute<uint64_t>(attributes, "first_leaf"),
+            attribute<uint64_t>(attributes, "end_leaf"),
             {},
             nullptr,
             nullptr,
@@ -70,6 +72,8 @@ Call decode_call(Cursor cursor, ffi::Dictionary attributes, bool scratch) {
             0,
             nullptr};
   const std::vector<StoredLeaf>& stored_leaves = call.store.layout.leaves;
+  require(call.first_leaf < call.end_leaf && call.end_leaf <= stored_leaves.size(),
+          "the span of leaves does not fit the layout");
   call.leaves.resize(stored_leaves.size());
 
   cursor.scalars(rule);
@@ -82,9 +86,9 @@ Call decode_call(Cursor cursor, ffi::Dictionary attributes, bool scratch) {
     const Leaf& leaf = call.leaves[stored[i]] =
         cursor.dense_leaf({rows[i], flags[i], salts[i]}, &dtypes);
     check_fit(leaf, own, rule.slots);
-    call.skip = leaf.skip;
   }
 
+  call.skip = data_of<ffi::PRED>(cursor.operand(), 1);
   const ffi::AnyBuffer handle = cursor.operand();
   call.handle_words = handle.element_count();
   call.handle = data_of<ffi::U32>(handle, size_of(handle));
@@ -110,8 +114,10 @@ void run(const Call& call, Handle& handle, Pool& pool, const StepPiece& step_pie
     }
     step_piece(piece, leaves);
   };
-  call.store.stream(handle, pool.lease(call.store.budget), {true, call.writes, kBuffers, visit});
-  handle.set(Handle::kPlaceAt, call.place);  // The directory may have moved since `init`.
+  call.store.stream(handle, pool.lease(call.store.budget),
+                    {true, call.writes, kBuffers, visit, call.first_leaf, call.end_leaf});
+  // The directory may have moved since `init`.
+  if (call.end_leaf == call.leaves.size()) handle.set(Handle::kPlaceAt, call.place);
 }
 
 }  // namespace jk::offload

@@ -14,7 +14,8 @@ struct Call {
   Store store;
   uint64_t place;
   bool writes;
-  std::vector<Leaf> leaves;  // One for each stored leaf, of size 0 if it takes no step.
+  size_t first_leaf, end_leaf;  // The span of stored leaves that this call passes over.
+  std::vector<Leaf> leaves;     // One for each stored leaf, of size 0 if it takes no step.
   // These are in the back end's memory.
   const bool* skip;
   const uint32_t* handle;
@@ -23,8 +24,9 @@ struct Call {
   char* scratch;  // Room for one piece, if the back end cannot work in the pool.
 };
 
-// Operands and results: a dense step's without the state, and then the handle. With `scratch`, that
-// is one more result. `stored` gives each leaf's position in the layout.
+// Operands and results: a dense step's without the state, and then the handle. Before the
+// handle comes one more operand, a flag that skips the whole step. With `scratch`, that is one more
+// result. `stored` gives each leaf's position in the layout.
 Call decode_call(Cursor cursor, ffi::Dictionary attributes, bool scratch);
 
 template <class Binding>

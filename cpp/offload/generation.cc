@@ -125,9 +125,9 @@ void Generation::read(char* blocks, int64_t first, int64_t count) const {
   file_.read(blocks, count * kBlock, offset_of(first));
 }
 
-void Generation::verify(char* blocks, int64_t first, int64_t count) const {
+void Generation::verify(char* blocks, int64_t first, int64_t count, uint64_t token) const {
   for (int64_t block = first; block < first + count; ++block, blocks += kBlock) {
-    const Stamp stamp{token(), static_cast<uint64_t>(block)};
+    const Stamp stamp{token, static_cast<uint64_t>(block)};
     if (std::memcmp(blocks, &stamp, sizeof stamp) != 0 || !is_intact(blocks, kBlock))
       throw Error(path() + " is corrupted in the block at byte " +
                   std::to_string(offset_of(block)));

@@ -27,7 +27,7 @@ class Generation {
   void mark(uint64_t token, uint64_t sequence);
   // Each takes whole blocks in a page-aligned buffer, and is safe to call from many threads.
   void read(char* blocks, int64_t first, int64_t count) const;
-  void verify(char* blocks, int64_t first, int64_t count) const;  // What `read` gave.
+  void verify(char* blocks, int64_t first, int64_t count, uint64_t token) const;  // After `read`.
   void write(char* blocks, int64_t first, int64_t count, uint64_t token) const;
 
  private:

@@ -66,7 +66,7 @@ int64_t Layout::count_blocks() const {
 
 void Packer::pack(int64_t block_offset, std::vector<Window>& windows) {
   for (int64_t used = kBlockHeader; !done();) {
-    const StoredLeaf& leaf = leaves_[leaf_];
+    const StoredLeaf& leaf = (*leaves_)[leaf_];
     const int64_t room = kBlock - used - kArrays * kAlignment;
     Window window{leaf_, element_, room > 0 ? elements_that_fit(leaf, element_, room) : 0, {}};
     if (window.count == 0) return;

@@ -49,14 +49,14 @@ struct Window {
 // Fills one block after another.
 class Packer {
  public:
-  explicit Packer(const Layout& layout) : leaves_(layout.leaves) {}
+  explicit Packer(const Layout& layout) : leaves_(&layout.leaves) {}
 
-  [[nodiscard]] bool done() const { return leaf_ == leaves_.size(); }
+  [[nodiscard]] bool done() const { return leaf_ == leaves_->size(); }
   // Appends the windows of the next block, which starts at this offset.
   void pack(int64_t block_offset, std::vector<Window>& windows);
 
  private:
-  const std::vector<StoredLeaf>& leaves_;
+  const std::vector<StoredLeaf>* leaves_;
   size_t leaf_ = 0;
   int64_t element_ = 0;
 };

@@ -37,6 +37,30 @@ void fill_initial(const Layout& layout, const Handle& handle, const Piece& piece
   }
 }
 
+// The blocks that hold any of a span of leaves.
+struct Blocks {
+  int64_t first, end;
+  bool shares_first;  // Whether the first also holds earlier leaves.
+  Packer packer;      // About to pack the first.
+};
+
+Blocks blocks_of(const Layout& layout, const Pass& pass) {
+  Blocks blocks{0, 0, false, Packer(layout)};
+  std::vector<Window> windows;
+  for (Packer packer(layout); !packer.done(); ++blocks.end) {
+    windows.clear();
+    packer.pack(0, windows);
+    if (windows.front().leaf >= pass.end_leaf) break;
+    if (windows.back().leaf < pass.first_leaf) {
+      blocks.first = blocks.end + 1;
+      blocks.packer = packer;
+    } else if (windows.front().leaf < pass.first_leaf) {
+      blocks.shares_first = true;
+    }
+  }
+  return blocks;
+}
+
 }  // namespace
 
 void Store::reserve() const {
@@ -64,28 +88,33 @@ void Store::stream(Handle& handle, const Pool::Lease& pool, const Pass& pass) co
       source != nullptr ? source == &first : first.sequence() > second.sequence();
   Generation& target = keeps_first ? second : first;
   const uint64_t sequence = std::max(first.sequence(), second.sequence()) + 1;
-  const uint64_t token = fresh_token();
-  if (pass.writes) target.mark(0, 0);
+  const bool is_first = pass.first_leaf == 0;
+  const bool is_last = pass.end_leaf == layout.leaves.size();
+  const uint64_t token = is_first ? fresh_token() : handle.get(Handle::kPlaceAt);
+  Blocks blocks = blocks_of(layout, pass);
+  require(!is_last || blocks.end == target.blocks(), "the layout does not fit its fingerprint");
+  if (pass.writes && is_first) target.mark(0, 0);
 
   // Large buffers are divided, since many small pieces stay in the cache and keep the disk busier.
   const int64_t parts = std::clamp<int64_t>(pool.bytes_each / kSmallestPart, 1, 4);
   const int64_t buffers = pass.buffers * parts;
   const int64_t stride = pool.bytes_each / kBlock / parts;
-  const int64_t pieces = (target.blocks() + stride - 1) / stride;
+  const int64_t pieces = (blocks.end - blocks.first + stride - 1) / stride;
   const auto buffer_of = [&](int64_t piece) {
     return pool.memory + piece % buffers * stride * kBlock;
   };
+  const auto start_of = [&](int64_t piece) { return blocks.first + piece * stride; };
   const auto blocks_in = [&](int64_t piece) {
-    return std::min(stride, target.blocks() - piece * stride);
+    return std::min(stride, blocks.end - start_of(piece));
   };
   // Empties the buffer of one piece, and fills it with the next piece that uses it.
   const auto recycle = [&](int64_t done) {
     if (done >= 0 && pass.writes)
-      target.write(buffer_of(done), done * stride, blocks_in(done), token);
+      target.write(buffer_of(done), start_of(done), blocks_in(done), token);
     const int64_t next = done + buffers;
     if (next >= pieces) return;
     if (pass.reads && source != nullptr) {
-      source->read(buffer_of(next), next * stride, blocks_in(next));
+      source->read(buffer_of(next), start_of(next), blocks_in(next));
     } else {
       std::memset(buffer_of(next), 0, blocks_in(next) * kBlock);
     }
@@ -96,28 +125,31 @@ void Store::stream(Handle& handle, const Pool::Lease& pool, const Pass& pass) co
   for (int64_t i = -buffers; i < 0; ++i)
     ready.push_back(std::async(std::launch::async, recycle, i));
 
-  Packer packer(layout);
   Piece piece{};
   for (int64_t index = 0; index < pieces; ++index) {
     piece.blocks = buffer_of(index);
     piece.bytes = blocks_in(index) * kBlock;
     piece.windows.clear();
-    for (int64_t at = 0; at < piece.bytes; at += kBlock) packer.pack(at, piece.windows);
+    for (int64_t at = 0; at < piece.bytes; at += kBlock) blocks.packer.pack(at, piece.windows);
     std::future<void>& own = ready[index % buffers];
     own.get();
     // The checksums are verified here, not on the reading threads. Reads often end together, and
     // their checks would then compete for the cores and delay the piece that is needed first.
     if (pass.reads && source != nullptr)
-      source->verify(piece.blocks, index * stride, blocks_in(index));
+      source->verify(piece.blocks, start_of(index), blocks_in(index), wanted);
     if (pass.reads && source == nullptr) fill_initial(layout, handle, piece);
+    if (index == 0 && blocks.shares_first && pass.writes) {
+      // The pass before has stepped its own leaves in this block, and written it.
+      target.read(piece.blocks, blocks.first, 1);
+      target.verify(piece.blocks, blocks.first, 1, token);
+    }
     pass.visit(piece);
     own = std::async(std::launch::async, recycle, index);
   }
   for (std::future<void>& own : ready) own.get();
-  require(packer.done(), "the layout does not fit its fingerprint");
   if (!pass.writes) return;
-  target.mark(token, sequence);
-  handle.set(Handle::kTokenAt, token);
+  if (is_last) target.mark(token, sequence);
+  handle.set(is_last ? Handle::kTokenAt : Handle::kPlaceAt, token);
 }
 
 }  // namespace jk::offload

@@ -40,6 +40,9 @@ struct Pass {
   bool writes;  // If so, the handle then names what was written.
   int buffers;  // How many of the pool's it may use.
   std::function<void(const Piece&)> visit;
+  // A step of many leaves is several passes, each over the blocks of the next span of leaves. Until
+  // the last is done, the handle holds the new write's token in the place of the directory's id.
+  size_t first_leaf, end_leaf;
 };
 
 struct Store {

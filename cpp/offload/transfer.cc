@@ -31,7 +31,7 @@ void transfer(const Store& store, Handle& handle, const Pool::Lease& pool, bool 
       for (int array = 0; array < kArrays; ++array) move(piece, begin, end, array);
     }
   };
-  store.stream(handle, pool, {!writes, writes, kBuffers - 1, visit});
+  store.stream(handle, pool, {!writes, writes, kBuffers - 1, visit, 0, store.layout.leaves.size()});
 }
 
 }  // namespace jk::offload

@@ -100,13 +100,14 @@ def accumulator(value: Scalar) -> Scalar:
 
 
 def flag(name: str, value: Scalar) -> bool:
-    if isinstance(value, jax.core.Tracer) or np.ndim(value) != 0 or value not in (0, 1):
+    if isinstance(value, jax.core.Tracer) or np.ndim(value) != 0 or _item(value) not in (0, 1):
         raise TypeError(f"`{name}` takes True or False, known while tracing, but got {value!r}.")
-    return bool(value)
+    return bool(_item(value))
 
 
 def count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+    value = _item(value)
+    if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"`{name}` takes an integer, but got {value!r}.")
     if not 1 <= value < 2**31 - 1:
         raise ValueError(f"`{name}` must be from 1 to 2^31 - 2, but is {value}.")
@@ -153,6 +154,13 @@ def optional_dtype(name: str, value: jax.typing.DTypeLike | None) -> np.dtype | 
     if not jnp.issubdtype(dtype, jnp.inexact):
         raise TypeError(problem)
     return dtype
+
+
+def _item(value: Scalar) -> Scalar:
+    """A concrete 0-d array as a Python number. Under `jit`, comparing the array would trace."""
+    is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
+    is_known = is_array and not isinstance(value, jax.core.Tracer)
+    return value.item() if is_known and value.ndim == 0 else value
 
 
 def _is_real(dtype: np.dtype) -> bool:

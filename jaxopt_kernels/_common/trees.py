@@ -1,7 +1,6 @@
 """Lines up the leaves of several trees, with errors that name the leaf."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
@@ -10,12 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxopt_kernels._common import boxes
 from jaxopt_kernels._common.types import KeyPath, Prefix, Shaped, Tree
 
 T = TypeVar("T")
-
-# The classes in which Flax wraps a single array. They count only if the user has imported them.
-_BOXES = (("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))
 
 
 def present(values: Iterable[T | None]) -> list[T]:
@@ -24,6 +21,11 @@ def present(values: Iterable[T | None]) -> list[T]:
 
 def is_masked(value: object) -> bool:
     return isinstance(value, optax.MaskedNode)
+
+
+def is_trainable(leaf: Shaped) -> bool:
+    """False for an array of integers, booleans or random keys, such as a model's buffer."""
+    return not hasattr(leaf, "dtype") or jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def _is_none(value: object) -> bool:
@@ -44,9 +46,9 @@ def leaves_with_path(
     tree: Tree, is_leaf: Callable[[object], bool] = lambda _: False
 ) -> Iterator[tuple[KeyPath, Shaped]]:
     """As JAX's, but a path is the same whether or not Flax has wrapped the leaf in a variable."""
-    boxes = tuple(getattr(sys.modules.get(module), name, ()) for module, name in _BOXES)
-    for path, node in jax.tree.leaves_with_path(tree, lambda x: isinstance(x, boxes) or is_leaf(x)):
-        if isinstance(node, boxes):
+    kinds = boxes.classes()
+    for path, node in jax.tree.leaves_with_path(tree, lambda x: isinstance(x, kinds) or is_leaf(x)):
+        if isinstance(node, kinds):
             for inner, leaf in jax.tree.leaves_with_path(node, is_leaf):
                 yield (*path, *inner[1:]), leaf
         else:
@@ -81,13 +83,14 @@ class Leaves:
         path = self.paths[index]
         return f"leaf {jax.tree_util.keystr(path)}" if path else "the only leaf"
 
-    def unflatten(self, values: list[Shaped]) -> Tree:
-        return self._structure.unflatten(values)
+    def unflatten(self, values: list[Shaped], like: Tree = None) -> Tree:
+        """With `like`, a tree that `matching` took, the result has that one's Flax variables."""
+        return boxes.reboxed(self._structure.unflatten(values), like)
 
     def matching(self, tree: Tree, what: str) -> list[Shaped]:
-        """What the other tree holds at each of these leaves."""
+        """What the other tree holds at each of these leaves. Flax's variables in it may differ."""
         try:
-            return self._structure.flatten_up_to(tree)
+            return self._structure.flatten_up_to(boxes.reboxed(tree, self.tree))
         except (TypeError, ValueError) as error:
             raise self._mismatch(tree, what, error) from None
 
@@ -115,16 +118,13 @@ class Leaves:
         if type(value) is int:
             value = float(value)  # A literal has no dtype, and Optax takes it as a number too.
         dtype = value.dtype if hasattr(value, "dtype") else np.dtype(type(value))
-        self._check_dtype(index, dtype, what)
-        self.check_shape(index, value, what, shape)
-        return value if isinstance(value, jax.Array) else jnp.asarray(value)
-
-    def _check_dtype(self, index: int, dtype: np.dtype, what: str) -> None:
         if not jnp.issubdtype(dtype, jnp.inexact):
             raise TypeError(
                 f"In the {what}, {self.name(index)} has dtype {dtype}, which cannot be trained. "
                 "Make it floating-point, or leave it out with `optax.masked` or `optax.partition`."
             )
+        self.check_shape(index, value, what, shape)
+        return value if isinstance(value, jax.Array) else jnp.asarray(value)
 
     def check_shape(
         self, index: int, value: Shaped, what: str, shape: tuple[int, ...] | None = None
@@ -145,10 +145,9 @@ class Leaves:
         }
 
     def types(self) -> Iterator[tuple[int, Shaped]]:
-        """As `arrays`, but a `ShapeDtypeStruct` passes too, since `init` reads no values."""
+        """As `arrays`, for `init`: a `ShapeDtypeStruct` passes too, and so does a buffer."""
         for index, value in enumerate(self.values):
-            if isinstance(value, jax.ShapeDtypeStruct):
-                self._check_dtype(index, value.dtype, self._what)
+            if isinstance(value, jax.ShapeDtypeStruct) or not is_trainable(value):
                 yield index, value
             elif value is not None:
                 yield index, self.array(index, value, self._what)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxopt_kernels._common.types import ArrayType, Shaped
 from jaxopt_kernels._dense import kernels
-from jaxopt_kernels._dense.step import Step, flat
+from jaxopt_kernels._dense.step import Inputs, Step, flat
 from jaxopt_kernels._xla import native, primitive, shards
 from jaxopt_kernels._xla.operation import (
     LEAVES_PER_CALL,
@@ -55,15 +55,7 @@ class DenseStep(Step):
         inputs = list(self.inputs(arrays))
         overwritable = list(self.inputs(lowering.overwritable[1:]))
         if len(self.leaves) > LEAVES_PER_CALL:
-            # Unless every call waits for every gradient, XLA copies the weights that the rest of
-            # the backward pass still reads.
-            awaited = [leaf.gradient for leaf in inputs]
-            if lowering.platform == "cpu":
-                # XLA runs a program that it rates at under 1,000 operations on the caller's thread,
-                # and rates a custom call at none. This filler sends the step to another thread, so
-                # that JAX's bookkeeping for so many leaves overlaps with the kernels.
-                awaited.append(jnp.arange(1024, dtype=jnp.float32) * 2)
-            (scalars,) = CopyAfter(self.backend).kernel(lowering, scalars, *awaited)
+            scalars = self.after_gradients(lowering, scalars, inputs)
         results = []
         for start in range(0, len(self.leaves), LEAVES_PER_CALL):
             part = slice(start, start + LEAVES_PER_CALL)
@@ -75,6 +67,21 @@ class DenseStep(Step):
                 cuts=step._cuts([own.gradient.shape for own in inputs[part]]),
             )
         return results
+
+    def after_gradients(
+        self, lowering: Lowering, scalars: jax.Array, inputs: Sequence[Inputs[jax.Array]]
+    ) -> jax.Array:
+        """The scalars for a step of several calls, which make each call wait for every gradient.
+
+        XLA would otherwise copy the weights that the rest of the backward pass still reads.
+        """
+        awaited = [leaf.gradient for leaf in inputs]
+        if lowering.platform == "cpu":
+            # XLA runs a program that it rates at under 1,000 operations on the caller's thread, and
+            # rates a custom call at none. This filler sends the step to another thread, so that
+            # JAX's bookkeeping for so many leaves overlaps with the kernels.
+            awaited.append(jnp.arange(1024, dtype=jnp.float32) * 2)
+        return CopyAfter(self.backend).kernel(lowering, scalars, *awaited)[0]
 
     def call(
         self,

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import errno
+import fcntl
 import itertools
 import json
 import os
@@ -9,8 +11,9 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
+from jaxopt_kernels._offload import locks
 from jaxopt_kernels._offload.place import StoredArray
 
 _MAGIC, _VERSION = b"\x89JKCHKPT", 1
@@ -18,7 +21,15 @@ _HEAD = struct.Struct("<8sQ")
 _TAIL = struct.Struct("<QQ8s")  # The index's length and CRC-32, and the magic again.
 
 Run = Any  # Some bytes of an array: a memoryview, or a NumPy array of uint8.
-Index = Sequence[tuple[str, StoredArray]]
+
+
+class Entry(NamedTuple):
+    name: str
+    array: StoredArray
+    type: str | None = None  # What the leaf was, if it was not an array of numbers.
+
+
+Index = Sequence[Entry]
 
 
 @dataclasses.dataclass
@@ -33,7 +44,9 @@ class Archive:
 
     def __init__(self, file: BinaryIO, index: Index, crcs: Sequence[int] = ()) -> None:
         self.index, self._file, self._crcs = index, file, crcs
-        starts = list(itertools.accumulate((a.nbytes for _, a in index), initial=_HEAD.size))
+        starts = list(
+            itertools.accumulate((entry.array.nbytes for entry in index), initial=_HEAD.size)
+        )
         self.progress = [_Progress(*bounds) for bounds in itertools.pairwise(starts)]
         self.end = starts[-1]
 
@@ -48,7 +61,7 @@ class Archive:
         self._file.readinto(run)  # type: ignore[attr-defined]
         own = self._advance(number, run)
         if own.offset == own.end and own.crc != self._crcs[number]:
-            raise OSError(f"{self._file.name} is corrupted in the array {self.index[number][0]}.")
+            raise OSError(f"{self._file.name} is corrupted in the array {self.index[number].name}.")
 
     def _advance(self, number: int, run: Run) -> _Progress:
         own = self.progress[number]
@@ -60,31 +73,54 @@ class Archive:
 @contextlib.contextmanager
 def writing(path: str, index: Index) -> Iterator[Archive]:
     """What was at the path stays there until the new file is whole and on the disk."""
-    partial = Path(f"{path}.partial")
-    partial.parent.mkdir(parents=True, exist_ok=True)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    partial, lock = _claim_partial(path)
+    with lock:
+        try:
+            with open(partial, "wb") as file:
+                file.write(_HEAD.pack(_MAGIC, _VERSION))
+                yield (archive := Archive(file, index))
+                entries = [
+                    {"name": entry.name, **entry.array._asdict(), "crc32": own.crc}
+                    | ({"type": entry.type} if entry.type else {})
+                    for entry, own in zip(index, archive.progress, strict=True)
+                ]
+                text = json.dumps(entries).encode()
+                file.seek(archive.end)
+                file.write(text + _TAIL.pack(len(text), zlib.crc32(text), _MAGIC))
+                file.flush()
+                _flush_to_disk(file.fileno())
+            os.replace(partial, path)
+        except OSError as error:
+            if error.errno is not None and error.filename is None:
+                error.filename = path
+            raise
+        finally:
+            if locks.is_at(lock, partial):  # Once it is renamed, the name may be another writer's.
+                os.unlink(partial)
+    folder = os.open(Path(path).parent, os.O_RDONLY)
     try:
-        with open(partial, "wb") as file:
-            file.write(_HEAD.pack(_MAGIC, _VERSION))
-            yield (archive := Archive(file, index))
-            entries = [
-                {"name": name, **array._asdict(), "crc32": own.crc}
-                for (name, array), own in zip(index, archive.progress, strict=True)
-            ]
-            text = json.dumps(entries).encode()
-            file.seek(archive.end)
-            file.write(text + _TAIL.pack(len(text), zlib.crc32(text), _MAGIC))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        if error.errno is not None and error.filename is None:
-            error.filename = path
-        raise
+        _flush_to_disk(folder)
     finally:
-        partial.unlink(missing_ok=True)
-    folder = os.open(partial.parent, os.O_RDONLY)
-    os.fsync(folder)
-    os.close(folder)
+        os.close(folder)
+
+
+def _claim_partial(path: str) -> tuple[str, BinaryIO]:
+    """A file that no other writer is using, and its lock. That of a killed writer is used again."""
+    names = (f"{path}{f'.{number}' if number else ''}.partial" for number in itertools.count())
+    return next((name, lock) for name in names if (lock := locks.try_lock(name)))
+
+
+def _flush_to_disk(descriptor: int) -> None:
+    if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, `fsync` leaves the bytes in the drive's cache.
+        with contextlib.suppress(OSError):  # A network drive has only `fsync`.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some file systems cannot flush.
+            raise
 
 
 @contextlib.contextmanager
@@ -107,7 +143,10 @@ def reading(path: str) -> Iterator[Archive]:
         file.seek(size - length)
         check(zlib.crc32(text := file.read(length)) == crc, "has a corrupted index")
         entries = json.loads(text)
-        index = [(e["name"], StoredArray(tuple(e["shape"]), e["dtype"])) for e in entries]
+        index = [
+            Entry(e["name"], StoredArray(tuple(e["shape"]), e["dtype"]), e.get("type"))
+            for e in entries
+        ]
         archive = Archive(file, index, [entry["crc32"] for entry in entries])
         check(archive.end == size - length, "is corrupted: its size does not fit its index")
         yield archive

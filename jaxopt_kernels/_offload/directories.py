@@ -3,14 +3,15 @@
 import contextlib
 import dataclasses
 import errno
-import fcntl
 import gc
 import os
 import shutil
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
+from jaxopt_kernels._offload import locks
 from jaxopt_kernels._offload.place import Place
 
 FILES = ("state-0.jkstate", "state-1.jkstate")  # As in cpp/offload/store.cc.
@@ -21,30 +22,31 @@ Owner = Callable[[], object]  # A weak reference to the `jk.offload` that reserv
 
 @dataclasses.dataclass
 class _Run:
-    lock: int
+    lock: BinaryIO
     fingerprint: int | None = None
     owner: Owner = lambda: None
 
 
 _runs: dict[str, _Run] = {}
-_changing = threading.Lock()
+_changing = threading.RLock()  # A signal's handler may save a checkpoint while this is held.
 
 
 def _lock(directory: str) -> _Run:
-    """Locks the directory until the process ends. It opens the file anew, in case it was deleted."""
-    if before := _runs.pop(directory, None):
-        os.close(before.lock)
+    """Locks the directory until the process ends, unless it has that lock already."""
     path = os.path.join(directory, _LOCK)
-    file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-    try:
-        # Unlike `flock`, this is not inherited by a data loader's workers, which may outlive us.
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        os.close(file)
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            raise OSError(f"{directory} is in use by a run in another process.") from None
-        raise OSError(error.errno, error.strerror, path) from None
-    _runs[directory] = dataclasses.replace(before, lock=file) if before else _Run(file)
+    # The directory may have been renamed, or its files deleted, since this process locked it.
+    for name, run in list(_runs.items()):
+        if locks.is_at(run.lock, path):
+            return run if name == directory else _started(directory, _runs.pop(name).lock)
+    if (lock := locks.try_lock(path)) is None:
+        raise OSError(f"{directory} is in use by a run in another process.")
+    return _started(directory, lock)
+
+
+def _started(directory: str, lock: BinaryIO) -> _Run:
+    if before := _runs.get(directory):
+        before.lock.close()
+    _runs[directory] = dataclasses.replace(before, lock=lock) if before else _Run(lock)
     return _runs[directory]
 
 
@@ -93,5 +95,5 @@ def remove(directory: str) -> None:
         run = _lock(directory)
         for name in (*FILES, *(f"{name}.partial" for name in FILES), _LOCK):
             Path(directory, name).unlink(missing_ok=True)
-        os.close(run.lock)
+        run.lock.close()
         del _runs[directory]

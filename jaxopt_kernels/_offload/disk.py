@@ -9,7 +9,7 @@ import optax
 
 from jaxopt_kernels._common import arguments as check
 from jaxopt_kernels._common.states import OffloadedState
-from jaxopt_kernels._common.trees import Leaves, is_masked
+from jaxopt_kernels._common.trees import Leaves, is_masked, is_trainable
 from jaxopt_kernels._common.types import Shaped, State, Tree
 from jaxopt_kernels._dense.dense_step import DenseStep
 from jaxopt_kernels._offload import catalog, directories
@@ -97,7 +97,7 @@ class Disk(Tier):
         first = 0
         for index, param in leaves.types():
             storage, arrays = unpacked.of_leaf(index, param)
-            for array in (param, *(x for x in arrays if x.dtype.kind not in "iu")):
+            for array in filter(is_trainable, (param, *arrays)):
                 _check_dtype(leaves, index, array)
             if arrays and param.size:
                 locations.update(zip(arrays, locations_of(first, slots, storage), strict=True))

@@ -1,6 +1,7 @@
 """One optimizer step on dense leaves whose state is in files."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Sequence
 from typing import ClassVar, Self
@@ -12,9 +13,12 @@ import numpy as np
 from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._dense.dense_step import DenseStep
 from jaxopt_kernels._dense.step import LeafPlan, flat
-from jaxopt_kernels._offload.offloaded_step import OffloadedStep
+from jaxopt_kernels._offload.offloaded_step import OffloadedStep, all_skipped
 from jaxopt_kernels._offload.place import Location, Place, locations_of
-from jaxopt_kernels._xla.operation import Lowering, NoKernelError
+from jaxopt_kernels._xla.operation import Lowering, NoKernelError, Overwritable
+
+# More than a dense step's, since the disk's queue runs empty between two calls.
+_LEAVES_PER_CALL = 128
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -39,20 +43,35 @@ class DiskStep(OffloadedStep):
         return [*super().result_types(*operands), operands[-1]]
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
-        """One call for all leaves, so that the files change in one pass, or not at all."""
-        scratch = jax.ShapeDtypeStruct((self.place.piece_bytes,), jnp.uint8)
-        return self.call(
-            "offloaded_step",
-            operands,
-            lowering.overwritable,
-            [scratch] if lowering.platform == "cuda" else [],
-            directory=np.frombuffer(os.fsencode(self.place.directory), np.uint8),
-            layout=np.array(self.place.layout, np.int64),
-            stored=np.array([leaf.stored for leaf in self.leaves], np.int32),
-            budget=np.int64(self.place.budget),
-            place=np.uint64(self.place.id),
-            writes=self.writes,
-        )
+        """The calls write one file between them, and only the last makes it valid."""
+        scalars, *arrays, handle = operands
+        inputs = list(self.inputs(arrays))
+        overwritable = list(self.inputs(lowering.overwritable[1:]))
+        if len(inputs) > _LEAVES_PER_CALL:
+            scalars = self.after_gradients(lowering, scalars, inputs)
+        skip = all_skipped(inputs)
+        scratch = [jax.ShapeDtypeStruct((self.place.piece_bytes,), jnp.uint8)]
+        starts = range(0, len(inputs), _LEAVES_PER_CALL)
+        bounds = [0, *(self.leaves[i].stored for i in starts[1:]), self.place.leaf_count]
+        results = []
+        for start, (first_leaf, end_leaf) in zip(starts, itertools.pairwise(bounds), strict=True):
+            part = slice(start, start + _LEAVES_PER_CALL)
+            *own, handle = dataclasses.replace(self, leaves=self.leaves[part]).call(
+                "offloaded_step",
+                [scalars, *flat(inputs[part]), skip, handle],
+                [Overwritable.NO, *flat(overwritable[part])],
+                scratch if lowering.platform == "cuda" else [],
+                directory=np.frombuffer(os.fsencode(self.place.directory), np.uint8),
+                layout=np.array(self.place.layout, np.int64),
+                stored=np.array([leaf.stored for leaf in self.leaves[part]], np.int32),
+                first_leaf=np.uint64(first_leaf),
+                end_leaf=np.uint64(end_leaf),
+                budget=np.int64(self.place.budget),
+                place=np.uint64(self.place.id),
+                writes=self.writes,
+            )
+            results += own
+        return [*results, handle]
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
         if self.backend != "reference":
@@ -75,14 +94,12 @@ class DiskStep(OffloadedStep):
         for own, wanted in zip(outputs, locations, strict=True):
             stored.update(zip(wanted, own.state, strict=True))
 
-        def write(
-            old: np.ndarray, new: dict[Location, np.ndarray], skip: bool | None
-        ) -> np.ndarray:
+        def write(old: np.ndarray, new: dict[Location, np.ndarray], skip: bool) -> np.ndarray:
             return old if skip else self.place.write_arrays(old, new)
 
         if self.writes:
             handle_type = jax.ShapeDtypeStruct(handle.shape, handle.dtype)
-            handle = jax.pure_callback(write, handle_type, handle, stored, inputs[0].skip)
+            handle = jax.pure_callback(write, handle_type, handle, stored, all_skipped(inputs))
         return [*flat(own._replace(state=()) for own in outputs), handle]
 
     def pruned(

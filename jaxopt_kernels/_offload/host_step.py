@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxopt_kernels._dense.dense_step import DenseStep
 from jaxopt_kernels._dense.step import Inputs, LeafPlan, Outputs, bytes_in, flat
-from jaxopt_kernels._offload.offloaded_step import OffloadedStep
+from jaxopt_kernels._offload.offloaded_step import OffloadedStep, all_skipped
 from jaxopt_kernels._xla import primitive
 from jaxopt_kernels._xla.operation import LEAVES_PER_CALL, Lowering, Overwritable, Run
 from jaxopt_kernels.reference.blocks import BLOCK
@@ -88,9 +88,9 @@ class HostStep(OffloadedStep):
         def move_nothing(inputs: list[Arrays]) -> list[Results]:
             return list(map(_unchanged, self.leaves, inputs))
 
-        if (skip := inputs[0].skip) is None:
+        if inputs[0].skip is None:
             return flat(step_all(inputs))
-        return flat(jax.lax.cond(skip, move_nothing, step_all, inputs))
+        return flat(jax.lax.cond(all_skipped(inputs), move_nothing, step_all, inputs))
 
     def _parts(self, inputs: Sequence[Arrays]) -> Iterator[slice]:
         start = total = 0

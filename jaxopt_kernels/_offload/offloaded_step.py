@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import jax
+import jax.numpy as jnp
 
 from jaxopt_kernels._common.trees import Leaves
 from jaxopt_kernels._common.types import Tree
 from jaxopt_kernels._dense.dense_step import DenseStep
+from jaxopt_kernels._dense.step import Inputs
 from jaxopt_kernels._xla import shards
 from jaxopt_kernels._xla.operation import Batch, Tangents
 
@@ -24,6 +26,11 @@ def _refuse_several_devices(what: str) -> NoReturn:
         f"jk.offload works on one device, but {what} on several. Shard the state with the "
         "parameters instead, which spreads it over the devices' memory."
     )
+
+
+def all_skipped(inputs: Sequence[Inputs[jax.Array]]) -> jax.Array:
+    """Whether every leaf's flag is set, so that the state need not move at all."""
+    return jnp.array([False if own.skip is None else own.skip for own in inputs]).all()
 
 
 class OffloadedStep(DenseStep):

@@ -116,7 +116,7 @@ def loaded(tree: Tree) -> Tree:
     return jax.tree.map(load, tree)
 
 
-def placed(array: np.ndarray, like: Shaped) -> Shaped:
+def placed(array: Shaped, like: Shaped) -> Shaped:
     """The array, kept where `like` is."""
     if isinstance(like, np.ndarray | np.generic):
         return array

@@ -14,6 +14,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxopt_kernels._common.types import Shaped
+from jaxopt_kernels._offload import threads
 from jaxopt_kernels._xla import native
 from jaxopt_kernels.reference.rules import Scalar
 from jaxopt_kernels.reference.storage import Storage
@@ -67,10 +68,13 @@ class Place:
     def arrays(self) -> dict[Location, StoredArray]:
         return dict(self.contents)
 
+    @property
+    def leaf_count(self) -> int:
+        return len({leaf for leaf, _ in self.arrays})
+
     @functools.cached_property
     def _leaves(self) -> list[list[StoredArray | None]]:
-        count = len({leaf for leaf, _ in self.arrays})
-        return [[self.arrays.get((leaf, at)) for at in _POSITIONS] for leaf in range(count)]
+        return [[self.arrays.get((i, at)) for at in _POSITIONS] for i in range(self.leaf_count)]
 
     @functools.cached_property
     def _kinds(self) -> list[tuple[object, ...]]:
@@ -140,7 +144,15 @@ class Place:
 
     def _transfer(self, handle: ArrayLike, writes: bool, exchange: Exchange) -> list[int]:
         words = np.asarray(handle).tolist()
-        return self.store.transfer(words, writes, lambda leaf, at, run: exchange((leaf, at), run))
+
+        def transfer(check_wanted: Callable[[], None]) -> list[int]:
+            def exchange_if_wanted(leaf: int, position: int, run: memoryview) -> None:
+                check_wanted()
+                exchange((leaf, position), run)
+
+            return self.store.transfer(words, writes, exchange_if_wanted)
+
+        return threads.beside_signals(transfer)
 
     def read_arrays(
         self, handle: ArrayLike, wanted: Collection[Location] | None = None
@@ -164,7 +176,7 @@ def id_of(handle: ArrayLike) -> int:
 
 
 def bytes_of(array: ArrayLike) -> np.ndarray:
-    return np.asarray(array).reshape(-1).view(np.uint8)
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def _runs_of(arrays: Mapping[Location, ArrayLike]) -> Callable[[Location, memoryview], np.ndarray]:

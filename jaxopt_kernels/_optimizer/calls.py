@@ -93,16 +93,15 @@ class _Operands:
     """Adds what a step's leaves share to each one's arrays: the guard's flag and the noise's key."""
 
     def __init__(self, request: Request) -> None:
-        self._skip = request.guard.skip if request.guard else None
+        self._guard = request.guard
         self._seed, self._step = request.definition.options.seed, request.state.noise_step
         self._keys: dict[tuple[Hashable, ...], jax.Array] = {}
 
     def of(self, route: Route, arrays: Arrays, *others: jax.Array) -> Inputs[Shaped]:
         """`others` are the call's other operands, which may vary across a `shard_map` too."""
         gradient, param, state = arrays
-        inputs = Inputs(
-            gradient, param if route.plan.reads_param else None, None, self._skip, state
-        )
+        skip = self._guard.skip_of(route.plan.about.name) if self._guard else None
+        inputs = Inputs(gradient, param if route.plan.reads_param else None, None, skip, state)
         if route.plan.storage.noisy:
             axes = shards.varying_axes_of([*flat([inputs]), *others])
             inputs = inputs._replace(key=self._key_along(tuple(axes)))

@@ -46,6 +46,9 @@ class StepInfo(NamedTuple):
         learning_rate: This step's, from a schedule or not, times the leaf's `lr_ratio`.
         weight_decay: This step's, and 0 for a leaf that the `mask` leaves out.
         number: The step's, counted from 1; or None if the state has no field `count`.
+        resolution: The widest relative gap between two values that the leaf's slots can store: 2^-4
+            in 8 bits, 2^-7 in bfloat16, 2^-10 in float16, and otherwise 0. A rule that subtracts one
+            slot from another needs it.
 
     >>> jk.extend.StepInfo(0.1, 0.0, None).learning_rate
     0.1
@@ -54,6 +57,7 @@ class StepInfo(NamedTuple):
     learning_rate: Scalar
     weight_decay: Scalar
     number: jax.Array | None
+    resolution: Scalar = 0.0
 
 
 class Decay(NamedTuple):

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxopt_kernels._common import boxes
 from jaxopt_kernels._common.states import PrecisionState
-from jaxopt_kernels._common.trees import Leaves
+from jaxopt_kernels._common.trees import Leaves, is_trainable
 from jaxopt_kernels._common.types import Shaped, State, StateClass, Tree
 from jaxopt_kernels._optimizer.definition import Definition, Slot
 from jaxopt_kernels._optimizer.leaf_checks import check_leaf, decay_mask
@@ -39,13 +40,22 @@ class Blank:
         return np.shape(self.param) if self.own_shape is None else self.own_shape
 
     def array(self) -> jax.Array:
+        if not is_trainable(self.param):
+            return jnp.full(self.shape, self.value, self.dtype)
         if self.own_shape is None:
             return jnp.full_like(self.param, self.value, self.dtype)
         return shards.full_along(self.param, self.own_shape, self.value, self.dtype)
 
 
 def filled(state: State, make: Callable[[Blank], object]) -> State:
-    return jax.tree.map(lambda x: make(x) if isinstance(x, Blank) else x, state)
+    def fill(node: Tree) -> Tree:
+        made = jax.tree.map(lambda x: make(x) if isinstance(x, Blank) else x, node)
+        blanks = jax.tree.leaves(node) if boxes.is_box(node) else []
+        if len(blanks) == 1 and blanks[0].own_shape is not None:
+            return boxes.with_fitting_names(made, np.shape(blanks[0].param))
+        return made
+
+    return jax.tree.map(fill, state, is_leaf=boxes.is_box)
 
 
 def entry(kind: StateClass, fields: dict[str, Tree]) -> State:
@@ -57,7 +67,8 @@ def blank_state(definition: Definition, params: Tree) -> State:
     """The first state, with real counts, and a `Blank` for each array of a parameter."""
     leaves = Leaves(params, "params")
     for index, param in leaves.types():
-        check_leaf(definition, leaves, index, param)
+        if is_trainable(param):
+            check_leaf(definition, leaves, index, param)
 
     def for_each_param(blank: Callable[..., object], *slot: Slot) -> Tree:
         return jax.tree.map(functools.partial(blank, definition, *slot), params)
@@ -84,7 +95,8 @@ def blank_state(definition: Definition, params: Tree) -> State:
 
 
 def _slot(definition: Definition, slot: Slot, param: Shaped) -> Blank:
-    own, options = jnp.result_type(param, float), definition.options
+    own = jnp.result_type(param, float) if is_trainable(param) else np.dtype(np.float32)
+    options = definition.options
     if slot.per_row:
         dtype = real_dtype(arithmetic_dtype([own]))
         return Blank(param, slot.initial_value, dtype, np.shape(param)[:1])
@@ -115,14 +127,18 @@ def _scales(definition: Definition, slot: Slot, param: Shaped) -> Blank | optax.
 
 
 def _remainder(definition: Definition, param: Shaped) -> Blank | optax.MaskedNode:
-    if not rounding.is_16_bit(dtype := jnp.result_type(param)):
+    if not is_trainable(param) or not rounding.is_16_bit(dtype := jnp.result_type(param)):
         return optax.MaskedNode()
     return Blank(param, 0, rounding.remainder_dtype(dtype, definition.options.rounding))
 
 
 def _is_scaled(definition: Definition, param: Shaped) -> bool:
+    return bool(definition.scaled_fields) and can_be_scaled(definition, param)
+
+
+def can_be_scaled(definition: Definition, param: Shaped) -> bool:
     return (
-        bool(definition.scaled_fields)
+        is_trainable(param)
         and jnp.result_type(param).itemsize <= 4
         and np.size(param) >= _SMALLEST_SCALED_LEAF
         and np.shape(param)[-1] >= _NARROWEST_SCALED_LEAF

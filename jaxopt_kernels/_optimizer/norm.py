@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxopt_kernels._common.trees import Leaves, present
 from jaxopt_kernels._dense.global_norm import GlobalNorm, across_shards
-from jaxopt_kernels._tables.sorted_rows import SparseNorm, sort
+from jaxopt_kernels._tables.sorted_rows import Float16Overflow, SparseNorm, sort
 from jaxopt_kernels._xla import guards, notes, primitive, shards
 from jaxopt_kernels._xla.operation import KERNEL_DTYPES, Backend, require_reference
 
@@ -50,6 +50,28 @@ def global_norm(gradients: Leaves, backend: Backend, axis_name: AxisName) -> jax
     untracked = {name for name in names if not shards.varying_axes(jax.lax.axis_index(name))}
     axes = [{*shards.varying_axes(x), *untracked}.intersection(names) for x in values]
     return abs(factor) * across_shards(norm_of, values, axes, names)
+
+
+def all_finite(gradients: Leaves, backend: Backend, axis_name: AxisName) -> jax.Array:
+    """Whether they are finite both as their notes give them, and as the arrays that they are."""
+    finite = jnp.isfinite(global_norm(gradients, backend, axis_name))
+    overflows: list[jax.Array] = []
+    for gradient in gradients.arrays().values():
+        product = notes.as_product(gradient)
+        note = notes.read(product.values, notes.Sparse)
+        if gradient.dtype == jnp.float16 and note and note.values.dtype in KERNEL_DTYPES:
+            rows = present(sort(note.bags, len(gradient), backend))
+            operands = [
+                jnp.float32(product.factor),
+                _sparse_norm(product.values, backend),
+                note.values,
+                *rows,
+            ]
+            operation = Float16Overflow("reference", len(gradient))
+            overflows += primitive.run(operation, *shards.vary_alike(operands))
+    if not overflows:
+        return finite
+    return finite & jnp.isfinite(global_norm(Leaves(overflows, "gradients"), backend, axis_name))
 
 
 def _sparse_norm(gradient: jax.Array, backend: Backend) -> jax.Array:

@@ -19,6 +19,7 @@ from jaxopt_kernels._xla import notes, primitive, shards
 from jaxopt_kernels._xla.operation import KERNEL_DTYPES, Backend, require_reference
 from jaxopt_kernels._xla.records import About
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
+from jaxopt_kernels.reference.rounding import is_16_bit
 
 
 class Route(NamedTuple):
@@ -43,9 +44,12 @@ def plan(request: Request, rows: Rows) -> Plan:
     definition = request.definition
     products = [notes.as_product(leaf.gradient) for leaf in request.leaves]
     scalars = Scalars(request, [product.factor for product in products])
-    no_kernel = kernels.obstacle(scalars.rule, len(definition.slots))
+    shared = About(
+        to_kernel=kernels.obstacle(scalars.rule, len(definition.slots)),
+        to_precision=_obstacle_to_precision(request),
+    )
     routes = [
-        _route(request, leaf, product.values, row, rows, no_kernel)
+        _route(request, leaf, product.values, row, rows, shared)
         for leaf, product, row in zip(request.leaves, products, scalars.rows, strict=True)
         if leaf.gradient.size != 0
     ]
@@ -60,8 +64,10 @@ def plan(request: Request, rows: Rows) -> Plan:
 
 
 def _route(
-    request: Request, leaf: Leaf, values: jax.Array, row: int, rows: Rows, no_kernel: str | None
+    request: Request, leaf: Leaf, values: jax.Array, row: int, rows: Rows, shared: About
 ) -> Route:
+    """`shared` has the obstacles that are the same for all leaves."""
+    no_kernel = shared.to_kernel
     sparse, common_spec = notes.read(values, notes.Sparse), _common_spec(leaf)
     floats = [x for x in leaf.state if x.dtype.kind not in "iu"]
     arrays = present((leaf.gradient, sparse.values if sparse else None, leaf.param, *floats))
@@ -86,7 +92,7 @@ def _route(
         writes_param=primitive.is_jit_tracer(leaf.param),
         update_dtype=leaf.update_dtype if leaf.update_dtype.itemsize <= widest.itemsize else widest,
         guarded=request.guard is not None,
-        about=About(name, to_kernel, _obstacle_to_one_pass(leaf), to_sparsity),
+        about=About(name, to_kernel, _obstacle_to_one_pass(leaf), to_sparsity, shared.to_precision),
     )
     by_rows = sparse is not None if rows is Rows.IF_SPARSE else rows is not Rows.DENSE
     return Route(leaf, values, sparse, by_rows, common_spec, backend, real_dtype(widest), own)
@@ -114,6 +120,22 @@ def _obstacle(leaf: Leaf, dtypes: set[np.dtype], common_spec: shards.Spec | None
             "has a gradient, parameter and state that are not sharded alike; give them one sharding"
         )
     return obstacle_to_splitting(jax.typeof(leaf.gradient), leaf.storage)
+
+
+def _obstacle_to_precision(request: Request) -> str | None:
+    options = request.definition.options
+    params = present(leaf.param for leaf in request.leaves)
+    slots = [array for leaf in request.leaves for array in leaf.state if not leaf.storage.scaled]
+    for keyword, is_given, arrays in (
+        ("master_weights", options.master_weights, params),
+        ("rounding", options.rounding != "nearest", params + slots),
+    ):
+        if is_given and not any(is_16_bit(array.dtype) for array in arrays):
+            return (
+                f"`{keyword}` does nothing, since the optimizer gets no 16-bit parameter; drop the "
+                "keyword, or whatever widens the parameters first, as `optax.flatten` does"
+            )
+    return None
 
 
 def _obstacle_to_one_pass(leaf: Leaf) -> str | None:

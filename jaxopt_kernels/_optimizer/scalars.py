@@ -1,4 +1,4 @@
-"""The scalars of a step, as a matrix with a row for each distinct factor, ratio and mask."""
+"""The scalars of a step, as a matrix with a row for each distinct kind of leaf."""
 
 import functools
 from collections.abc import Hashable, Sequence
@@ -7,8 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_kernels._optimizer.request import Request
+from jaxopt_kernels._optimizer.definition import StepInfo
+from jaxopt_kernels._optimizer.request import Leaf, Request
 from jaxopt_kernels.reference.rules import RuleClass, Scalar
+
+_RESOLUTIONS = {"int8": 2.0**-4, "uint8": 2.0**-4, "bfloat16": 2.0**-7, "float16": 2.0**-10}
 
 
 class Scalars:
@@ -16,20 +19,22 @@ class Scalars:
 
     def __init__(self, request: Request, factors: Sequence[Scalar]) -> None:
         owns = [
-            (factor, leaf.lr_ratio, float(leaf.decayed))
+            (factor, leaf.lr_ratio, float(leaf.decayed), _resolution(leaf))
             for factor, leaf in zip(factors, request.leaves, strict=True)
         ]
-        distinct = {_key(own): own for own in owns or [(1.0, 1.0, 0.0)]}
+        distinct = {_key(own): own for own in owns or [(1.0, 1.0, 0.0, 0.0)]}
         numbers = {key: number for number, key in enumerate(distinct)}
         self.rows = [numbers[_key(own)] for own in owns]  # For each leaf.
 
-        factor, ratio, decayed = map(_column, zip(*distinct.values(), strict=True))
-        rate, decay, _ = info = request.info
-        rule = request.definition.rule(
-            info._replace(learning_rate=rate * ratio, weight_decay=decay * decayed)
-        )
+        factor, ratio, decayed, resolution = map(_column, zip(*distinct.values(), strict=True))
+        rate, decay, number, _ = request.info
+        rule = request.definition.rule(StepInfo(rate * ratio, decay * decayed, number, resolution))
         self.rule: RuleClass = type(rule)
         self.matrix = functools.cache(functools.partial(_matrix, (factor, *rule), len(distinct)))
+
+
+def _resolution(leaf: Leaf) -> float:
+    return max((_RESOLUTIONS.get(array.dtype.name, 0.0) for array in leaf.state), default=0.0)
 
 
 def _key(row: tuple[Scalar, ...]) -> Hashable:

@@ -12,7 +12,7 @@ from jaxopt_kernels._common.states import OffloadedState, PrecisionState
 from jaxopt_kernels._common.trees import Leaves, is_masked, leaf_name
 from jaxopt_kernels._common.types import Shaped, State, Tree
 from jaxopt_kernels._optimizer.definition import Definition
-from jaxopt_kernels._optimizer.initial import Blank, entry
+from jaxopt_kernels._optimizer.initial import Blank, can_be_scaled, entry
 from jaxopt_kernels.reference import blocks, rounding
 from jaxopt_kernels.reference.rules import Scalar
 from jaxopt_kernels.reference.storage import Storage
@@ -55,7 +55,7 @@ class UnpackedState:
     """A state's counts, already advanced, and a list for each field, in the order of `leaves`."""
 
     def __init__(self, definition: Definition, leaves: Leaves, state: State) -> None:
-        self._definition, self._leaves = definition, leaves
+        self._definition, self._leaves, self._old = definition, leaves, state
         self.schedules = state[1 : 2 + bool(definition.decay)]
         self._slots = {
             slot.field: leaves.matching(field_of(state, slot.field), f"state's {slot.field}")
@@ -88,6 +88,12 @@ class UnpackedState:
         """How the leaf is stored, and its checked arrays in the order that `Storage` describes."""
         options, shape = self._definition.options, np.shape(self._leaves.values[index])
         scaled = any(not is_masked(column[index]) for column in self._scales.values())
+        if not scaled and self._has_codes(index, param):
+            raise ValueError(
+                f"The state of {self._leaves.name(index)} holds the codes of a `state_dtype`, "
+                "without their scales. Restore the checkpoint into the state of the optimizer that "
+                "saved it, and convert that with `jk.convert_state(state, tx.init(params))`."
+            )
         codes = blocks.TOP if scaled else None
         arrays = [
             self._checked(index, column, s.field, shape[:1] if s.per_row else shape, codes)
@@ -103,6 +109,18 @@ class UnpackedState:
         # The salt comes from the path, so that the noise does not depend on the other leaves.
         salt = zlib.crc32(leaf_name(self._leaves.paths[index]).encode()) if options.noisy else 0
         return Storage(options.rounding, master, scaled, salt), tuple(arrays)
+
+    def _has_codes(self, index: int, param: Shaped | None) -> bool:
+        """A restore into another optimizer's state may keep the codes and drop their scales."""
+        like = self._leaves.values[index] if param is None else param
+        dtypes = {str(getattr(column[index], "dtype", None)) for column in self._slots.values()}
+        if not dtypes or not dtypes <= {"float16", "int8", "uint8"}:
+            return False
+        # Optax's own state is float16 if the parameter is, or if the user asked for it.
+        is_plain = jnp.result_type(like) == jnp.float16 or all(
+            s.dtype is not None for s in self._definition.slots
+        )
+        return can_be_scaled(self._definition, like) and not (is_plain and dtypes == {"float16"})
 
     def _checked(
         self,
@@ -135,7 +153,7 @@ class UnpackedState:
             for column, array in zip(columns + [remainders] * storage.master, arrays, strict=True):
                 column[index] = array
 
-        fields = {field: unflatten(column) for field, column in slots.items()}
+        fields = {f: unflatten(column, field_of(self._old, f)) for f, column in slots.items()}
         fields["count"] = self.count
         state = [entry(definition.state_class, fields)]
         state += jax.tree.map(optax.safe_increment, self.schedules)
@@ -143,6 +161,6 @@ class UnpackedState:
             state.append(entry(definition.last_class, fields))
         if definition.has_precision_state:
             masters = optax.MaskedNode() if self._remainders is None else unflatten(remainders)
-            trees = {field: unflatten(column) for field, column in scales.items()}
+            trees = {f: unflatten(column, self._old[-1].scales[f]) for f, column in scales.items()}
             state.append(PrecisionState(self.noise_step, masters, trees))
         return tuple(state)

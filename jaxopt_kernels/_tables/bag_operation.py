@@ -6,12 +6,11 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import checkify
 
 from jaxopt_kernels._common.trees import present
 from jaxopt_kernels._common.types import ArrayType, Shaped
 from jaxopt_kernels._xla import shards
-from jaxopt_kernels._xla.operation import Operation
+from jaxopt_kernels._xla.operation import Operation, Require
 from jaxopt_kernels.reference.bags import Bags, bag_of_each, rows_of
 
 ID_PAST_TABLE = "The id {} is past the end of a table of {} rows."
@@ -43,9 +42,7 @@ class BagOperation(Operation):
             bags = bags._replace(ids=jnp.where(rows < count, rows, -1))
         return dataclasses.replace(self, table_rows=count), present(bags)
 
-    def check(self, *operands: jax.Array) -> None:
+    def check(self, require: Require, *operands: jax.Array) -> None:
         bags, _ = self.split(operands)
         largest = jnp.where(bag_of_each(bags)[1], bags.ids, 0).max()
-        checkify.check(
-            largest < self.table_rows, ID_PAST_TABLE, largest, jnp.asarray(self.table_rows)
-        )
+        require(largest < self.table_rows, ID_PAST_TABLE, largest, jnp.asarray(self.table_rows))

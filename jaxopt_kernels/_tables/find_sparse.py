@@ -1,6 +1,5 @@
 """Evaluates a gradient's jaxpr, and finds the results that are sums of a few rows."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -44,7 +43,7 @@ def evaluate(jaxpr: Jaxpr, inputs: Sequence[Value]) -> list[Value]:
 
 def _scatters(jaxpr: Jaxpr) -> bool:
     return any(
-        eqn.primitive.name == "scatter-add"
+        eqn.primitive.name in ("scatter-add", "dynamic_update_slice")
         or isinstance(eqn.params.get("operation"), Scatter)
         or ((body := jaxprs.body_of(eqn)) is not None and _scatters(body.jaxpr))
         for eqn in jaxpr.eqns
@@ -67,6 +66,10 @@ def _parts_of(eqn: JaxprEqn, operands: list[Value]) -> tuple[notes.Sparse, ...] 
         case "scatter-add", [Value(table, tuple(earlier)), Value(indices), Value(updates)]:
             rows = _scattered_rows(eqn, table, jnp.asarray(indices), jnp.asarray(updates))
             return None if rows is None else (*earlier, rows)
+        case "dynamic_update_slice", [Value(table, ()), Value(row), Value(index), *_]:
+            # The gradient of `table[i]`, for one traced i.
+            if table.size != 0 and row.shape == (1, *table.shape[1:]):
+                return (_rows(table, jnp.reshape(index, 1), row, clips=True),)
     return None
 
 
@@ -84,19 +87,28 @@ def _both_real(array: Shaped, eqn: JaxprEqn) -> bool:
 def _scattered_rows(
     eqn: JaxprEqn, table: jax.Array, indices: jax.Array, updates: jax.Array
 ) -> notes.Sparse | None:
-    """What a scatter adds, if that is whole rows: the gradient of `jnp.take` and of `table[ids]`."""
-    batch = indices.ndim - 1
-    whole_rows = jax.lax.ScatterDimensionNumbers(tuple(range(batch, updates.ndim)), (0,), (0,))
-    if eqn.params["dimension_numbers"] != whole_rows or updates.shape[batch:] != table.shape[1:]:
+    """What a scatter adds, if that is whole rows.
+
+    The gradients of `jnp.take` and `table[ids]` index axis 0 alone. That of `table[i]` under `vmap`
+    has a window of one row, and a start for each axis.
+    """
+    batch, numbers = indices.ndim - 1, eqn.params["dimension_numbers"]
+    window, axes = tuple(range(batch, updates.ndim)), tuple(range(table.ndim))
+    clips = eqn.params["mode"] == jax.lax.GatherScatterMode.CLIP
+    forms = [(jax.lax.ScatterDimensionNumbers(window, (0,), (0,)), table.shape[1:])]
+    # A window as wide as the table can start only at 0 along the other axes, if starts are clipped.
+    for started in ((0,), axes) if clips else ((0,),):
+        forms.append((jax.lax.ScatterDimensionNumbers(window, (), started), (1, *table.shape[1:])))
+    if (numbers, updates.shape[batch:]) not in forms or updates.size == 0 or table.size == 0:
         return None
-    if updates.size == 0 or table.size == 0:
-        return None
-    indices = shards.replicated(indices)
-    updates = shards.resharded(updates, ((),) * batch + shards.spec_of(table)[1:])
-    ids = indices if indices.dtype.itemsize >= 4 else indices.astype(jnp.int32)
-    if eqn.params["mode"] == jax.lax.GatherScatterMode.CLIP:
-        ids = jnp.clip(ids, 0, len(table) - 1)
+    updates = updates.reshape(*updates.shape[:batch], *table.shape[1:])
+    return _rows(table, shards.replicated(indices)[..., 0], updates, clips)
+
+
+def _rows(table: jax.Array, ids: jax.Array, updates: jax.Array, clips: bool) -> notes.Sparse:
+    updates = shards.resharded(updates, ((),) * ids.ndim + shards.spec_of(table)[1:])
+    ids = ids if ids.dtype.itemsize >= 4 else ids.astype(jnp.int32)
     # JAX drops an index that is out of range, and so says nothing of it.
-    rows = rows_of(ids, len(table))
-    values = updates.reshape(math.prod(updates.shape[:batch]), *table.shape[1:])
+    rows = rows_of(jnp.clip(ids, 0, len(table) - 1) if clips else ids, len(table))
+    values = updates.reshape(ids.size, *table.shape[1:])
     return notes.Sparse(even_bags(jnp.where(rows < len(table), rows, -1), 1), values)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import checkify
 
 from jaxopt_kernels._common.trees import present
 from jaxopt_kernels._common.types import ArrayType, Shaped
@@ -16,7 +15,15 @@ from jaxopt_kernels._tables.bag_operation import (
 )
 from jaxopt_kernels._tables.sparse_gradient import table_gradient
 from jaxopt_kernels._xla import native, primitive, shards
-from jaxopt_kernels._xla.operation import Batch, Derivative, Lowering, Operation, Run, Tangents
+from jaxopt_kernels._xla.operation import (
+    Batch,
+    Derivative,
+    Lowering,
+    Operation,
+    Require,
+    Run,
+    Tangents,
+)
 from jaxopt_kernels.reference import bags as reference
 from jaxopt_kernels.reference.bags import Bags
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype
@@ -44,13 +51,13 @@ class BagEnds(Operation):
     def batched(self, batch: Batch) -> Sequence[jax.Array]:
         return primitive.run(self, batch.leading(0))
 
-    def check(self, *operands: jax.Array) -> None:
+    def check(self, require: Require, *operands: jax.Array) -> None:
         (lengths,) = operands
-        checkify.check(lengths.min() >= 0, NEGATIVE_LENGTH, lengths.min())
+        require(lengths.min() >= 0, NEGATIVE_LENGTH, lengths.min())
         # `bag_ends` stops at its limit, so a limit of one more shows whether the true one is passed.
         fits = reference.bag_ends(lengths, self.positions + 1).max() <= self.positions
         total = lengths.sum(-1, dtype=jnp.uint32).max()
-        checkify.check(fits, LENGTHS_PAST_IDS, total, jnp.asarray(self.positions))
+        require(fits, LENGTHS_PAST_IDS, total, jnp.asarray(self.positions))
 
 
 class BagSums(BagOperation):

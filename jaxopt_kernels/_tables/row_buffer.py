@@ -1,10 +1,13 @@
 """Accumulates a table's sparse gradients by appending their rows."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_kernels._common.states import AccumulatedRows
+from jaxopt_kernels._common.types import Tree
 from jaxopt_kernels._tables.sparse_gradient import (
     CAUSES_OF_DENSE_GRADIENTS,
     even_bags,
@@ -12,7 +15,7 @@ from jaxopt_kernels._tables.sparse_gradient import (
 )
 from jaxopt_kernels._xla import notes, shards
 from jaxopt_kernels.reference import bags
-from jaxopt_kernels.reference.dtypes import widened
+from jaxopt_kernels.reference.dtypes import arithmetic_dtype, widened
 
 
 def empty(table: jax.Array, capacity: int, dtype: np.dtype) -> AccumulatedRows:
@@ -60,9 +63,18 @@ def appended(
     )
 
 
-def merged(buffer: AccumulatedRows, like: jax.Array, factor: float, idle: jax.Array) -> jax.Array:
-    """The window's gradient. While `idle` it has no rows, so that none are sorted."""
+def merged(
+    buffer: AccumulatedRows, like: jax.Array, dtype: np.dtype, factor: float, idle: jax.Array
+) -> jax.Array:
+    """The window's gradient, in `dtype`. While `idle` it has no rows, so that none are sorted."""
     note = notes.read(notes.as_product(like).values, notes.Sparse)
     rows = even_bags(jnp.where(idle, -1, buffer.ids), 1)
-    total = table_gradient(rows, buffer.values, jax.typeof(like), note.readers if note else ())
-    return notes.attach(total * factor, notes.Product(total, factor))
+    table = jax.typeof(like).update(dtype=arithmetic_dtype([dtype]))
+    total = table_gradient(rows, buffer.values, table, note.readers if note else ())
+    return notes.attach((total * factor).astype(dtype), notes.Product(total, factor))
+
+
+def as_buffer(total: Tree) -> Tree:
+    """`nnx.Optimizer` turns a named tuple inside a variable into a mapping of its fields."""
+    is_buffer = isinstance(total, Mapping) and set(total) == set(AccumulatedRows._fields)
+    return AccumulatedRows(**total) if is_buffer else total

@@ -74,3 +74,30 @@ class SparseNorm(Operation):
         return native.call("sparse_norm", types)(
             *operands, weighted=gradient.weights is not None, table_rows=self.table_rows
         )[1:2]
+
+
+@dataclasses.dataclass(frozen=True)
+class Float16Overflow(Operation):
+    """Operands: a factor, the merged rows' norm, the values, then the `SortedRows`.
+
+    Result: infinity if a merged row times the factor is too large for float16, and otherwise 0.
+    """
+
+    table_rows: int
+
+    def result_types(self, *operands: ArrayType) -> list[ArrayType]:
+        return [operands[1]]
+
+    def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        factor, norm, values, *rows = operands
+
+        def largest() -> jax.Array:
+            _, sums = bags.merge(values, SortedRows(*rows), self.table_rows)
+            return jnp.abs(sums).max().astype(norm.dtype)
+
+        def overflows(size: jax.Array) -> jax.Array:
+            return size * jnp.abs(factor) >= 65520  # From here on, it rounds to infinity.
+
+        # No element is larger than the norm, which spares most steps the merging.
+        size = jax.lax.cond(overflows(norm), largest, lambda: norm)
+        return [jnp.where(overflows(size), jnp.inf, 0).astype(norm.dtype)]

@@ -73,6 +73,15 @@ def table_gradient(
     return notes.attach(dense, notes.Sparse(bags, values, readers))
 
 
+def unrounded(gradient: jax.Array) -> jax.Array:
+    """A sparse float16 gradient in float32, where the sum of an id's rows cannot overflow."""
+    note = notes.read(gradient, notes.Sparse)
+    if note is None or gradient.dtype != jnp.float16:
+        return gradient
+    table = jax.typeof(gradient).update(dtype=jnp.float32)
+    return table_gradient(note.bags, note.values, table, note.readers)
+
+
 def even_bags(ids: jax.Array, slots: int, weights: jax.Array | None = None) -> Bags:
     """The ids, in order, as bags of `slots` each."""
     ids = shards.replicated(ids)

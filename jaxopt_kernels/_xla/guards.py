@@ -23,13 +23,17 @@ _DEVICE = jax.memory.Space.Device
 @dataclasses.dataclass(frozen=True, eq=False)
 class Guard:
     skip: jax.Array  # True if this wrapper, or any around it, calls off the step.
-    idle: (
-        jax.Array | None
-    )  # True between the windows' ends of a MultiSteps, when no norm is needed.
+    # True between the windows' ends of a MultiSteps, when no norm is needed.
+    idle: jax.Array | None
     outer: "Guard | None"
     trace: object  # The trace in which `skip` is a value.
     # To wait for a kernel is to wait for its new state. These stand in for kernels that have none.
     stateless_results: list[jax.Array]
+    # By a leaf's name: true if its gradient is zeros that stand for None. See _optimizer/windows.py.
+    absent: dict[str, jax.Array]
+
+    def skip_of(self, name: str) -> jax.Array:
+        return self.skip | self.absent[name] if name in self.absent else self.skip
 
     def note(self, new: jax.Array, old: jax.Array | None) -> jax.Array:
         """Notes that on a skipped step `new` is `old`, or zero for None."""
@@ -47,16 +51,21 @@ class Guard:
         note = notes.read(new, _Guarded)
         if new is old or (note and note.old is old and note.guard._is_within(self)):
             return new
-        kept = jnp.zeros_like(new) if old is None else old
-        if (space := jax.typeof(new).memory_space) != _DEVICE:
-            return jax.device_put(self._selected(*jax.device_put((new, kept), _DEVICE)), space)
-        chosen = jnp.where(self.skip, kept, new)
-        # An Optax state can get a wider dtype in a step, and a skipped step must not change it.
-        dtype = jax.typeof(kept).dtype
-        return self.note(chosen if chosen.dtype == dtype else chosen.astype(dtype), old)
+        return self.note(selected(self.skip, new, old), old)
 
     def _is_within(self, other: "Guard") -> bool:
         return self is other or (self.outer is not None and self.outer._is_within(other))
+
+
+def selected(skip: jax.Array, new: jax.Array, old: jax.Array | None) -> jax.Array:
+    """`old`, or zeros for None, if `skip`; and otherwise `new`."""
+    kept = jnp.zeros_like(new) if old is None else old
+    if (space := jax.typeof(new).memory_space) != _DEVICE:
+        return jax.device_put(selected(skip, *jax.device_put((new, kept), _DEVICE)), space)
+    chosen = jnp.where(skip, kept, new)
+    # An Optax state can get a wider dtype in a step, and a skipped step must not change it.
+    dtype = jax.typeof(kept).dtype
+    return chosen if chosen.dtype == dtype else chosen.astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,7 +89,9 @@ def current() -> Guard | None:
 
 
 @contextlib.contextmanager
-def guarding(skip: jax.Array, *, idle: bool = False) -> Iterator[Guard]:
+def guarding(
+    skip: jax.Array, *, idle: bool = False, absent: dict[str, jax.Array] | None = None
+) -> Iterator[Guard]:
     outer = current()
     skip = skip | outer.skip if outer else skip
     guard = Guard(
@@ -89,6 +100,7 @@ def guarding(skip: jax.Array, *, idle: bool = False) -> Iterator[Guard]:
         outer,
         get_opaque_trace_state(),
         outer.stateless_results if outer else [],
+        absent if absent is not None else outer.absent if outer else {},
     )
     token = _INNERMOST.set(guard)
     try:

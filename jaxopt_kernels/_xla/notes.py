@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxopt_kernels._common.types import Shaped
 from jaxopt_kernels._xla.primitive import is_jit_tracer
 from jaxopt_kernels.reference.bags import Bags
 from jaxopt_kernels.reference.rules import Scalar
@@ -85,6 +86,14 @@ def attach(array: jax.Array, note: object) -> jax.Array:
                 name: _warning_of_scaling(name) for name in ("__mul__", "__rmul__", "__truediv__")
             }
     return _subclass(array, members)
+
+
+def cast_like(update: jax.Array, like: Shaped) -> jax.Array:
+    """The update in another dtype, from which its parameter's new value is still known."""
+    if update is like or update.dtype == like.dtype:
+        return update
+    cast = update.astype(like.dtype)
+    return attach(cast, note) if (note := read(update, Applied)) else cast
 
 
 def warn_if_whole_step(update: jax.Array) -> None:

@@ -24,6 +24,7 @@ LEAVES_PER_CALL = 64
 
 # Takes an operation and its operands, and runs it on this device's arrays.
 Run = Callable[..., Sequence[jax.Array]]
+Require = Callable[..., None]  # `checkify.check`: takes a condition, a message and its values.
 Tangents = Sequence[jax.Array | None]  # None is zero.
 Derivative = tuple[Sequence[jax.Array], Tangents]
 
@@ -118,7 +119,7 @@ class Operation(abc.ABC):
         """The operands' cotangents. Only a linear operation that a `jvp` runs needs this."""
         raise NotImplementedError
 
-    def check(self, *operands: jax.Array) -> None:
+    def check(self, require: Require, *operands: jax.Array) -> None:
         """Makes the checks of the operands' values. It runs only under `checkify`."""
         return
 

@@ -8,15 +8,12 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeGuard
 
 import jax
-import jax.numpy as jnp
-from jax._src.checkify import error_checks
-from jax.experimental import checkify
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from jaxopt_kernels._common.types import ArrayType
-from jaxopt_kernels._xla import native, records, shards
+from jaxopt_kernels._xla import entry, native, records, shards, value_checks
 from jaxopt_kernels._xla.operation import (
     Batch,
     Lowering,
@@ -107,7 +104,7 @@ def _eager(*operands: jax.Array, operation: Operation) -> Sequence[jax.Array]:
         return _compiled(operation, *operands)
 
 
-def _result_types(*operands: ArrayType, operation: Operation) -> Sequence[ArrayType]:
+def _result_types(*operands: ArrayType, operation: Operation) -> list[ArrayType]:
     return [result.update(weak_type=False) for result in operation.result_types(*operands)]
 
 
@@ -117,17 +114,6 @@ def _sees_whole_arrays(axis_context: Any) -> bool:
         return axis_context.num_devices == 1
     sizes = axis_context.mesh.shape
     return all(size == 1 or axis in axis_context.manual_axes for axis, size in sizes.items())
-
-
-def _overwritable(value: MlirValue) -> Overwritable:
-    if not isinstance(value, mlir.ir.BlockArgument):
-        return Overwritable.YES
-    attributes: Any = value.owner.owner.attributes
-    if "sym_name" not in attributes or attributes["sym_name"].value != "main":
-        return Overwritable.PERHAPS
-    own = attributes["arg_attrs"][value.arg_number] if "arg_attrs" in attributes else ()
-    donated = "tf.aliasing_output" in own or "jax.buffer_donor" in own
-    return Overwritable.YES if donated else Overwritable.NO
 
 
 def _obstacle(ctx: LoweringContext, platform: str, operation: Operation) -> str | None:
@@ -143,14 +129,29 @@ def _on_device(types: Sequence[ArrayType]) -> list[ArrayType]:
     return [own.update(memory_space=jax.memory.Space.Device) for own in types]
 
 
-def _lower(
-    ctx: LoweringContext, *operands: MlirValue, operation: Operation, platform: str
-) -> Sequence[MlirValue]:
+def _lower(ctx: LoweringContext, *operands: MlirValue, operation: Operation) -> Sequence[MlirValue]:
+    """One rule serves all platforms, since JAX cannot export an uncached rule for each."""
+    if any(own.memory_space == jax.memory.Space.Host for own in ctx.avals_out):
+        entry.donate_within_each_memory(ctx.module_context.module)
+    ctx = ctx.replace(avals_in=_on_device(ctx.avals_in), avals_out=_on_device(ctx.avals_out))
+    functions = {
+        platform: _as_function(ctx, operands, operation, platform)
+        for platform in ctx.platforms or ctx.module_context.platforms
+    }
+    function, *others = functions.values()
+    if others:
+        function = functools.partial(jax.lax.platform_dependent, **functions)
+    return mlir.lower_fun(function)(ctx, *operands)
+
+
+def _as_function(
+    ctx: LoweringContext, operands: Sequence[MlirValue], operation: Operation, platform: str
+) -> Any:
+    """What the operation becomes on one platform, as a function of its operands."""
     axes = ctx.module_context.axis_context
     operation.check_devices(
         axes.num_devices if isinstance(axes, mlir.ShardingContext) else axes.mesh.size
     )
-    ctx = ctx.replace(avals_in=_on_device(ctx.avals_in), avals_out=_on_device(ctx.avals_out))
     mesh = shards.explicit_mesh([*ctx.avals_in, *ctx.avals_out])
     if mesh is None:
         local = _sees_whole_arrays(axes)
@@ -158,7 +159,7 @@ def _lower(
         local = all(mesh.shape[axis] == 1 for axis in mesh.auto_axes) and operation.splits(
             *ctx.avals_in
         )
-    lowering, obstacle, overwritable = None, None, tuple(map(_overwritable, operands))
+    lowering, obstacle, overwritable = None, None, tuple(map(entry.overwritable, operands))
     if operation.backend != "reference":
         if obstacle := _obstacle(ctx, platform, operation) if local else _SHARDED:
             require_reference(operation.backend, obstacle)
@@ -185,7 +186,7 @@ def _lower(
                 check_vma=False,
             )(*arrays)
 
-    return mlir.lower_fun(function)(ctx, *operands)
+    return function
 
 
 def _standing_in(operation: Operation, operands: Sequence[jax.Array], obstacle: str) -> Any:
@@ -242,20 +243,6 @@ def _batch(axis: Any, operands: Any, dims: Any, *, operation: Operation) -> Any:
     return results, [0] * len(results)
 
 
-def _checkify(*arguments: Any, operation: Operation) -> Any:
-    # Newer versions of JAX pass one more argument first.
-    error, enabled, *operands = arguments[not isinstance(arguments[0], checkify.Error) :]
-
-    # A `checkify.debug_check` would do without the private `error_checks`, but its effect would stay in
-    # every program, where it slows dispatch and cannot be exported.
-    def checks() -> None:
-        checkify.check_error(error)
-        operation.check(*map(jnp.asarray, operands))
-
-    merged, _ = checkify.checkify(checks, enabled | checkify.user_checks)()
-    return merged, run(operation, *operands)
-
-
 def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     eqn = rest[-1]  # Newer versions of JAX pass one more argument before it.
     if not any(used):
@@ -274,12 +261,8 @@ _primitive.def_impl(_eager)
 _primitive.def_abstract_eval(_result_types)
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
-error_checks[_primitive] = _checkify
+value_checks.register(_primitive)
 batching.fancy_primitive_batchers[_primitive] = _batch
 pe.dce_rules[_primitive] = _prune
 # Not cacheable: the lowering looks at where its operands come from.
-mlir.register_lowering(_primitive, functools.partial(_lower, platform="current"), cacheable=False)
-for _platform in ("cpu", "cuda", "rocm", "tpu"):
-    mlir.register_lowering(
-        _primitive, functools.partial(_lower, platform=_platform), _platform, cacheable=False
-    )
+mlir.register_lowering(_primitive, _lower, cacheable=False)

@@ -12,7 +12,7 @@ import jax
 
 
 class About(NamedTuple):
-    """A leaf's name, and what keeps it from a kernel, from one pass, and from a sparse step.
+    """A leaf's name, and what keeps it from a kernel, one pass, a sparse step or a precision mode.
 
     Each obstacle reads "cause; mend".
     """
@@ -21,6 +21,7 @@ class About(NamedTuple):
     to_kernel: str | None = None
     to_fusion: str | None = None
     to_sparsity: str | None = None
+    to_precision: str | None = None
 
 
 class LeafRecord(NamedTuple):

@@ -3,6 +3,9 @@
 A block is up to BLOCK neighbours along the last axis, and its scale is their largest magnitude.
 """
 
+import functools
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,13 +46,23 @@ def decode(codes: jax.Array, scales: jax.Array) -> jax.Array:
     return shares * _spread(scales, codes.shape[-1])
 
 
+def finite_only(slots: Sequence[jax.Array]) -> list[jax.Array]:
+    """The slots, with zero in all of them for an element that is not finite in any.
+
+    One scale cannot serve such a value and its neighbours. Zeroing that slot alone could leave a
+    huge first moment over a second moment of zero.
+    """
+    finite = functools.reduce(jnp.logical_and, map(jnp.isfinite, slots), jnp.array(True))
+    return [jnp.where(finite, slot, 0) for slot in slots]
+
+
 def encode(
     x: jax.Array, dtype: np.dtype, noise: jax.typing.ArrayLike
 ) -> tuple[jax.Array, jax.Array]:
     """The codes and the scales. With random noise, what they decode to is x on average."""
     *outer, blocks = scales_shape(x.shape)
     padding = [(0, 0)] * len(outer) + [(0, blocks * BLOCK - x.shape[-1])]
-    # Magnitudes are compared as integers, so that a NaN counts as the largest.
+    # Magnitudes order as their bits do.
     sizes = jnp.pad(bits_of(jnp.abs(x)), padding).reshape(*outer, blocks, BLOCK)
     scales = jnp.minimum(from_bits(sizes.max(-1)), _LARGEST_SCALE)
 

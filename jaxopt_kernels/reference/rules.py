@@ -110,6 +110,7 @@ class Rmsprop(NamedTuple):
     correction: Scalar
     eps: Scalar
     eps_root: Scalar
+    # 0, or 1 plus the least variance that the stored state can resolve, as a share of mu's square.
     centered: Scalar
     momentum: Scalar
     nesterov: Scalar
@@ -119,8 +120,12 @@ class Rmsprop(NamedTuple):
         has_mu = self.centered != 0
         nu = self.one_minus_decay * square(g) + self.decay * nu
         mu = self.one_minus_decay * g + self.decay * (rest[0] if rest else 0)
-        variance = self.correction * nu - jnp.where(has_mu, square(self.correction * mu), 0)
-        variance = jnp.where(variance.real < 0, 0, variance)
+        mean_squared = jnp.where(has_mu, square(self.correction * mu), 0)
+        variance, least = (
+            self.correction * nu - mean_squared,
+            (self.centered - has_mu) * mean_squared,
+        )
+        variance = jnp.where(variance.real < least, least, variance)
         update = -self.learning_rate * (g / (jnp.sqrt(variance + self.eps_root) + self.eps))
         if not rest:
             return update, nu

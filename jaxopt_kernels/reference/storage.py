@@ -60,11 +60,11 @@ def step_stored(
     values = map(blocks.decode, slots, scales) if storage.scaled else slots
     update, *new = step(g, p, *(x.astype(g.dtype) for x in values))
 
+    if storage.scaled:
+        new = blocks.finite_only([x.astype(jnp.float32) for x in new])
     pairs = list(enumerate(zip(new, slots, strict=True), start=1))
     if storage.scaled:
-        coded = [
-            blocks.encode(x.astype(jnp.float32), slot.dtype, noise(i)) for i, (x, slot) in pairs
-        ]
+        coded = [blocks.encode(x, slot.dtype, noise(i)) for i, (x, slot) in pairs]
         new_state = [codes for codes, _ in coded] + [scale for _, scale in coded]
     else:
         new_state = [narrowed(x, slot.dtype, i).astype(slot.dtype) for i, (x, slot) in pairs]

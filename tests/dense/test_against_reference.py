@@ -8,7 +8,9 @@ import numpy as np
 import optax
 import pytest
 from helpers import (
+    BF16,
     DTYPES,
+    F16,
     RECIPES,
     assert_close,
     assert_same_change,
@@ -87,6 +89,8 @@ def test_any_sizes_and_dtypes(recipe, leaves, state_dtypes):
     params = [scale * normal(i, size, dtype) for i, (size, dtype, _) in enumerate(leaves)]
     gradients = [normal(9 + i, size, dtype) for i, (size, _, dtype) in enumerate(leaves)]
     state = random_state(ours(recipe), params, itertools.cycle(state_dtypes))
+    # A large leaf's state in float16 would be taken for codes that have lost their scales.
+    state = jax.tree.map(lambda x: x.astype(BF16) if x.dtype == F16 and x.size > 70 else x, state)
     assert_one_step_agrees(recipe, params, state, gradients)
 
 

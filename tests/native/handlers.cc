@@ -111,8 +111,9 @@ class Session {
         if (handle == nullptr) list->insert(list->end(), leaf.state.begin(), leaf.state.end());
       }
     }
-    for (auto* list : {&operands, &results}) {
-      if (handle != nullptr) list->push_back(*handle);
+    if (handle != nullptr) {
+      operands.insert(operands.end(), {{ffi::PRED, &no_, {}}, *handle});
+      results.push_back(*handle);
     }
     attributes.insert({{"rule", "momentum/1"},
                        {"rows", std::vector<int32_t>(flags.size())},
@@ -202,15 +203,21 @@ class Session {
     store.reserve();
     offload::Handle handle{std::vector<uint32_t>(offload::Handle::kInitialAt + offload::kArrays)};
     const Buffer words = view(ffi::U32, handle.words);
+    // In two calls, which share a block.
     const auto step_on_disk = [&] {
-      step(on_disk,
-           {{"directory", std::vector<uint8_t>(directory_.begin(), directory_.end())},
-            {"layout", layout},
-            {"stored", std::vector{0, 1, 2}},
-            {"budget", budget},
-            {"place", uint64_t{1}},
-            {"writes", true}},
-           &words);
+      for (const std::vector<int>& stored : {std::vector{0}, std::vector{1, 2}}) {
+        const uint64_t first = stored.front(), end = stored.back() + 1;
+        step({on_disk.begin() + first, on_disk.begin() + end},
+             {{"directory", std::vector<uint8_t>(directory_.begin(), directory_.end())},
+              {"layout", layout},
+              {"stored", stored},
+              {"first_leaf", first},
+              {"end_leaf", end},
+              {"budget", budget},
+              {"place", uint64_t{1}},
+              {"writes", true}},
+             &words);
+      }
     };
     // As a checkpoint does, between the files and the `state` of `on_disk`.
     const auto transfer = [&](bool writes) {

@@ -274,6 +274,17 @@ def test_state_on_the_device_moves_to_the_host():
     assert_equal(got, advance(ours("adamw"), params, state))
 
 
+@pytest.mark.version_sensitive
+@pytest.mark.parametrize("placed", [False, True], ids=["restored", "returned first"])
+def test_a_donated_array_never_crosses_between_memories(placed):
+    tx = jk.offload(ours("adamw"))
+    state = (tx if placed else ours("adamw")).init(tree(0))
+    step = jax.jit(lambda *args: step_of(tx)(*args)[::-1], donate_argnums=(0, 1))
+    state, params = step(tree(0), state, tree(1))
+    assert state[0].mu["w"].sharding.memory_kind == "pinned_host"
+    assert_equal((params, state), train(ours("adamw"), tree(0), [tree(1)]))
+
+
 def test_a_step_can_be_retried_from_the_old_state(tmp_path):
     tx = on_disk(tmp_path)
     start = advance(tx, model(0), tx.init(model(0)), 2)

@@ -242,8 +242,8 @@ def test_bad_trees(run, tmp_path):
         jk.restore_offloaded(path, PLAIN.init(tree(0)))
     with pytest.raises(ValueError, match=r"Call `tx\.init` first"):
         jk.restore_offloaded(path, jax.eval_shape(tx.init, params))
-    with pytest.raises(TypeError, match="key is not an array of numbers"):
-        jk.save_offloaded(path, {"key": jax.random.key(0)})
+    with pytest.raises(TypeError, match="thing is object, which cannot be stored"):
+        jk.save_offloaded(path, {"thing": object()})
     with pytest.raises(TypeError, match="handle outside its OffloadedState"):
         jk.save_offloaded(path, state._asdict())
 

@@ -36,7 +36,7 @@ import jaxopt_kernels as jk
         (jk.sgd, "momentum", 1.5),
         (jk.sgd, "accumulator_dtype", bool),
         (jk.adagrad, "initial_accumulator_value", -1.0),
-        (jk.ftrl, "learning_rate", 0.0),
+        (jk.ftrl, "learning_rate", -0.1),
         (jk.ftrl, "learning_rate", None),
         (jk.ftrl, "l1", -1.0),
         (jk.ftrl, "l2", float("inf")),
@@ -81,8 +81,9 @@ def test_bad_gradients_cost_no_donated_buffer(gradients, message):
 
 @pytest.mark.parametrize("leaf", [jnp.arange(3), np.int8(7), True, "text", jax.random.key(0)])
 def test_a_leaf_that_cannot_be_trained(leaf):
+    tx, params = ours("adam"), {"layer": [leaf]}
     with pytest.raises(TypeError, match=re.escape("leaf ['layer'][0]")):
-        ours("adam").init({"layer": [leaf]})
+        tx.update({"layer": [jnp.ones(np.shape(leaf))]}, tx.init(params), params)
 
 
 @pytest.mark.parametrize("name", ["mask", "lr_ratio"])

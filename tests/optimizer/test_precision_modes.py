@@ -171,12 +171,13 @@ class TestBlockScaled:
             0.999**1000, rel=0.02
         )
 
-    def test_a_nan_shows_and_stays_in_its_block(self, state_dtype, backend):
-        gradient = jnp.ones((16, 256)).at[2, 130].set(np.nan)
-        _, state = train(ours("adam", backend, state_dtype=state_dtype), gradient * 0, [gradient])
-        assert np.argwhere(np.isnan(moments(state).nu)).tolist() == [
-            [2, i] for i in range(128, 256)
-        ]
+    @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e25])  # The last one's square overflows.
+    def test_an_element_that_is_not_finite_spoils_no_neighbour(self, bad, state_dtype, backend):
+        ones = jnp.ones((32, 128))
+        tx = jk.adam(0.1, state_dtype=state_dtype, backend=backend)
+        params, _ = train(tx, ones * 0, [ones.at[2, 5].set(bad)] + [ones] * 49)
+        np.testing.assert_allclose(np.delete(params, 2 * 128 + 5), -5, rtol=0.02)
+        assert np.isnan(params[2, 5]) == (bad != 1e25)
 
 
 @pytest.mark.wide

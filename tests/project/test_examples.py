@@ -18,7 +18,8 @@ def final_losses(output):
 
 def test_language_model_learns_as_with_optax(tmp_path):
     text, plot = tmp_path / "my text.txt", tmp_path / "loss.png"
-    text.write_text("the quick brown fox jumps over the lazy dog, naïvely.\r\n" * 20, "utf-8-sig")
+    line = "the quick brown fox jumps over the lazy dog, nai\N{COMBINING DIAERESIS}vely.\r\n"
+    text.write_text(line * 20, "utf-8-sig")
     output = run_python(
         TRAIN_LM, "--text", text, "--steps", 80, "--width", 32, "--plot", plot
     ).stdout

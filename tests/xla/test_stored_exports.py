@@ -12,7 +12,7 @@ import numpy as np
 import optax
 import pytest
 from emulation import emulated_cuda
-from helpers import BF16, F16, ROOT, assert_close, normal, step_of
+from helpers import BF16, F16, ROOT, assert_close, normal, ours, step_of, tree
 
 import jaxopt_kernels as jk
 from jaxopt_kernels._xla import native
@@ -106,3 +106,14 @@ if __name__ == "__main__":
                 exported = jax.export.export(step, disabled_checks=jk.export_checks())(*arrays)
                 with open(FOLDER / f"{program}_{back_end}.jax", "xb") as file:
                     file.write(exported.serialize())
+
+
+@pytest.mark.parametrize("backend", ["auto", "native"])
+def test_an_export_for_several_platforms(backend):
+    if backend == "native" and native.cuda is None:
+        pytest.skip("built without CUDA")
+    tx = optax.chain(jk.clip_by_global_norm(1.0, backend=backend), ours("adamw", backend))
+    step, args = jax.jit(step_of(tx)), (tree(0), tx.init(tree(0)), tree(1))
+    platforms = ["cpu", "cuda"] + ["tpu"] * (backend == "auto")
+    exported = jax.export.export(step, platforms=platforms, disabled_checks=jk.export_checks())
+    assert_close(exported(*args).call(*args), step(*args))

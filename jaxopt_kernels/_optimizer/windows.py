@@ -1,0 +1,83 @@
+"""A gradient of None in a window of `MultiSteps`.
+
+It counts as zero once the window has a gradient for that leaf. Otherwise the leaf takes no step, as
+for any None. Under `jit`, which of the two holds is known only when the step runs. So the inner
+optimizer gets zeros, and its step of that leaf is undone if the window was empty.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_kernels._common.states import AccumulatedRows
+from jaxopt_kernels._common.trees import Leaves, is_trainable, leaf_name, leaves_with_path
+from jaxopt_kernels._common.types import Shaped, State, Tree
+from jaxopt_kernels._tables.row_buffer import as_buffer
+from jaxopt_kernels._tables.sparse_gradient import even_bags, table_gradient
+from jaxopt_kernels._xla import guards
+
+Absent = dict[str, jax.Array]  # By a leaf's name: whether its window has no gradient.
+
+
+def with_a_none_for_each_leaf(updates: Tree, totals: Tree) -> Leaves:
+    """One None may stand for a whole subtree."""
+
+    def is_buffer(node: Tree) -> bool:
+        return isinstance(as_buffer(node), AccumulatedRows)
+
+    gradients = Leaves(updates, "gradients")
+    pairs = zip(gradients.values, gradients.matching(totals, "state's acc_grads"), strict=True)
+    values = [
+        jax.tree.map(lambda _: None, old, is_leaf=is_buffer) if g is None else g for g, old in pairs
+    ]
+    return Leaves(gradients.unflatten(values), "gradients")
+
+
+def with_zeros(gradients: Leaves, totals: list[Shaped], params: Tree) -> tuple[Leaves, Absent]:
+    """The gradients, with zeros for each None whose window may not be empty."""
+    values, absent, outer = list(gradients.values), {}, guards.current()
+    likes = totals if params is None else gradients.matching(params, "params")
+    for index, (total, like) in enumerate(zip(totals, likes, strict=True)):
+        name = gradients.short_names[index]
+        if outer and name in outer.absent:
+            # The zeros come from a MultiSteps around this one, which leaves the undoing to us.
+            absent[name] = outer.absent.pop(name) & _is_empty(total)
+        elif (
+            values[index] is None and total is not None and like is not None and is_trainable(like)
+        ):
+            empty = _is_empty(total)
+            if isinstance(empty, jax.core.Tracer):
+                absent[name] = empty
+            elif empty:
+                continue
+            values[index] = _zeros(like, total, gradients.name(index))
+    return Leaves(gradients.unflatten(values), "gradients"), absent
+
+
+def _is_empty(total: Shaped) -> jax.Array:
+    return jnp.all(total.ids < 0 if isinstance(total, AccumulatedRows) else total == 0)
+
+
+def _zeros(like: Shaped, total: Shaped, name: str) -> jax.Array:
+    if not isinstance(total, AccumulatedRows):
+        return jnp.zeros_like(like)
+    if like is total:
+        raise ValueError(f"The gradient of {name} is None, so its `sparse_rows` need `params`.")
+    return table_gradient(even_bags(jnp.full(1, -1), 1), total.values[:1], jax.typeof(like))
+
+
+def undone(absent: Absent, gradients: Leaves, new: Tree, old: State | None) -> Tree:
+    """The updates or the state, with zeros or the `old` arrays for the leaves that are absent.
+
+    An array belongs to the leaf whose path is the longest ending of its own.
+    """
+    if not absent:
+        return new
+    names = set(gradients.short_names)
+    arrays, structure = jax.tree.flatten(new)
+    olds = [None] * len(arrays) if old is None else jax.tree.leaves(old)
+    for index, (path, array) in enumerate(leaves_with_path(new)):
+        endings = (leaf_name(path[start:]) for start in range(len(path) + 1))
+        name = next((ending for ending in endings if ending in names), None)
+        if name in absent and (jnp.ndim(array) > 0 or is_trainable(array)):  # Not a count.
+            arrays[index] = guards.selected(absent[name], array, olds[index])
+    return jax.tree.unflatten(structure, arrays)
