@@ -37,6 +37,5 @@ include(cmake/Cuda.cmake)
 if(JK_WITH_CUDA)
   add_python_module(_cuda cuda/module.cc cuda/dense_handlers.cc cuda/sparse_handlers.cc
     cuda/offload_handlers.cc)
-  target_compile_definitions(_cuda PRIVATE JK_OLDEST_CAPABILITY=${JK_OLDEST_CAPABILITY})
   target_link_libraries(_cuda PRIVATE cuda_kernels)
 endif()

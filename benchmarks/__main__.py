@@ -23,10 +23,10 @@ CPU_SUITES = {
 }
 GPU_SUITES = {
     "gpu": gpu.optimizers,
+    "precision": gpu.precision_modes,
+    "sparse": gpu.tables,
     "small": gpu.small_leaves,
     "train": gpu.train_steps,
-    "precision": gpu.precision_modes,
-    "sparse": sparse.tables,
     "offload": offload.from_a_gpu,
 }
 SUITES = CPU_SUITES | GPU_SUITES
@@ -51,7 +51,7 @@ def main() -> None:
         parser.error("--rounds must be at least 1")
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room too.
-    suitable = GPU_SUITES if jax.default_backend() == "gpu" else CPU_SUITES
+    suitable = GPU_SUITES if jax.default_backend() == "gpu" or gpu.REHEARSAL else CPU_SUITES
     if unsuited := set(args.suites) - set(suitable):
         parser.error(f"the suite {unsuited.pop()!r} does not run on a {jax.default_backend()}")
 

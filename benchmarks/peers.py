@@ -56,7 +56,7 @@ def _settling(contender: Contender) -> Contender:
     def run() -> Elapsed:
         elapsed = seconds(contender)
         time.sleep(0.05)
-        return Elapsed(elapsed)
+        return elapsed if isinstance(elapsed, Elapsed) else Elapsed(elapsed)
 
     return run
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 
+from benchmarks.device_time import busy_seconds
+
 OURS = "jaxopt_kernels"
 
 Contender = Callable[[], object]  # Does the work once, and returns when it is finished.
@@ -16,14 +18,21 @@ Contender = Callable[[], object]  # Does the work once, and returns when it is f
 class Elapsed(float):
     """What a contender returns if only these seconds of its run should count."""
 
+    steps = 1  # If it is the mean of several.
+
 
 @dataclasses.dataclass(frozen=True)
 class Result:
     case: str
     milliseconds: dict[str, float]  # Each contender's median.
     remark: str = ""
+    # On a GPU: the time in which the device is busy, without dispatch or waiting for the host.
+    device_milliseconds: dict[str, float] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
+        if self.device_milliseconds:
+            on_device = Result("  on the device", self.device_milliseconds)
+            return f"{dataclasses.replace(self, device_milliseconds={})}\n{on_device}"
         ours = self.milliseconds[OURS]
         others = [
             f"{name} {median:.4g} ms ({median / ours:.2f}x)"
@@ -46,7 +55,18 @@ def race(case: str, contenders: Mapping[str, Contender], rounds: int, warmups: i
     for _ in range(warmups + rounds):
         for name, contender in contenders.items():
             times[name].append(1e3 * seconds(contender))
-    return Result(case, {name: statistics.median(own[warmups:]) for name, own in times.items()})
+    medians = {name: statistics.median(own[warmups:]) for name, own in times.items()}
+    busy = {}
+    if jax.default_backend() == "gpu":
+        busy = {name: _device_milliseconds(contender) for name, contender in contenders.items()}
+    # Without CUPTI, the profiler sees nothing.
+    return Result(case, medians, device_milliseconds=busy if all(busy.values()) else {})
+
+
+def _device_milliseconds(contender: Contender) -> float:
+    results = []
+    busy = busy_seconds(lambda: results.append(contender()))
+    return 1e3 * busy / getattr(results[0], "steps", 1)
 
 
 def back_to_back(start: Callable[[], Any], wait: Callable[[Any], Any]) -> Contender:
@@ -58,7 +78,9 @@ def back_to_back(start: Callable[[], Any], wait: Callable[[Any], Any]) -> Conten
         for _ in range(steps):
             result = start()
         wait(result)
-        return Elapsed((time.perf_counter() - began) / steps)
+        mean = Elapsed((time.perf_counter() - began) / steps)
+        mean.steps = steps
+        return mean
 
     return run
 

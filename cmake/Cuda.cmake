@@ -1,8 +1,12 @@
 # Decides whether to build for CUDA. If so, sets JK_WITH_CUDA and adds the target cuda_kernels.
-set(JAXOPT_KERNELS_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO, ON or OFF")
-string(TOUPPER "${JAXOPT_KERNELS_CUDA}" wanted)
-if(NOT wanted MATCHES "^(AUTO|ON|OFF)$")
-  message(FATAL_ERROR "JAXOPT_KERNELS_CUDA must be AUTO, ON or OFF, but is '${JAXOPT_KERNELS_CUDA}'")
+set(wanted AUTO)
+if(DEFINED JAXOPT_KERNELS_CUDA)
+  string(TOUPPER "${JAXOPT_KERNELS_CUDA}" wanted)
+elseif(DEFINED ENV{JAXOPT_KERNELS_CUDA})
+  string(TOUPPER "$ENV{JAXOPT_KERNELS_CUDA}" wanted)
+endif()
+if(NOT wanted MATCHES "^(AUTO|ON|OFF|PIP)$")
+  message(FATAL_ERROR "JAXOPT_KERNELS_CUDA must be auto, on, off or pip, but is '${wanted}'")
 endif()
 
 set(JK_WITH_CUDA OFF)
@@ -10,8 +14,26 @@ if(wanted STREQUAL "OFF")
   return()
 endif()
 
-set(JK_OLDEST_CAPABILITY 75)
-set(CMAKE_CUDA_ARCHITECTURES ${JK_OLDEST_CAPABILITY}-virtual)
+if(wanted STREQUAL "PIP")
+  ask_python(folders "import sys; print(*(f'{p}/nvidia/cu13/bin' for p in sys.path), sep=';')")
+  find_program(pip_nvcc nvcc PATHS ${folders} NO_DEFAULT_PATH NO_CACHE)
+  if(NOT pip_nvcc)
+    message(FATAL_ERROR "JAXOPT_KERNELS_CUDA is pip, but the build's Python has no nvidia-cuda-nvcc. "
+      "Set it in the environment and not with -C, and leave build isolation on")
+  endif()
+  set(CMAKE_CUDA_COMPILER "${pip_nvcc}")
+  # nvcc looks for its libraries in lib64, and pip puts them in lib.
+  cmake_path(REPLACE_FILENAME pip_nvcc ../lib OUTPUT_VARIABLE libraries)
+  set(ENV{LIBRARY_PATH} "${libraries}")
+  link_directories("${libraries}")
+endif()
+
+set(all_generations OFF)
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
+  set(all_generations ON)
+  # For later GPUs. The PTX of 7.5 would do, but has no conversion to bfloat16.
+  set(CMAKE_CUDA_ARCHITECTURES 80-virtual)
+endif()
 include(CheckLanguage)
 check_language(CUDA)
 if(CMAKE_CUDA_COMPILER)
@@ -19,26 +41,46 @@ if(CMAKE_CUDA_COMPILER)
 endif()
 # 12.1 raised the limit on a kernel's arguments, which hold the leaves.
 if(NOT CMAKE_CUDA_COMPILER OR CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.1)
-  if(wanted STREQUAL "ON")
-    message(FATAL_ERROR "JAXOPT_KERNELS_CUDA is ON, but no working nvcc 12.1 or later is on the PATH")
+  set(problem "No working nvcc 12.1 or later is on the PATH. Set JAXOPT_KERNELS_CUDA=pip to get one")
+  if(NOT wanted STREQUAL "AUTO")
+    message(FATAL_ERROR "${problem}")
   endif()
-  message(STATUS "No working nvcc 12.1 or later: building for the CPU alone")
+  message(STATUS "${problem}. Building for the CPU alone")
   return()
 endif()
 set(JK_WITH_CUDA ON)
-find_package(CUDAToolkit REQUIRED)
 
-# One PTX, kept for future GPUs and assembled for each generation that the toolkit knows. Code for
-# sm_X0 runs on every sm_XY.
-execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known
-                COMMAND_ERROR_IS_FATAL ANY)
-string(REGEX MATCHALL "sm_([89]|[1-9][0-9])0" generations "${known}")
-list(TRANSFORM generations PREPEND "-gencode=arch=compute_${JK_OLDEST_CAPABILITY},code=")
-
-add_library(cuda_kernels STATIC cuda/clear.cu cuda/dense.cu cuda/norm.cu cuda/precise.cu cuda/sparse.cu)
-set_target_properties(cuda_kernels PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
-target_link_libraries(cuda_kernels PUBLIC options CUDA::cudart_static)
+add_library(cuda_options INTERFACE)
+target_link_libraries(cuda_options INTERFACE options)
+target_include_directories(cuda_options SYSTEM INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 # No contraction, and subnormals flushed: the CPU kernels' arithmetic, bit for bit.
-target_compile_options(cuda_kernels PRIVATE --fmad=false --ftz=true --threads=0
-  -gencode=arch=compute_${JK_OLDEST_CAPABILITY},code=sm_${JK_OLDEST_CAPABILITY} ${generations}
-  $<$<BOOL:${JAXOPT_KERNELS_WERROR}>:--Werror=all-warnings>)
+set(flags --fmad=false --ftz=true --threads=0)
+if(JAXOPT_KERNELS_WERROR)
+  list(APPEND flags --Werror=all-warnings)
+endif()
+if(all_generations)
+  # One PTX serves each later generation that the toolkit knows. Code for sm_X0 runs on every sm_XY.
+  execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known
+                  COMMAND_ERROR_IS_FATAL ANY)
+  string(REGEX MATCHALL "sm_([89]|[1-9][0-9])0" generations "${known}")
+  list(TRANSFORM generations PREPEND "-gencode=arch=compute_80,code=")
+  list(APPEND flags -gencode=arch=compute_75,code=sm_75 ${generations})
+endif()
+target_compile_options(cuda_options INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+
+set(with_ptx ${CMAKE_CUDA_ARCHITECTURES})
+list(FILTER with_ptx EXCLUDE REGEX "-real$|^native$")
+target_compile_definitions(cuda_options INTERFACE JK_HAS_PTX=$<BOOL:${with_ptx}>)
+
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+add_library(cuda_kernels STATIC cuda/clear.cu cuda/dense.cu cuda/fixed.cu cuda/norm.cu
+  cuda/precise.cu cuda/sparse.cu)
+target_link_libraries(cuda_kernels PUBLIC cuda_options)
+
+option(JAXOPT_KERNELS_TUNER "Also build tests/gpu/tune.cu, as jaxopt_kernels/tune" OFF)
+if(JAXOPT_KERNELS_TUNER)
+  add_executable(tune tests/gpu/tune.cu)
+  target_link_libraries(tune PRIVATE cuda_kernels)
+  install(TARGETS tune RUNTIME DESTINATION jaxopt_kernels)
+endif()

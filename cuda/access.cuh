@@ -31,6 +31,18 @@ JK_DEVICE uint32_t narrow(float value, Dtype dtype) {
   return __half_as_ushort(__float2half_rn(value));
 }
 
+// Two values as one word, with the first in its low half.
+JK_DEVICE uint32_t narrow_pair(float first, float second, Dtype dtype) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  if (dtype == Dtype::kBfloat16) {
+    uint32_t word;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+    return word;
+  }
+#endif
+  return narrow(first, dtype) | (narrow(second, dtype) << 16);
+}
+
 JK_DEVICE float read_one(const Stream& stream, int64_t index) {
   if (stream.dtype == Dtype::kFloat32) return static_cast<const float*>(stream.in)[index];
   return widen(static_cast<const uint16_t*>(stream.in)[index], stream.dtype);
@@ -86,7 +98,7 @@ JK_DEVICE Group unpack(RawGroup raw, Dtype dtype) {
 template <Dtype kDtype>
 JK_DEVICE uint4 pack_halves(const Group& group) {
   const auto word = [&](int i) {
-    return narrow(group.values[i], kDtype) | (narrow(group.values[i + 1], kDtype) << 16);
+    return narrow_pair(group.values[i], group.values[i + 1], kDtype);
   };
   return {word(0), word(2), word(4), word(6)};
 }

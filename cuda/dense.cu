@@ -1,4 +1,4 @@
-// One optimizer step on many leaves: a block for each span.
+// One optimizer step on many leaves, in any mix of dtypes: a block for each span.
 #include <array>
 
 #include "core/rules.h"
@@ -95,7 +95,8 @@ Placement place(const Leaf& leaf) {
 
 }  // namespace
 
-void enqueue_dense(cudaStream_t stream, int rule, const std::vector<Leaf>& leaves) {
+void enqueue_dense(cudaStream_t stream, int rule, std::vector<Leaf> leaves) {
+  enqueue_fixed(stream, rule, leaves);
   std::vector<Leaf> plain;
   std::vector<Leaf> precise;
   for (const Leaf& leaf : leaves) (leaf.precise ? precise : plain).push_back(leaf);

@@ -1,23 +1,29 @@
-// Half a warp as a team, for dense tiles: see core/tile.h. A lane holds eight neighbours, so that
-// it reaches them in one access, and they share the work of finding the tile.
+// Half a warp as a team, for dense tiles: see core/tile.h. A lane holds eight elements, in
+// runs of kRun neighbours that it reaches in one access each.
 #pragma once
+
+#include <type_traits>
 
 #include "core/tile.h"
 #include "launch.cuh"
 
 namespace jk::cuda {
 
+// With kWhole, every tile is taken to be full and aligned, and both halves of a warp to have one.
+template <bool kWhole, int kRun = kGroup>
 struct HalfWarpTeam {
+  static_assert(kWhole || kRun == kGroup);
   using V = float;
   static constexpr int kVectors = kGroup;
   static constexpr int kMembers = kTileWidth / kVectors;
 
   static JK_DEVICE constexpr int vectors(int /*count*/) { return kVectors; }
   static JK_DEVICE int element(int k) {
-    return static_cast<int>(threadIdx.x % kMembers) * kVectors + k;
+    return (k / kRun * kMembers + static_cast<int>(threadIdx.x % kMembers)) * kRun + k % kRun;
   }
   static JK_DEVICE uint32_t places(int k) { return element(k); }
   static JK_DEVICE bool leads() { return element(0) == 0; }
+  static JK_DEVICE void sync() { __syncwarp(members()); }
 
   template <class Visit>
   static JK_DEVICE void read(const void* data, Dtype dtype, int64_t index, int count, Visit visit) {
@@ -40,11 +46,15 @@ struct HalfWarpTeam {
       write_bits<uint32_t>(data, index, count, [&](int k) { return bits_of(value(k)); });
       return;
     }
-    using Halves = Words<uint16_t>;
+    const auto packed = [&](Dtype known) {
+      Words<uint16_t> all;
+#pragma unroll
+      for (int k = 0; k < kVectors; k += 2)
+        all.words[k / 2] = narrow_pair(value(k), value(k + 1), known);
+      return all;
+    };
     store(data, index, count,
-          dtype == Dtype::kBfloat16
-              ? Halves::of([&](int k) { return narrow(value(k), Dtype::kBfloat16); })
-              : Halves::of([&](int k) { return narrow(value(k), Dtype::kFloat16); }));
+          dtype == Dtype::kBfloat16 ? packed(Dtype::kBfloat16) : packed(Dtype::kFloat16));
   }
 
   template <class Element, class Visit>
@@ -58,16 +68,19 @@ struct HalfWarpTeam {
   }
 
   static JK_DEVICE uint32_t largest(uint32_t bits) {
-    const unsigned members = 0xFFFFU << (threadIdx.x & kMembers);
 #pragma unroll
     for (int distance = kMembers / 2; distance > 0; distance /= 2) {
-      const uint32_t other = __shfl_xor_sync(members, bits, distance);
+      const uint32_t other = __shfl_xor_sync(members(), bits, distance);
       bits = other > bits ? other : bits;
     }
     return bits;
   }
 
  private:
+  static JK_DEVICE unsigned members() {
+    return kWhole ? kWholeWarp : 0xFFFFU << (threadIdx.x & kMembers);
+  }
+
   // A lane's elements, as they lie in memory.
   template <class Element>
   struct alignas(sizeof(Element) == 1 ? 8 : 16) Words {
@@ -92,15 +105,28 @@ struct HalfWarpTeam {
     }
   };
 
+  // Stored by `__stwb`, since the compiler may split an assignment into words.
+  template <class Element, size_t kBytes = kRun * sizeof(Element)>
+  using Run = std::conditional_t<kBytes == sizeof(uint4), uint4, uint2>;
+
   template <class Element>
   static JK_DEVICE bool is_whole(const Element* first, int count) {
-    return element(kVectors) <= count &&
+    return element(0) + kVectors <= count &&
            reinterpret_cast<uintptr_t>(first) % alignof(Words<Element>) == 0;
   }
 
   template <class Element>
   static JK_DEVICE Words<Element> load(const void* data, int64_t index, int count) {
     const Element* first = static_cast<const Element*>(data) + index + element(0);
+    if constexpr (kWhole) {
+      Words<Element> all;
+#pragma unroll
+      for (int run = 0; run < kVectors / kRun; ++run) {
+        reinterpret_cast<Run<Element>*>(all.words)[run] =
+            *reinterpret_cast<const Run<Element>*>(first + run * kRun * kMembers);
+      }
+      return all;
+    }
     if (is_whole(first, count)) return *reinterpret_cast<const Words<Element>*>(first);
     return Words<Element>::of([&](int k) { return element(k) < count ? first[k] : Element{}; });
   }
@@ -108,6 +134,14 @@ struct HalfWarpTeam {
   template <class Element>
   static JK_DEVICE void store(void* data, int64_t index, int count, const Words<Element>& all) {
     Element* first = static_cast<Element*>(data) + index + element(0);
+    if constexpr (kWhole) {
+#pragma unroll
+      for (int run = 0; run < kVectors / kRun; ++run) {
+        __stwb(reinterpret_cast<Run<Element>*>(first + run * kRun * kMembers),
+               reinterpret_cast<const Run<Element>*>(all.words)[run]);
+      }
+      return;
+    }
     if (is_whole(first, count)) {
       *reinterpret_cast<Words<Element>*>(first) = all;
       return;

@@ -39,14 +39,19 @@ enum class Grouping : uint8_t {
   kSplit,      // All float32: a thread takes two runs of four, so a warp's access has no gaps.
 };
 
+inline bool is_aligned(const Stream& stream) {
+  return (reinterpret_cast<uintptr_t>(stream.in) | reinterpret_cast<uintptr_t>(stream.out)) %
+             sizeof(uint4) ==
+         0;
+}
+
 template <class Streams>
 Grouping grouping_of(const Streams& streams) {
   Grouping grouping = Grouping::kSplit;
   for (const Stream& stream : streams) {
-    const auto bits =
-        reinterpret_cast<uintptr_t>(stream.in) | reinterpret_cast<uintptr_t>(stream.out);
-    if (bits % sizeof(uint4) != 0) return Grouping::kUnaligned;
-    if (bits != 0 && stream.dtype != Dtype::kFloat32) grouping = Grouping::kAdjacent;
+    if (!is_aligned(stream)) return Grouping::kUnaligned;
+    const bool used = stream.in != nullptr || stream.out != nullptr;
+    if (used && stream.dtype != Dtype::kFloat32) grouping = Grouping::kAdjacent;
   }
   return grouping;
 }

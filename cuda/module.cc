@@ -3,6 +3,8 @@
 #include <cuda_runtime.h>
 #include <nanobind/stl/vector.h>
 
+#include "kernels.h"
+
 namespace {
 
 // As 1000 * major + 10 * minor, or 0 without a driver.
@@ -32,7 +34,8 @@ std::vector<int> compute_capabilities() {
 NB_MODULE(_cuda, module) {
   jk::export_handlers(module);
   module.attr("TOOLKIT_VERSION") = CUDART_VERSION;
-  module.attr("OLDEST_CAPABILITY") = JK_OLDEST_CAPABILITY;
+  module.attr("CAPABILITIES") = jk::cuda::compiled_capabilities();
+  module.attr("HAS_PTX") = JK_HAS_PTX != 0;
   module.def("driver_version", driver_version);
   module.def("compute_capabilities", compute_capabilities);
 }

@@ -1,15 +1,38 @@
 // The CUDA custom call for a state in files. Unlike the others it waits for the device, so XLA
 // must not capture it in a graph.
+#include <cstdlib>
+#include <memory>
+#include <new>
+
 #include "binding.h"
 #include "offload/call.h"
 
 namespace jk {
 namespace {
 
+// Direct I/O needs whole pages, which `cudaHostAlloc` does not promise.
 offload::Pool::Memory pinned(int64_t bytes) {
-  void* memory = nullptr;
-  cuda::check(cudaHostAlloc(&memory, bytes, cudaHostAllocPortable));
-  return {static_cast<char*>(memory), [](char* own) { cudaFreeHost(own); }};
+  std::unique_ptr<char, void (*)(void*)> memory(
+      static_cast<char*>(std::aligned_alloc(offload::kBlock, bytes)), std::free);
+  if (!memory) throw std::bad_alloc();
+  cuda::check(cudaHostRegister(memory.get(), bytes, cudaHostRegisterPortable));
+  return {memory.release(), [](char* own) {
+            cudaHostUnregister(own);
+            std::free(own);
+          }};
+}
+
+// Enqueues work that uses host memory, and waits for it. It waits after an error too, since the
+// memory is reused or freed as soon as that is thrown.
+template <class Enqueue>
+void run_to_end(cudaStream_t stream, Enqueue enqueue) {
+  try {
+    enqueue();
+  } catch (...) {
+    cudaStreamSynchronize(stream);
+    throw;
+  }
+  cuda::check(cudaStreamSynchronize(stream));
 }
 
 ffi::Error offloaded_step(cudaStream_t stream, ffi::RemainingArgs operands,
@@ -17,25 +40,25 @@ ffi::Error offloaded_step(cudaStream_t stream, ffi::RemainingArgs operands,
   return catching_errors([&] {
     static offload::Pool& pool = *new offload::Pool(pinned);  // Never freed: CUDA may exit first.
     const CopyBytes copy = copying_on(stream, cudaMemcpyDefault);
-    const auto wait = [&] { cuda::check(cudaStreamSynchronize(stream)); };
 
     const offload::Call call = offload::decode_call({operands, results, copy}, attributes, true);
     offload::Handle handle{std::vector<uint32_t>(call.handle_words)};
     const size_t handle_bytes = call.handle_words * sizeof(uint32_t);
     bool skip = false;
-    copy(&skip, call.skip, sizeof skip);
-    copy(handle.words.data(), call.handle, handle_bytes);
-    wait();
+    run_to_end(stream, [&] {
+      copy(&skip, call.skip, sizeof skip);
+      copy(handle.words.data(), call.handle, handle_bytes);
+    });
     if (!skip) {
       offload::run(call, handle, pool, [&](const offload::Piece& piece, const auto& leaves) {
-        copy(call.scratch, piece.blocks, piece.bytes);
-        cuda::enqueue_dense(stream, call.rule, leaves);
-        copy(piece.blocks, call.scratch, piece.bytes);
-        wait();
+        run_to_end(stream, [&] {
+          copy(call.scratch, piece.blocks, piece.bytes);
+          cuda::enqueue_dense(stream, call.rule, leaves);
+          copy(piece.blocks, call.scratch, piece.bytes);
+        });
       });
     }
-    copy(call.new_handle, handle.words.data(), handle_bytes);
-    wait();
+    run_to_end(stream, [&] { copy(call.new_handle, handle.words.data(), handle_bytes); });
   });
 }
 

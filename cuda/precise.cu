@@ -1,4 +1,4 @@
-// One optimizer step on dense leaves in the low-precision modes: half a warp for each tile.
+// One optimizer step on dense leaves in any low-precision mode: half a warp for each tile.
 #include <array>
 
 #include "core/storage.h"
@@ -8,9 +8,10 @@
 namespace jk::cuda {
 namespace {
 
+using Team = HalfWarpTeam<false>;
 using PreciseBatch = Batch<Leaf, 64>;
 
-constexpr int kTilesPerBlock = kThreads / HalfWarpTeam::kMembers;
+constexpr int kTilesPerBlock = kThreads / Team::kMembers;
 
 // The step reads one stream after another, since each read branches on a dtype. Prefetching all
 // of them first lets their waits for memory overlap.
@@ -30,8 +31,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocksFor<Rule>)
     precise_kernel(const __grid_constant__ PreciseBatch batch) {
   const int index = batch.leaf_of(blockIdx.x);
   const Leaf& leaf = batch.leaves[index];
-  const int64_t tile = (blockIdx.x - batch.first_chunk[index]) * kTilesPerBlock +
-                       threadIdx.x / HalfWarpTeam::kMembers;
+  const int64_t tile =
+      (blockIdx.x - batch.first_chunk[index]) * kTilesPerBlock + threadIdx.x / Team::kMembers;
   int64_t start = tile * kTileWidth;
   int count = tile_count(leaf.size, start);
   if (leaf.width != leaf.size && leaf.width % kTileWidth != 0) {
@@ -41,9 +42,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocksFor<Rule>)
     count = tile_count(leaf.width, column);
   }
   if (start >= leaf.size || is_set(leaf.skip)) return;
-  if (HalfWarpTeam::element(0) < count) prefetch(leaf, start + HalfWarpTeam::element(0));
+  if (Team::element(0) < count) prefetch(leaf, start + Team::element(0));
   const Rule rule = *reinterpret_cast<const Rule*>(leaf.scalars + 1);
-  step_dense_tile<HalfWarpTeam, PreciseTile>(rule, leaf.scalars[0], leaf, start, count);
+  step_dense_tile<Team, PreciseTile>(rule, leaf.scalars[0], leaf, start, count);
 }
 
 template <class... Rules>

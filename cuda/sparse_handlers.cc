@@ -11,6 +11,20 @@ ffi::Error bag_sums(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remai
       [&] { cuda::enqueue_bags(stream, decode_bag_sums({operands, results}, weighted)); });
 }
 
+ffi::Error bag_entries(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                       bool weighted, int64_t table_rows) {
+  return catching_errors([&] {
+    require(table_rows > 0 && table_rows <= INT32_MAX, "the table has too few or too many rows");
+    Cursor cursor(operands, results);
+    const Bags bags = decode_bags(cursor, weighted);
+    require(bags.count > 0, "there are no bags");
+    int32_t* rows = data_of<ffi::S32>(cursor.result(), bags.positions);
+    int32_t* sources = data_of<ffi::S32>(cursor.result(), bags.positions);
+    cursor.finish_results();
+    cuda::enqueue_entries(stream, bags, table_rows, rows, sources);
+  });
+}
+
 ffi::Error sparse_norm(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                        bool weighted, int64_t table_rows) {
   return catching_errors([&] {
@@ -35,13 +49,17 @@ ffi::Error sparse_step(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Re
 }
 
 JK_CAPTURABLE_HANDLER(kBagSums, bag_sums, bind_bags(with_stream()));
+JK_CAPTURABLE_HANDLER(kBagEntries, bag_entries, bind_rows(with_stream()));
 JK_CAPTURABLE_HANDLER(kSparseNorm, sparse_norm, bind_rows(with_stream()));
 JK_CAPTURABLE_HANDLER(kSparseStep, sparse_step, bind_sparse(with_stream()));
 
 }  // namespace
 
 std::vector<NamedHandler> sparse_handlers() {
-  return {{"bag_sums", kBagSums}, {"sparse_norm", kSparseNorm}, {"sparse_step", kSparseStep}};
+  return {{"bag_sums", kBagSums},
+          {"bag_entries", kBagEntries},
+          {"sparse_norm", kSparseNorm},
+          {"sparse_step", kSparseStep}};
 }
 
 }  // namespace jk

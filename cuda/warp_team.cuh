@@ -16,21 +16,31 @@ JK_DEVICE int64_t warp_index() {
   return int64_t{blockIdx.x} * kWarpsPerBlock + threadIdx.x / kWarp;
 }
 
+// More rows in flight shorten a long run, and take more registers.
+template <int kRowsInFlight>
 struct WarpTeam {
   using V = float;
   static constexpr int kVectors = kTileWidth / kWarp;
   static constexpr int kSums = 1;
+  static constexpr bool kWaitsForEachRow = false;
 
   // A constant, so that the loops unroll and a tile stays in registers.
   static JK_DEVICE constexpr int vectors(int /*count*/) { return kVectors; }
   static JK_DEVICE int element(int k) { return k * kWarp + static_cast<int>(threadIdx.x % kWarp); }
   static JK_DEVICE bool leads() { return element(0) == 0; }
+  static JK_DEVICE void sync() { __syncwarp(kWholeWarp); }
 
   template <class Visit>
   static JK_DEVICE void read(const void* data, Dtype dtype, int64_t index, int count, Visit visit) {
+    uint32_t raw[kVectors];
+    if (dtype == Dtype::kFloat32) {
+      read_bits<uint32_t>(data, index, count, [&](int k, uint32_t bits) { raw[k] = bits; });
+    } else {
+      read_bits<uint16_t>(data, index, count, [&](int k, uint32_t bits) { raw[k] = bits; });
+    }
 #pragma unroll
     for (int k = 0; k < kVectors; ++k)
-      visit(k, element(k) < count ? read_one({data, nullptr, dtype}, index + element(k)) : 0.0F);
+      visit(k, dtype == Dtype::kFloat32 ? bit_cast<float>(raw[k]) : widen(raw[k], dtype));
   }
 
   template <class Value>
@@ -77,8 +87,73 @@ struct WarpTeam {
 
   static JK_DEVICE float total(const float* sums) { return warp_sum(sums[0]); }
 
-  // Other warps cover the latency.
-  static JK_DEVICE void prefetch(const void* /*address*/, int64_t /*bytes*/) {}
+  // Each lane asks for one line of the cache.
+  static JK_DEVICE void prefetch(const void* address, int64_t bytes) {
+    constexpr int kLine = 128;
+    if (element(0) * kLine < bytes)
+      prefetch_line(static_cast<const char*>(address) + int64_t{element(0)} * kLine);
+  }
+
+  // Each lane finds one term, so 32 take a single wait for memory. Their rows then take one wait
+  // for each kRowsInFlight.
+  template <class TermAt>
+  static JK_DEVICE int32_t add_rows(float* sum, const Columns& rows, int count, int64_t begin,
+                                    int64_t end, TermAt term_at) {
+    int32_t added = 0;
+#pragma unroll 1
+    for (int64_t first = begin; first < end; first += kWarp) {
+      const Term own = first + element(0) < end ? term_at(first + element(0)) : Term{-1, 0.0F};
+      const unsigned present = __ballot_sync(kWholeWarp, own.row >= 0 ? 1 : 0);
+      added += __popc(present);
+#pragma unroll 1
+      for (int lane = 0; lane < kWarp && present >> lane != 0; lane += kRowsInFlight) {
+        if (rows.stream.dtype == Dtype::kFloat32) {
+          add_some<uint32_t>(sum, rows, count, own, lane, present);
+        } else {
+          add_some<uint16_t>(sum, rows, count, own, lane, present);
+        }
+      }
+    }
+    return added;
+  }
+
+  // The answer is usually near `begin`, so it looks at 32 neighbours first. Each later look cuts
+  // what is left into 32 parts.
+  template <class IsBefore>
+  static JK_DEVICE int64_t search(int64_t begin, int64_t end, IsBefore is_before) {
+#pragma unroll 1
+    for (int64_t stride = 1; begin < end; stride = pieces(end - begin, kWarp)) {
+      const int64_t own = begin + (element(0) + 1) * stride - 1;
+      const int before = __popc(__ballot_sync(kWholeWarp, own < end && is_before(own) ? 1 : 0));
+      begin += before * stride;
+      if (before < kWarp && begin + stride - 1 < end) end = begin + stride - 1;
+    }
+    return begin;
+  }
+
+ private:
+  // Adds the terms of the lanes from `lane` on.
+  template <class Element>
+  static JK_DEVICE void add_some(float* sum, const Columns& rows, int count, Term own, int lane,
+                                 unsigned present) {
+    uint32_t raw[kRowsInFlight][kVectors];
+#pragma unroll
+    for (int i = 0; i < kRowsInFlight; ++i) {
+      const int32_t row = __shfl_sync(kWholeWarp, own.row, lane + i);
+      read_bits<Element>(rows.stream.in, row * rows.width + rows.first, row >= 0 ? count : 0,
+                         [&](int k, uint32_t bits) { raw[i][k] = bits; });
+    }
+#pragma unroll
+    for (int i = 0; i < kRowsInFlight; ++i) {
+      const float weight = __shfl_sync(kWholeWarp, own.weight, lane + i);
+      if ((present >> (lane + i) & 1U) == 0) continue;
+#pragma unroll
+      for (int k = 0; k < kVectors; ++k) {
+        sum[k] += weight * (sizeof(Element) == 4 ? bit_cast<float>(raw[i][k])
+                                                 : widen(raw[i][k], rows.stream.dtype));
+      }
+    }
+  }
 };
 
 }  // namespace jk::cuda

@@ -12,10 +12,8 @@ from jaxopt_kernels._xla import native
 
 
 def _describe_cuda(module: ModuleType) -> str:
-    def dotted(version: int) -> str:
-        return f"{version // 1000}.{version % 1000 // 10}" if version else "not installed"
-
-    return f"built with {dotted(module.TOOLKIT_VERSION)}; driver {dotted(module.driver_version())}"
+    driver = native.dotted(module.driver_version()) if module.driver_version() else "not installed"
+    return f"built with {native.dotted(module.TOOLKIT_VERSION)}; driver {driver}"
 
 
 def main() -> None:

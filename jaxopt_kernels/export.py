@@ -17,5 +17,5 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     >>> print(exported.call(params))
     [0.5 0.5]
     """
-    targets = map(native.target_name, native.cpu.handlers())
+    targets = map(native.target_name, native.handler_names())
     return [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]

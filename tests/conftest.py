@@ -11,8 +11,13 @@ from offloading import BUDGET
 from targets import EMULATED, TARGETS, running_on
 
 import jaxopt_kernels as jk
+from jaxopt_kernels._xla import native
 
 jax.config.update("jax_num_cpu_devices", 4)
+if native.cuda and not native.cuda.compute_capabilities():
+    # JAX's CUDA plugin may be installed for its compiler alone: see support/h100.py.
+    os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
+    jax.config.update("jax_platforms", "cpu")
 # A GPU's default has 10 bits, and would magnify a last-place difference between two optimizers.
 jax.config.update("jax_default_matmul_precision", "highest")
 

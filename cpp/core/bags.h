@@ -22,7 +22,7 @@ JK_INLINE Positions positions_of(const Bags& bags, int64_t bag) {
           bags.ends[bag] < bags.positions ? bags.ends[bag] : bags.positions};
 }
 
-// Returns the bag's largest id, which the caller may want to report.
+// Returns the largest id that this member saw, which the caller may want to report.
 template <class Team>
 JK_INLINE int64_t sum_bag(const BagCall& call, int64_t bag) {
   // Enough rows on their way to cover the latency of memory.
@@ -35,25 +35,25 @@ JK_INLINE int64_t sum_bag(const BagCall& call, int64_t bag) {
     const int count = tile_count(call.width, column);
     Tile<Team> sum;
     clear<Team>(sum, count);
-    int64_t members = 0;
-    for (int64_t position = positions.begin; position < positions.end; ++position) {
-      const int64_t coming =
-          position + kRowsAhead < bags.positions ? id_at(bags, position + kRowsAhead) : -1;
-      if (is_below(coming, call.table_rows)) {
-        Team::prefetch(
-            static_cast<const char*>(call.table.in) + (coming * call.width + column) * bytes,
-            count * bytes);
+    const auto term = [&](int64_t position) {
+      if constexpr (Team::kWaitsForEachRow) {
+        const int64_t coming =
+            position + kRowsAhead < bags.positions ? id_at(bags, position + kRowsAhead) : -1;
+        if (is_below(coming, call.table_rows)) {
+          Team::prefetch(
+              static_cast<const char*>(call.table.in) + (coming * call.width + column) * bytes,
+              count * bytes);
+        }
       }
       const int64_t id = id_at(bags, position);
       if (id > largest) largest = id;
-      if (!is_below(id, call.table_rows)) continue;
-      ++members;
-      const float weight = bags.weights != nullptr ? bags.weights[position] : 1.0F;
-      Team::read(call.table.in, call.table.dtype, id * call.width + column, count,
-                 [&](int k, auto value) { sum[k] += weight * value; });
-    }
+      return Term{is_below(id, call.table_rows) ? static_cast<int32_t>(id) : -1,
+                  bags.weights != nullptr ? bags.weights[position] : 1.0F};
+    };
+    const int32_t members = Team::add_rows(sum, {call.table, call.width, column}, count,
+                                           positions.begin, positions.end, term);
     write_tile<Team>(sum, {nullptr, call.sums, Dtype::kFloat32}, bag * call.width + column, count);
-    if (Team::leads()) call.members[bag] = static_cast<int32_t>(members);
+    if (Team::leads()) call.members[bag] = members;
   }
   return largest;
 }

@@ -55,9 +55,21 @@ JK_INLINE V magnitude(V x) {
   return bit_cast<V>(bits_of(x) & ~kSignBit);
 }
 
+#ifdef __CUDA_ARCH__
+template <>
+JK_INLINE float magnitude(float x) {
+  return fabsf(x);  // It becomes part of the instruction that reads it.
+}
+#endif
+
 template <class V>
 JK_INLINE auto is_number(V x) {
   return x == x;  // NOLINT(misc-redundant-expression)
+}
+
+template <class V>
+JK_INLINE auto is_finite(V x) {
+  return magnitude(x) <= 0x1.FFFFFEp127F;
 }
 
 // -1 or 1, or x itself where it is zero or NaN.
@@ -71,14 +83,42 @@ JK_INLINE V sign(V x) {
 template <class V>
 JK_INLINE V square_root(V x);
 
+template <class V>
+JK_INLINE V quotient(V x, V divisor) {
+  return x / divisor;
+}
+
+// For a number that is not negative.
+template <class V>
+JK_INLINE V at_most_one(V x) {
+  return x < 1.0F ? x : splat<V>(1.0F);
+}
+
+#ifdef __CUDA_RUNTIME_H__
+template <>
+JK_INLINE float at_most_one(float x) {
+  return fminf(x, 1.0F);
+}
+
+// A GPU's exact root and division call a slow routine for a zero, and fresh state and unused rows
+// are all zeros. So they get a 1 in its place, whose result times the zero has the same bits.
 template <>
 JK_INLINE float square_root(float x) {
-#ifdef __CUDA_ARCH__
-  return __fsqrt_rn(x);
-#else
-  return __builtin_sqrtf(x);
-#endif
+  const float root = __fsqrt_rn(x == 0.0F ? 1.0F : x);
+  return x == 0.0F ? x * root : root;
 }
+
+template <>
+JK_INLINE float quotient(float x, float divisor) {
+  const float result = __fdiv_rn(x == 0.0F ? 1.0F : x, divisor);
+  return x == 0.0F ? x * result : result;
+}
+#else
+template <>
+JK_INLINE float square_root(float x) {
+  return __builtin_sqrtf(x);
+}
+#endif
 
 }  // namespace JK_TARGET
 }  // namespace jk

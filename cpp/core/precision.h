@@ -90,7 +90,8 @@ JK_INLINE V join_bfloat16_master(V p, BitsOf<V> remainder, Dtype dtype) {
   return magnitude(p) > 0.0F ? (magnitude(p) < bit_cast<float>(kInfinityBits) ? master : p) : p;
 }
 
-// The codes of block-scaled state. `share` is an element's magnitude over its block's scale.
+// The codes of block-scaled state. `share` is an element's magnitude over its block's scale, at
+// most 1.
 struct Float16Code {
   static constexpr float kTop = 0x1p15F;
 
@@ -101,7 +102,7 @@ struct Float16Code {
 
   template <class V>
   static JK_INLINE V encode(V x, V share, BitsOf<V> noise) {
-    const V code = on_float16_grid((share < 1.0F ? share : splat<V>(1.0F)) * kTop, noise);
+    const V code = on_float16_grid(share * kTop, noise);
     const V size = x != 0.0F ? (code > 0x1p-24F ? code : splat<V>(0x1p-24F)) : code;
     return x < 0.0F ? -size : size;
   }
@@ -122,7 +123,7 @@ struct ByteCode {
 
   template <class V>
   static JK_INLINE BitsOf<V> encode(V x, V share, BitsOf<V> noise) {
-    const V point = (share < 1.0F ? share : splat<V>(1.0F)) * kSpan + 1.0F;
+    const V point = share * kSpan + 1.0F;
     const auto code = (bits_of(point) - bits_of(1.0F) + (noise << (kShift - 16))) >> kShift;
     if constexpr (kSigned) {
       return x < 0.0F ? code | 0x80U : code;

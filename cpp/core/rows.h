@@ -20,38 +20,24 @@ JK_INLINE bool starts_run(const SortedRows& s, int64_t entry) {
 }
 
 // The end of the row's entries from `entry` on.
+template <class Team>
 JK_INLINE int64_t end_of_run(const SortedRows& s, int64_t row, int64_t entry) {
-  while (entry < s.entries && s.rows[entry] == row) {
-    const bool long_run = entry + 1 < s.entries && s.rows[entry + 1] == row &&
-                          entry + kSegment <= s.entries && s.rows[entry + kSegment - 1] == row;
-    entry += long_run ? kSegment : 1;
-  }
-  return entry;
+  return Team::search(entry, s.entries, [&](int64_t i) { return s.rows[i] == row; });
 }
 
+template <class Team>
 JK_INLINE int64_t first_entry_from(const SortedRows& s, int64_t row) {
-  int64_t low = 0;
-  for (int64_t high = s.entries; low < high;) {
-    const int64_t middle = (low + high) / 2;
-    if (s.rows[middle] < row) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  return low;
+  return Team::search(0, s.entries, [&](int64_t i) { return s.rows[i] < row; });
 }
 
 template <class Team>
 JK_INLINE void add_entries(Tile<Team>& sum, const SortedRows& s, int64_t begin, int64_t end,
                            int64_t column, int count) {
-  for (int64_t entry = begin; entry < end; ++entry) {
-    const int64_t source = s.sources[entry];
-    if (!is_below(source, s.value_rows)) continue;
-    const float weight = s.weights != nullptr ? s.weights[entry] : 1.0F;
-    Team::read(s.values.in, s.values.dtype, source * s.width + column, count,
-               [&](int k, auto value) { sum[k] += weight * value; });
-  }
+  Team::add_rows(sum, {s.values, s.width, column}, count, begin, end, [&](int64_t entry) {
+    const int32_t source = s.sources[entry];
+    return Term{is_below(source, s.value_rows) ? source : -1,
+                s.weights != nullptr ? s.weights[entry] : 1.0F};
+  });
 }
 
 // Must run for every whole segment before any row is merged.
@@ -78,16 +64,20 @@ template <class Team>
 JK_INLINE void merge(Tile<Team>& sum, const SortedRows& s, Run run, int64_t column, float factor) {
   const int count = tile_count(s.width, column);
   clear<Team>(sum, count);
+  // At most three turns: the entries before the whole segments, those, and the entries after them.
   for (int64_t entry = run.begin; entry < run.end;) {
     const int64_t segment = entry / kSegment;
-    const int64_t next = (segment + 1) * kSegment < run.end ? (segment + 1) * kSegment : run.end;
-    if (next - entry == kSegment) {
-      Team::read(s.segment_sums, Dtype::kFloat32, segment * s.width + column, count,
-                 [&](int k, auto value) { sum[k] += value; });
+    const int64_t last = run.end / kSegment;
+    if (entry % kSegment == 0 && segment < last) {
+      const Columns sums{{s.segment_sums, nullptr, Dtype::kFloat32}, s.width, column};
+      Team::add_rows(sum, sums, count, segment, last,
+                     [](int64_t i) { return Term{static_cast<int32_t>(i), 1.0F}; });
+      entry = last * kSegment;
     } else {
+      const int64_t next = segment < last ? (segment + 1) * kSegment : run.end;
       add_entries<Team>(sum, s, entry, next, column, count);
+      entry = next;
     }
-    entry = next;
   }
   JK_UNROLL
   for (int k = 0; k < Team::vectors(count); ++k) sum[k] *= factor;
@@ -142,6 +132,7 @@ JK_INLINE void step_rowwise(const Rule& rule, const SparseCall& call, int64_t ro
     if (turn < 0) continue;
     if (turn == 0) {
       rate = rule.advance(Team::total(sums) / static_cast<float>(width), accumulator);
+      Team::sync();  // Every member has read the old accumulator.
       if (Team::leads()) static_cast<float*>(leaf.state[0].out)[row] = accumulator;
     }
     JK_UNROLL
@@ -151,6 +142,26 @@ JK_INLINE void step_rowwise(const Rule& rule, const SparseCall& call, int64_t ro
     }
     stored.apply(p, g);
   }
+}
+
+// The hardware's own prefetcher takes over in a long row.
+template <class Team>
+JK_INLINE void prefetch_row(const Stream& stream, int64_t row, int64_t width) {
+  if (stream.in == nullptr) return;
+  const int64_t bytes = byte_width(stream.dtype);
+  Team::prefetch(static_cast<const char*>(stream.in) + row * width * bytes,
+                 tile_count(width, 0) * bytes);
+}
+
+// Asks for all that `step_row` reads of the table and its state.
+template <class Team, class Rule>
+JK_INLINE void prefetch_stored_row(const SparseCall& call, int64_t row) {
+  const int64_t width = call.gradient.width;
+  prefetch_row<Team>(call.leaf.param, row, width);
+  prefetch_row<Team>(call.leaf.remainder, row, width);
+  JK_UNROLL
+  for (int slot = 0; slot < Rule::kSlots; ++slot)
+    prefetch_row<Team>(call.leaf.state[slot], row, kIsRowwise<Rule> ? 1 : width);
 }
 
 template <class Team, template <class> class Stored, class Rule>

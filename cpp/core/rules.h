@@ -53,7 +53,7 @@ struct Adam {
     const V mu = state[0] = one_minus_b1 * g + b1 * state[0];
     const V nu = state[1] = one_minus_b2 * (g * g) + b2 * state[1];
     const V mu_hat = nesterov != 0.0F ? mu_weight * mu + gradient_weight * g : mu_weight * mu;
-    const V direction = mu_hat / (square_root(nu_weight * nu + eps_root) + eps);
+    const V direction = quotient(mu_hat, square_root(nu_weight * nu + eps_root) + eps);
     return -learning_rate * add_decay(direction, p, weight_decay);
   }
 };
@@ -79,7 +79,7 @@ struct Adagrad {
   template <class V>
   JK_INLINE V step(V g, V /*p*/, V* state) const {
     const V sum = state[0] = g * g + state[0];
-    return -learning_rate * (sum > 0.0F ? g / square_root(sum + eps) : 0.0F * g);
+    return -learning_rate * (sum > 0.0F ? quotient(g, square_root(sum + eps)) : 0.0F * g);
   }
 };
 
@@ -103,7 +103,7 @@ struct Rmsprop {
       const V least = (centered - 1.0F) * (mu_hat * mu_hat);
       variance = variance < least ? least : variance;
     }
-    const V update = -learning_rate * (g / (square_root(variance + eps_root) + eps));
+    const V update = -learning_rate * quotient(g, square_root(variance + eps_root) + eps);
     if (kSlots == (has_mu ? 2 : 1)) return update;
     const V trace = state[kSlots - 1] = update + momentum * state[kSlots - 1];
     return nesterov != 0.0F ? update + momentum * trace : trace;
@@ -122,7 +122,7 @@ struct Ftrl {
     const V before = power(state[0], exponent);
     const V after = power(state[0] = state[0] + g * g, exponent);
     const V z = state[1] = state[1] + (g - (after - before) * inverse_rate * p);
-    const V target = (sign(z) * l1 - z) / (after * inverse_rate + 2.0F * l2);
+    const V target = quotient(sign(z) * l1 - z, after * inverse_rate + 2.0F * l2);
     return (magnitude(z) <= l1 ? V{} : target) - p;
   }
 };
@@ -131,7 +131,7 @@ struct Ftrl {
 template <class V>
 JK_INLINE V over_root(V x, V sum, float eps) {
   const V divisor = square_root(sum) + eps;
-  return divisor == 0.0F ? V{} : x / divisor;
+  return divisor == 0.0F ? V{} : quotient(x, divisor);
 }
 
 struct SparseAdam {

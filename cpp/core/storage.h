@@ -72,10 +72,10 @@ class PreciseTile {
   // slot starts again from zero in all, which keeps its slots consistent with each other.
   template <int kSlots>
   JK_INLINE void keep_finite(V* slots) const {
-    if (!leaf_.scaled) return;
-    V probe{};  // Zero, or NaN if any slot is not finite.
-    for (int slot = 0; slot < kSlots; ++slot) probe += slots[slot] * 0.0F;
-    for (int slot = 0; slot < kSlots; ++slot) slots[slot] = is_number(probe) ? slots[slot] : V{};
+    if (kSlots == 0 || !leaf_.scaled) return;
+    auto finite = is_finite(slots[0]);
+    for (int slot = 1; slot < kSlots; ++slot) finite &= is_finite(slots[slot]);
+    for (int slot = 0; slot < kSlots; ++slot) slots[slot] = finite ? slots[slot] : V{};
   }
 
   JK_OUTLINE void read_param(Tile<Team>& p) {
@@ -186,13 +186,13 @@ class PreciseTile {
     });
     const auto largest = bit_cast<float>(Team::largest(sizes));
     const float scale = largest > 0x1p126F ? 0x1p126F : largest;
-    const float inverse = scale > 0.0F ? 1.0F / scale : 0.0F;
+    const float inverse = 1.0F / (scale > 0.0F ? scale : 1.0F);
     if (Team::leads()) static_cast<float*>(leaf_.scales[slot].out)[block_] = scale;
 
     const Stream& codes = leaf_.state[slot];
     const auto encoder = [&](auto code) {
       return [&](int k) {
-        return decltype(code)::encode(x[k], magnitude(x[k]) * inverse,
+        return decltype(code)::encode(x[k], at_most_one(magnitude(x[k]) * inverse),
                                       noise_of(hashes_[k], 1 + slot));
       };
     };
@@ -236,6 +236,8 @@ JK_INLINE void step_tile(const Rule& rule, const Leaf& leaf, int64_t index, int 
   stored.read_param(p);
   JK_UNROLL
   for (int slot = 0; slot < Rule::kSlots; ++slot) stored.read_slot(slot, state[slot]);
+  // All members read a scale, which one overwrites. It also keeps a GPU's loads in flight together.
+  Team::sync();
   JK_UNROLL
   for (int k = 0; k < Team::vectors(count); ++k) {
     typename Team::V own[kMaxSlots];

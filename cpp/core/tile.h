@@ -12,7 +12,14 @@
 //   places(k)                          the place in the tile of each lane of value k
 //   largest(bits)                      the largest of all lanes
 //   leads()                            true for just one member of the team
+//   sync()                             orders the members' reads before a write of the same memory
+//
+// The sparse kernels also need:
+//
 //   prefetch(address, bytes)
+//   add_rows(sum, rows, count, begin, end, term)  adds each term(i) in order, and counts them
+//   kWaitsForEachRow                   whether add_rows needs its caller to prefetch
+//   search(begin, end, is_before)      the first i of which is_before(i) is false, or `end`
 #pragma once
 
 #include "core/lanes.h"
@@ -24,6 +31,18 @@ inline namespace JK_TARGET {
 template <class Team>
 using Tile = typename Team::V[Team::kVectors];
 
+// A tile's worth of each row of a matrix.
+struct Columns {
+  Stream stream;
+  int64_t width, first;
+};
+
+// A row of `Columns` times a weight.
+struct Term {
+  int32_t row;  // Or -1 for nothing.
+  float weight;
+};
+
 JK_INLINE bool is_set(const bool* flag) { return flag != nullptr && *flag; }
 
 // A norm stops at the largest float32, so that it is finite exactly if every element is.
@@ -31,7 +50,7 @@ JK_INLINE float saturated(double norm) {
   return static_cast<float>(norm > 0x1.FFFFFEp127 && norm < 0x1p1023 ? 0x1.FFFFFEp127 : norm);
 }
 
-JK_INLINE int64_t byte_width(Dtype dtype) {
+JK_ANYWHERE int64_t byte_width(Dtype dtype) {
   if (dtype == Dtype::kFloat32) return 4;
   return dtype == Dtype::kInt8 || dtype == Dtype::kUint8 ? 1 : 2;
 }

@@ -42,6 +42,7 @@ BagCall decode_bag_sums(Cursor cursor, bool weighted) {
   BagCall call{};
   call.table = input_stream(table);
   call.table_rows = rows_of(table);
+  require(call.table_rows <= INT32_MAX, "the table has too few or too many rows");
   call.width = size_of(table) / call.table_rows;
   call.bags = decode_bags(cursor, weighted);
   call.sums = data_of<ffi::F32>(cursor.result(), checked_product(call.bags.count, call.width));

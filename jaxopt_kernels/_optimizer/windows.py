@@ -8,7 +8,7 @@ optimizer gets zeros, and its step of that leaf is undone if the window was empt
 import jax
 import jax.numpy as jnp
 
-from jaxopt_kernels._common.states import AccumulatedRows
+from jaxopt_kernels._common.states import AccumulatedRows, OffloadedState
 from jaxopt_kernels._common.trees import Leaves, is_trainable, leaf_name, leaves_with_path
 from jaxopt_kernels._common.types import Shaped, State, Tree
 from jaxopt_kernels._tables.row_buffer import as_buffer
@@ -72,6 +72,7 @@ def undone(absent: Absent, gradients: Leaves, new: Tree, old: State | None) -> T
     """
     if not absent:
         return new
+    _check_files_obeyed(new, absent)
     names = set(gradients.short_names)
     arrays, structure = jax.tree.flatten(new)
     olds = [None] * len(arrays) if old is None else jax.tree.leaves(old)
@@ -81,3 +82,13 @@ def undone(absent: Absent, gradients: Leaves, new: Tree, old: State | None) -> T
         if name in absent and (jnp.ndim(array) > 0 or is_trainable(array)):  # Not a count.
             arrays[index] = guards.selected(absent[name], array, olds[index])
     return jax.tree.unflatten(structure, arrays)
+
+
+def _check_files_obeyed(state: State, absent: Absent) -> None:
+    """One leaf's step cannot be undone in the files, so the kernel must have had the guard."""
+    for node in jax.tree.leaves(state, lambda node: isinstance(node, OffloadedState)):
+        if isinstance(node, OffloadedState) and not guards.is_guarded(node.handle):
+            raise ValueError(
+                f"The gradient of {next(iter(absent))} is None, in a MultiSteps whose optimizer has "
+                "its state on disk and is inside an inner `jit`. Remove that `jit`, or pass zeros."
+            )

@@ -36,10 +36,22 @@ class Sort(BagOperation):
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
         if lowering.platform == "cuda":
-            return self.reference(*operands)  # XLA's own sort.
+            return self._on_cuda(Bags(*operands))
         return native.call("sort_rows", self.result_types(*map(jax.typeof, operands)))(
             *operands, weighted=self.weighted, table_rows=self.table_rows
         )
+
+    def _on_cuda(self, unsorted: Bags) -> list[jax.Array]:
+        """XLA sorts. It has a fast radix sort for one key and one value, but not for two values."""
+        *arrays, weights = unsorted
+        types = self.result_types(*map(jax.typeof, arrays))
+        rows, sources = native.call("bag_entries", types)(
+            *arrays, weighted=False, table_rows=self.table_rows
+        )
+        if weights is None:
+            return list(jax.lax.sort((rows, sources), is_stable=True))
+        rows, order = jax.lax.sort((rows, jnp.arange(rows.size, dtype=jnp.int32)), is_stable=True)
+        return [rows, sources[order], weights[order]]
 
 
 def sort(unsorted: Bags, table_rows: int, backend: Backend) -> SortedRows:

@@ -74,6 +74,10 @@ class _Guarded:
     old: jax.Array | None
 
 
+def is_guarded(array: jax.Array) -> bool:
+    return notes.read(array, _Guarded) is not None
+
+
 _INNERMOST: contextvars.ContextVar[Guard | None] = contextvars.ContextVar("guard", default=None)
 
 

@@ -16,7 +16,7 @@ from packaging.version import Version
 from jaxopt_kernels._common.types import Shaped, Tree
 
 # As kInterfaceVersion in cpp/ffi/handlers.h.
-INTERFACE_VERSION = 4
+INTERFACE_VERSION = 5
 INSTRUCTION_SET_VARIABLE = "JAXOPT_KERNELS_ISA"
 
 _REINSTALL = "Reinstall jaxopt_kernels (`pip install .` in its checkout)."
@@ -79,25 +79,38 @@ cpu = _load_cpu()
 cuda = _load_cuda()
 
 
+def handler_names() -> list[str]:
+    return list(cpu.handlers() | (cuda.handlers() if cuda else {}))
+
+
+def dotted(cuda_version: int) -> str:
+    return f"{cuda_version // 1000}.{cuda_version % 1000 // 10}"
+
+
 def cuda_problem() -> str | None:
     """Why the CUDA kernels cannot run on this machine's GPUs, with the mend; or None."""
     if cuda is None:
         return (
-            "jaxopt_kernels was built without CUDA; reinstall it with nvcc 12.1 or later on the "
-            "PATH, and `-C cmake.define.JAXOPT_KERNELS_CUDA=ON` to be sure"
+            "jaxopt_kernels was built without CUDA; reinstall it with "
+            "`JAXOPT_KERNELS_CUDA=pip pip install .`, which needs no CUDA toolkit"
         )
+    # Any driver of the toolkit's major version will do, but the kernels' arguments need 12.1.
+    needed = max(cuda.TOOLKIT_VERSION // 1000 * 1000, 12010)
     # With no driver at all, the program is being lowered for another machine.
-    driver, toolkit = cuda.driver_version() // 1000, cuda.TOOLKIT_VERSION // 1000
-    if 0 < driver < toolkit:
+    if 0 < (driver := cuda.driver_version()) < needed:
         return (
-            f"the NVIDIA driver supports CUDA {driver}, but jaxopt_kernels was built with CUDA "
-            f"{toolkit}; update the driver, or reinstall with the nvcc of CUDA {driver}"
+            f"the NVIDIA driver supports CUDA {dotted(driver)}, but this build of jaxopt_kernels "
+            f"needs {dotted(needed)}; update the driver, or reinstall with an nvcc that it supports"
         )
-    if (oldest := min(cuda.compute_capabilities(), default=1000)) < cuda.OLDEST_CAPABILITY:
-        return (
-            f"a GPU has compute capability {oldest / 10}, but the kernels need "
-            f"{cuda.OLDEST_CAPABILITY / 10}; hide it with CUDA_VISIBLE_DEVICES if there are others"
-        )
+    for capability in cuda.compute_capabilities():
+        # Machine code runs on later GPUs of its own generation, and PTX on any later GPU.
+        oldest = 0 if cuda.HAS_PTX else capability // 10 * 10
+        if not any(oldest <= built <= capability for built in cuda.CAPABILITIES):
+            return (
+                f"a GPU has compute capability {capability / 10}, which the kernels were not built "
+                "for; from 7.5 on, reinstall without CUDAARCHS, or else hide it with "
+                "CUDA_VISIBLE_DEVICES"
+            )
     return None
 
 

@@ -12,6 +12,7 @@ from helpers import (
     BF16,
     DTYPES,
     F16,
+    F32,
     MODES,
     RECIPES,
     assert_equal,
@@ -21,7 +22,7 @@ from helpers import (
     step_of,
     train,
 )
-from targets import INSTRUCTION_SETS, running_on
+from targets import EMULATED, INSTRUCTION_SETS, running_on
 
 import jaxopt_kernels as jk
 from jaxopt_kernels._common.trees import Leaves
@@ -30,13 +31,13 @@ from jaxopt_kernels._optimizer.norm import global_norm
 CLIP = jk.clip_by_global_norm(100.0, backend="native")
 
 
-def workload(recipe, scaling=CLIP):
+def workload(recipe):
     """A function that runs three steps on leaves of every dtype."""
     params, *gradients = (
         [normal([seed, size], size, dtype) for dtype in DTYPES for size in (45, 140_003)]
         for seed in range(4)
     )
-    tx = optax.chain(scaling, ours(recipe))
+    tx = optax.chain(CLIP, ours(recipe))
     step = jax.jit(step_of(tx))
     return lambda: jax.block_until_ready(train(tx, params, gradients, transform=lambda _: step))
 
@@ -59,33 +60,39 @@ def test_every_instruction_set_and_emulated_cuda(recipe):
     with running_on("emulated CUDA"):
         launches = emulation.library().launch_count()
         assert_equal(workload(recipe)(), want)
-        assert emulation.library().launch_count() - launches == 3 * 3
+        # Two for the norm, one for any leaves, and at most one each for float32 and bfloat16.
+        assert emulation.library().launch_count() - launches in (3 * 3, 3 * 5)
 
 
-# A bias correction and a clip's factor are XLA's, whose `pow` and `/` round differently on a GPU.
+def late_steps(recipe, dtype, keywords):
+    """A bias correction is XLA's, whose `pow` rounds differently on a GPU. This late it is 1."""
+    shapes = [(45,), (300, 200), (515, 384)]  # The last has a kernel of its own, and a tile more.
+    params, *gradients = (
+        [normal([seed, 1], shape, dtype) * (jnp.arange(shape[-1]) % 7 > 0) for shape in shapes]
+        for seed in range(3)
+    )
+    tx = optax.chain(jk.scale(0.3), ours(recipe, **keywords))
+    state = jax.tree.map(lambda x: x + 10**6 if x.ndim == 0 else x, tx.init(params))
+    return jax.block_until_ready(train(tx, params, gradients, state))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gpu", ["GPU", EMULATED])
 @pytest.mark.parametrize(
-    "recipe", [name for name in RECIPES if "adam" not in name and name != "rmsprop_all"]
+    ("recipe", "dtype", "keywords"),
+    [(recipe, dtype, {}) for recipe in RECIPES for dtype in (F32, BF16)]
+    + [(recipe, *MODES[mode]) for recipe in ("adamw", "lion", "centered") for mode in MODES],
 )
-def test_a_real_gpu(recipe):
-    with running_on("GPU"):
-        got = workload(recipe, jk.scale(0.3))()
+def test_a_gpu_gives_the_bits_of_a_cpu(recipe, dtype, keywords, gpu):
+    if gpu != "GPU" and recipe not in ("adamw", "lion"):
+        pytest.skip("tests/native/digest.cc emulates every rule")
+    with running_on(gpu):
+        got = late_steps(recipe, dtype, keywords)
     with running_on("baseline"):
-        assert_equal(got, workload(recipe, jk.scale(0.3))())
+        assert_equal(got, late_steps(recipe, dtype, keywords))
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_every_precision_mode_on_a_real_gpu(mode):
-    def run():
-        dtype, keywords = MODES[mode]
-        params, *gradients = (normal(seed, (300, 200), dtype) for seed in range(3))
-        return jax.block_until_ready(train(ours("centered", **keywords), params, gradients))
-
-    with running_on("GPU"):
-        got = run()
-    with running_on("baseline"):
-        assert_equal(got, run())
-
-
+@pytest.mark.gpu
 def test_the_norm(target):
     def norm():
         leaves = [normal(size, size, dtype) for dtype in DTYPES for size in (45, 140_003)]
@@ -112,6 +119,7 @@ def converted(values, dtype):
     return np.asarray(tx.update(values, tx.init(values))[1][0].trace)
 
 
+@pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("dtype", [BF16, F16])
 def test_conversions_of_every_value_and_every_tie(dtype, target):

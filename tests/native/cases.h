@@ -133,6 +133,44 @@ inline std::vector<Leaf> precise_leaves(Arrays& arrays, int slots) {
   return leaves;
 }
 
+// Leaves in each format that has a CUDA kernel of its own, with and without elements left over.
+inline std::vector<Leaf> usual_leaves(Arrays& arrays, int slots) {
+  static const uint32_t key[] = {12345, 678};
+  const float* scalars = arrays.scalars(
+      {0.7F, 0.01F, 0.1F, 0.9F, 0.3F, 0.99F, 0.01F, 1e-8F, 1e-9F, 1.5F, 0.2F, 9.0F, 0.0F});
+  enum Format { kFloat32, kBfloat16, kMaster, kStochastic, kEightBit };
+  std::vector<Leaf> leaves;
+  for (const Format format : {kFloat32, kBfloat16, kMaster, kStochastic, kEightBit}) {
+    for (const int64_t tiles : {2, 19}) {
+      Leaf leaf{};
+      leaf.scaled = format == kEightBit && slots > 0;
+      leaf.size = leaf.width = tiles * kTileWidth + (leaf.scaled ? 0 : tiles % 2 * 5);
+      const auto stream = [&](Dtype dtype, int64_t size) {
+        void* data = arrays.random(size, dtype, true, format > kBfloat16);
+        return Stream{data, data, dtype};
+      };
+      const Dtype dtype = format == kFloat32 ? Dtype::kFloat32 : Dtype::kBfloat16;
+      leaf.scalars = scalars;
+      leaf.gradient = stream(dtype, leaf.size);
+      leaf.param = stream(dtype, leaf.size);
+      leaf.precise = format > kBfloat16;
+      leaf.key = format > kMaster ? key : nullptr;
+      leaf.rounding = format > kMaster ? Rounding::kStochastic : Rounding::kNearest;
+      if (format == kMaster) leaf.remainder = stream(Dtype::kInt16, leaf.size);
+      for (int slot = 0; slot < slots; ++slot) {
+        const Dtype codes = slot == 0 ? Dtype::kInt8 : Dtype::kUint8;
+        leaf.state[slot] = stream(leaf.scaled         ? codes
+                                  : format == kMaster ? Dtype::kFloat32
+                                                      : dtype,
+                                  leaf.size);
+        if (leaf.scaled) leaf.scales[slot] = stream(Dtype::kFloat32, tiles);
+      }
+      leaves.push_back(leaf);
+    }
+  }
+  return leaves;
+}
+
 // Leaves of every size and mix of dtypes, in place and not, with each set of optional streams.
 inline std::vector<Leaf> dense_leaves(Arrays& arrays, int slots) {
   const float* rows[] = {

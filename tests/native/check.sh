@@ -26,7 +26,7 @@ address+=" --param asan-instrumentation-with-call-threshold=0"
 
 build address "digest handlers" -DJAXLIB_DIR="$jaxlib" -DJK_VECTOR_SETS="avx2;$wide" \
   -DCUDA_ON_HOST=ON -DCMAKE_CXX_FLAGS="-O1 $address"
-build thread handlers -DJAXLIB_DIR="$jaxlib" -DJK_VECTOR_SETS= \
+build thread "digest handlers tune" -DJAXLIB_DIR="$jaxlib" -DJK_VECTOR_SETS= -DCUDA_ON_HOST=ON \
   -DCMAKE_CXX_FLAGS="-O1 -fsanitize=thread"
 build arm digest -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
   -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
@@ -51,6 +51,8 @@ find "$release" -path '*kernels_avx2*' -name kernels.cc.o -exec objdump -dC {} +
 "$work/address/handlers" "$work/scratch"
 # An older ThreadSanitizer cannot start under the address randomization of a newer kernel.
 setarch -R "$work/thread/handlers" "$work/scratch"
+setarch -R "$work/thread/digest"
+setarch -R "$work/thread/tune" 512 >/dev/null
 
 {
   "$work/digest" | sed 's/$/ release/'

@@ -78,9 +78,9 @@ Target cuda_target() {
 #endif
 
 template <class... Rules>
-uint64_t sparse_digest(const Target& target, RuleList<Rules...> /*rules*/) {
+uint64_t sparse_digest(const Target& target, RuleList<Rules...> /*rules*/, int stride = 1) {
   uint64_t hash = 0;
-  for (int variant = 0; variant < 60; ++variant) {
+  for (int variant = 0; variant < 60; variant += stride) {
     Arrays arrays;
     SparseCase inputs(arrays, variant);
     target.bags(inputs.bag_call());
@@ -100,6 +100,7 @@ void print_digest(const Target& target) {
     Arrays arrays;
     target.dense(static_cast<int>(rule), dense_leaves(arrays, slots[rule]));
     target.dense(static_cast<int>(rule), precise_leaves(arrays, slots[rule]));
+    target.dense(static_cast<int>(rule), usual_leaves(arrays, slots[rule]));
     hash = Arrays::mix(hash, arrays.digest());
   }
   Arrays arrays;
@@ -112,6 +113,15 @@ void print_digest(const Target& target) {
 
 int main() {
   using namespace jk::testing;
+#if defined(__SANITIZE_THREAD__) && defined(JK_CUDA_ON_HOST)
+  // Looking for races is slow, so it takes only enough cases to reach each kernel.
+  const Target target = cuda_target();
+  Arrays arrays;
+  sparse_digest(target, jk::SparseRules{}, 19);
+  target.dense(2, usual_leaves(arrays, jk::Adam::kSlots));
+  target.norm({{4099, {arrays.random(4099, jk::Dtype::kFloat32), nullptr, jk::Dtype::kFloat32}}});
+  return 0;
+#endif
   for (const std::string& name : jk::supported_instruction_sets()) {
     jk::select_instruction_set(name);
     print_digest(cpu_target(name, jk::active_kernels()));

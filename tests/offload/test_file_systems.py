@@ -11,6 +11,7 @@ from offloading import in_memory, on_disk
 import jaxopt_kernels as jk
 
 
+@pytest.mark.gpu
 @pytest.mark.usefixtures("kernels")
 def test_several_calls_write_one_file(tmp_path):
     params = [normal(i, 300) for i in range(130)]

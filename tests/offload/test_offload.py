@@ -52,6 +52,7 @@ def test_every_precision_mode(mode, offloaded, tmp_path):
     assert_same_run(offloaded(tx, budget), tx, model(0, dtype), gradients(2, dtype), tmp_path)
 
 
+@pytest.mark.gpu
 def test_a_budget_whose_buffers_are_divided(tmp_path):
     params, *steps = (normal(seed, (2001, 1001)) for seed in range(3))
     tx = on_disk(tmp_path, budget=13 * 2**20)
@@ -88,6 +89,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.gpu
 @pytest.mark.wide
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_inside_a_wrapper(name, offloaded, tmp_path):

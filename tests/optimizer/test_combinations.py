@@ -62,10 +62,8 @@ def drawn(seed):
     checkpointers = ["ours"] + ["orbax"] * ("disk" not in wrappers)
     checkpointers += ["flax"] * ("disk" not in wrappers and framework in ("plain", "linen"))
     # A window cannot tell zeros from None, so a leaf gets one or the other.
-    nothing = {
-        name: rng.choice(["zeros", "none"]) if FRAMEWORKS[framework].takes_none else "zeros"
-        for name in SHAPES
-    }
+    takes_none = FRAMEWORKS[framework].takes_none and not {"jit", "disk"} <= set(wrappers)
+    nothing = {name: rng.choice(["zeros", "none"]) if takes_none else "zeros" for name in SHAPES}
     odd = ["spike", "nan", "inf"]
     return Case(
         *(recipe, rng.choice(list(ALL_MODES)), rng.choice(["auto", "auto", "reference"])),

@@ -66,6 +66,7 @@ def test_a_float16_master_follows_float32(backend):
         if m != "int8"
     ],
 )
+@pytest.mark.gpu
 def test_kernel_and_reference_round_alike(recipe, mode):
     dtype, keywords = MODES[mode]
     got, want = (

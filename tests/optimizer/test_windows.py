@@ -43,3 +43,10 @@ def test_a_float16_sum_does_not_overflow(transform):
     for _ in range(2):
         carry = transform(step_of(tx))(*carry, jnp.full(1, 40960, F16))
     assert_equal(carry[0], jnp.full(1, 0.6875, F16))
+
+
+def test_a_step_on_disk_that_cannot_be_undone_is_refused(tmp_path):
+    inner = jk.offload(jk.sgd(1.0, 0.5), tmp_path)
+    tx = jk.MultiSteps(optax.GradientTransformation(inner.init, jax.jit(inner.update)), 2)
+    with pytest.raises(ValueError, match=r"w is None.*Remove that `jit`"):
+        after(tx, [None], jax.jit)

@@ -2,7 +2,10 @@
 
 import json
 
-from benchmarks import peers, report
+import jax.numpy as jnp
+import pytest
+
+from benchmarks import device_time, peers, report
 from benchmarks.timing import OURS, Elapsed, Result, race
 
 
@@ -29,3 +32,16 @@ def test_the_report_names_a_peer_that_is_not_installed(tmp_path, capsys):
     assert written["skipped"] == ["no_such_peer"]
     assert written["suites"]["dense"][0]["milliseconds"] == {OURS: 1.0, "limit": 0.9}
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_busy_time_counts_overlapping_kernels_once():
+    assert device_time.covered([(5, 6), (0, 2), (1, 3), (1, 2)]) == 4
+
+
+@pytest.mark.version_sensitive
+def test_the_profile_can_be_read():
+    def work():
+        return jnp.ones(9).block_until_ready()
+
+    assert device_time.busy_seconds(work, "/host:CPU", "") > 0
+    assert device_time.busy_seconds(work, "/device:none") == 0

@@ -21,10 +21,11 @@ from jaxopt_kernels._xla.operation import Lowering
 
 STAND_IN = ROOT / "tests" / "native" / "cuda_on_host"
 FLAGS = ["-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-fPIC"]
+INCLUDES = [f"-I{STAND_IN}", f"-I{ROOT / 'cpp'}", "-include", "cuda_runtime.h"]
 
 
 def _build(library):
-    includes = [f"-I{STAND_IN}", f"-I{ROOT / 'cpp'}", "-isystem", jax.ffi.include_dir()]
+    includes = [*INCLUDES, "-isystem", jax.ffi.include_dir()]
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
 
         def compiled(source):
@@ -60,8 +61,9 @@ def _emulated_name(handler):
 def library():
     loaded = ctypes.CDLL(str(_built()))
     loaded.handler_named.restype = ctypes.CFUNCTYPE(None)
-    loaded.launch_count.restype = ctypes.c_int64
-    for name in native.cpu.handlers():
+    loaded.launch_count.restype = loaded.slow_zero_count.restype = ctypes.c_int64
+    loaded.is_copy_in_flight.restype = ctypes.c_bool
+    for name in [*native.cpu.handlers(), "bag_entries"]:
         if handler := loaded.handler_named(name.encode()):
             jax.ffi.register_ffi_target(
                 _emulated_name(name), jax.ffi.pycapsule(handler), platform="cpu"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -113,7 +114,8 @@ def _rmsprop(a, rate, t, g, p, nu, mu=None, trace=None):
     if a.centered:
         slots["mu"] = a.decay * mu + (1 - a.decay) * g
         square = (correction * slots["mu"]) ** 2
-        variance = np.maximum(variance - square, min(a.resolution / (1 - a.decay), 1) * square)
+        least = min(a.resolution / (1 - a.decay), 1) * square
+        variance = np.maximum(variance * (1 + a.cancellation) - square, least)
     root = np.sqrt(variance + a.eps) if a.eps_in_sqrt else np.sqrt(variance) + a.eps
     update, traces = _with_momentum(a, -rate * g / root, trace)
     return p + update, slots | traces
@@ -174,7 +176,10 @@ class Optimizer:
         self.resolution, outcomes = resolution, []
         touched = (gradient.value != 0).any(1) | (not self._lazy)
         shifts = gradient.error, np.copysign(gradient.error, gradient.value)
-        for shift in (0, *shifts, *(-x for x in shifts)):
+        # float32 leaves this much of a difference between two equal numbers.
+        for shift, self.cancellation in itertools.product(
+            (0, *shifts, *(-x for x in shifts)), (-1e-6, 1e-6)
+        ):
             new, new_slots = self._rule(self, rate, t, gradient.value + shift, p, **slots)
             outcomes.append(
                 {

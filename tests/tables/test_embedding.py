@@ -40,6 +40,7 @@ def pooling_matrix(ids, lengths, weights, pooling, rows):
 EXTREMES = st.sampled_from([2**31 - 1, -(2**31)])
 
 
+@pytest.mark.gpu
 @settings(max_examples=12)
 @given(
     st.lists(st.integers(-1, 6) | st.integers(0, 5) | EXTREMES, max_size=20),

@@ -60,6 +60,7 @@ def test_kernel_reference_and_dense_gradient_agree(recipe):
         assert_close(state, want_state, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.gpu
 @pytest.mark.wide
 @pytest.mark.parametrize("recipe", SPARSE_RECIPES)
 @pytest.mark.emulated
@@ -111,6 +112,7 @@ def test_any_ids_width_and_dtype(recipe, dtype, row_shape, ids):
     assert_equal(got[0][untouched], table[untouched])
 
 
+@pytest.mark.gpu
 def test_runs_that_cross_tasks_and_one_id_in_half_the_batch():
     table, rows = normal(0, (3000, 64)), batch(1, 3000, 40_000, (64,))
     got, _ = train_rows(jk.sgd(1.0, backend="native"), table, [rows])

@@ -4,11 +4,12 @@ import re
 import types
 import warnings
 
+import emulation
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from helpers import ours, step_of
+from helpers import BF16, F32, normal, ours, step_of, train
 
 import jaxopt_kernels as jk
 from jaxopt_kernels._xla import native
@@ -16,10 +17,11 @@ from jaxopt_kernels._xla import native
 pytestmark = pytest.mark.version_sensitive
 
 
-def stand_in_module(driver=13000, capabilities=(90,)):
+def stand_in_module(driver=13000, capabilities=(90,), toolkit=13020, built=(75, 80), ptx=True):
     return types.SimpleNamespace(
-        TOOLKIT_VERSION=13020,
-        OLDEST_CAPABILITY=75,
+        TOOLKIT_VERSION=toolkit,
+        CAPABILITIES=built,
+        HAS_PTX=ptx,
         driver_version=lambda: driver,
         compute_capabilities=lambda: capabilities,
     )
@@ -53,8 +55,11 @@ def test_a_train_step_lowers_to_calls_in_place(driver, monkeypatch):
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (None, "built without CUDA; reinstall"),
-        (stand_in_module(driver=12080), "driver supports CUDA 12.*update the driver"),
+        (None, "built without CUDA; reinstall.*JAXOPT_KERNELS_CUDA=pip"),
+        (stand_in_module(driver=12080), "supports CUDA 12.8.*needs 13.0; update the driver"),
+        (stand_in_module(driver=12000, toolkit=12080), "supports CUDA 12.0.*needs 12.1"),
+        (stand_in_module(built=(80,), ptx=False), "compute capability 9.0"),
+        (stand_in_module(built=(100,)), "compute capability 9.0"),
         (stand_in_module(capabilities=(90, 70)), "compute capability 7.0"),
     ],
 )
@@ -74,3 +79,28 @@ def test_without_usable_kernels_it_warns_once_and_runs_the_reference(module, mes
 def test_the_module_has_the_handlers_of_the_cpu():
     assert native.cpu.handlers().keys() - native.cuda.handlers().keys() == {"bag_ends", "sort_rows"}
     assert native.cuda_problem() is None
+
+
+@pytest.mark.emulated
+@pytest.mark.further
+@pytest.mark.parametrize("recipe", ["adamw", "adagrad", "rmsprop_momentum", "ftrl"])
+def test_zeros_never_reach_the_slow_division_or_root(recipe):
+    zeros = [jnp.zeros((32, 128), F32), jnp.zeros((32, 131), BF16)]
+    before = emulation.library().slow_zero_count()
+    with emulation.emulated_cuda():
+        for keywords in ({}, {"rounding": "stochastic", "state_dtype": "int8"}):
+            jax.block_until_ready(train(ours(recipe, **keywords), zeros, [zeros]))
+    assert emulation.library().slow_zero_count() == before
+
+
+@pytest.mark.emulated
+@pytest.mark.further
+def test_offload_waits_for_its_copies_after_an_error(tmp_path):
+    tx, params, library = jk.offload(ours("adam"), tmp_path), normal(0, 999), emulation.library()
+    library.make_launches_fail(True)
+    try:
+        with emulation.emulated_cuda(), pytest.raises(Exception, match="CUDA failed"):
+            jax.block_until_ready(train(tx, params, [params]))
+    finally:
+        library.make_launches_fail(False)
+    assert not library.is_copy_in_flight()

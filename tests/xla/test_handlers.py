@@ -129,6 +129,7 @@ def test_bad_sparse_calls(change, message):
         call("sparse_step", **SPARSE | change)
 
 
+@pytest.mark.gpu
 def test_what_a_kernel_skips_is_kept_without_an_alias():
     """On a GPU, XLA drops the alias of an operand that is a slice."""
     skipped = GOOD | {"flags": [131], "operands": [SCALARS, X, 2 * X, np.True_, 3 * X]}

@@ -61,7 +61,8 @@ def sparse():
     return jk.apply_if_finite(tx, 3, **NATIVE), [normal(i, (9, 4)) for i in range(4)], loss
 
 
-PROGRAMS = {"dense": dense, "sparse": sparse}
+# A handler that is new needs a new name here, since a stored file is never written again.
+PROGRAMS = {"dense": dense, "sparse": sparse, "entries": sparse}
 # The emulated CUDA handlers take the operands that a GPU's do.
 BACK_ENDS = {"cpu": lambda: jax.default_device(jax.devices("cpu")[0]), "cuda": emulated_cuda}
 

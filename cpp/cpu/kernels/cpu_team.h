@@ -17,9 +17,11 @@ struct ThreadTeam {
   using V = Floats;
   static constexpr int kVectors = kTileWidth / kLanes;
   static constexpr int kSums = 32 / kLanes;
+  static constexpr bool kWaitsForEachRow = true;
 
   static JK_INLINE int vectors(int count) { return kFull ? kVectors : (count + 31) / 32 * kSums; }
   static JK_INLINE bool leads() { return true; }
+  static JK_INLINE void sync() {}
 
   // Calls visit(k, vector) on each vector of a tile's raw elements.
   template <class Vector, class Visit>
@@ -116,6 +118,31 @@ struct ThreadTeam {
     const Quad quad = ((quads[0] + quads[4]) + (quads[2] + quads[6])) +
                       ((quads[1] + quads[5]) + (quads[3] + quads[7]));
     return (quad[0] + quad[2]) + (quad[1] + quad[3]);
+  }
+
+  template <class TermAt>
+  static JK_INLINE int32_t add_rows(V* sum, const Columns& rows, int count, int64_t begin,
+                                    int64_t end, TermAt term_at) {
+    int32_t added = 0;
+    for (int64_t i = begin; i < end; ++i) {
+      const Term term = term_at(i);
+      if (term.row < 0) continue;
+      ++added;
+      read(rows.stream.in, rows.stream.dtype, term.row * rows.width + rows.first, count,
+           [&](int k, V value) { sum[k] += term.weight * value; });
+    }
+    return added;
+  }
+
+  // The answer is usually `begin` or the one after, so it looks in strides that double.
+  template <class IsBefore>
+  static JK_INLINE int64_t search(int64_t begin, int64_t end, IsBefore is_before) {
+    int64_t stride = 1;
+    for (; stride <= end - begin && is_before(begin + stride - 1); stride *= 2) begin += stride;
+    for (stride /= 2; stride > 0; stride /= 2) {
+      if (stride <= end - begin && is_before(begin + stride - 1)) begin += stride;
+    }
+    return begin;
   }
 
   static JK_INLINE void prefetch(const void* address, int64_t bytes) {

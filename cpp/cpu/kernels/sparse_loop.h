@@ -43,13 +43,6 @@ static void sum_segments(const SortedRows& rows, int64_t begin, int64_t end) {
   for (int64_t segment = begin; segment < end; ++segment) sum_segment<CpuTeam>(rows, segment);
 }
 
-// The hardware's own prefetcher takes over in a long row.
-JK_INLINE void prefetch_row(const Stream& stream, int64_t row, int64_t width) {
-  if (stream.in == nullptr) return;
-  const int64_t bytes = byte_width(stream.dtype);
-  CpuTeam::prefetch(source<char>(stream, row * width * bytes), tile_count(width, 0) * bytes);
-}
-
 // Walks the runs that start in a range of entries; or, for `every_row`, a range of rows.
 class Runs {
  public:
@@ -58,7 +51,7 @@ class Runs {
         end_(end),
         every_row_(every_row),
         seen_(begin),
-        run_{begin - 1, 0, every_row ? first_entry_from(rows, begin) : begin} {}
+        run_{begin - 1, 0, every_row ? first_entry_from<CpuTeam>(rows, begin) : begin} {}
 
   [[nodiscard]] JK_INLINE Run current() const { return run_; }
 
@@ -66,18 +59,18 @@ class Runs {
   template <class LookAhead>
   JK_INLINE bool advance(LookAhead look_ahead) {
     if (every_row_) {
-      run_ = {run_.row + 1, run_.end, end_of_run(s_, run_.row + 1, run_.end)};
+      run_ = {run_.row + 1, run_.end, end_of_run<CpuTeam>(s_, run_.row + 1, run_.end)};
       return run_.row < end_;
     }
     do {
       if (run_.end >= end_) return false;
-      run_ = {s_.rows[run_.end], run_.end, end_of_run(s_, s_.rows[run_.end], run_.end)};
+      run_ = {s_.rows[run_.end], run_.end, end_of_run<CpuTeam>(s_, s_.rows[run_.end], run_.end)};
     } while (!starts_run(s_, run_.begin));
     if (seen_ < run_.end) seen_ = run_.end;
     for (; seen_ < run_.end + kEntriesAhead && seen_ < end_; ++seen_) {
       if (starts_run(s_, seen_)) look_ahead(s_.rows[seen_]);
       if (is_below(s_.sources[seen_], s_.value_rows))
-        prefetch_row(s_.values, s_.sources[seen_], s_.width);
+        prefetch_row<CpuTeam>(s_.values, s_.sources[seen_], s_.width);
     }
     return true;
   }
@@ -110,12 +103,7 @@ static void step_rows_of_width(SparseCall call, Width /*width*/, int64_t begin, 
   const SortedRows& s = call.gradient;
   const auto factor = load_scalars<float>(call.leaf.scalars);
   const auto rule = load_scalars<Rule>(call.leaf.scalars + 1);
-  const auto look_ahead = [&](int64_t row) {
-    prefetch_row(call.leaf.param, row, s.width);
-    prefetch_row(call.leaf.remainder, row, s.width);
-    for (int slot = 0; slot < Rule::kSlots; ++slot)
-      prefetch_row(call.leaf.state[slot], row, kIsRowwise<Rule> ? 1 : s.width);
-  };
+  const auto look_ahead = [&](int64_t row) { prefetch_stored_row<CpuTeam, Rule>(call, row); };
   for (Runs runs(s, begin, end, call.every_row); runs.advance(look_ahead);)
     step_row<CpuTeam, Stored>(rule, factor, call, runs.current());
 }

@@ -2,12 +2,17 @@
 // another; a block's threads are fibers that switch at barriers and shuffles.
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <functional>
 
+#define __CUDA_RUNTIME_H__  // nvcc includes this file before any other, and so must the tests.
+#define __CUDA_ARCH_LIST__ 900
+#define __builtin_assume(condition)
 #define __global__
 #define __host__
 #define __device__
@@ -21,6 +26,9 @@ struct dim3 {
   unsigned x;
 };
 
+struct alignas(8) uint2 {
+  uint32_t x, y;
+};
 struct alignas(16) uint4 {
   uint32_t x, y, z, w;
 };
@@ -46,8 +54,14 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void(
 void block_barrier();
 // Every lane of the warp offers a value, and gets that of the lane it names.
 uint64_t exchange(unsigned mask, uint64_t value, unsigned lane);
-// Whether any lane of the warp says yes.
-bool vote(unsigned mask, bool yes);
+// A bit for each lane of the warp that says yes.
+unsigned vote(unsigned mask, bool yes);
+// Unlike those two, it orders the lanes' accesses to memory.
+void warp_barrier(unsigned mask);
+// Counts a division or root that a GPU's slow routine would take, because it is of a zero.
+float counting_zeros(float operand, float result);
+// Whether a copy has been enqueued since the last wait.
+inline std::atomic<bool> copy_in_flight{false};
 
 }  // namespace cuda_on_host
 
@@ -62,8 +76,23 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return value;
 }
 
-inline int __any_sync(unsigned mask, int predicate) {
-  return static_cast<int>(cuda_on_host::vote(mask, predicate != 0));
+template <class T>
+T __shfl_sync(unsigned mask, T value, int lane) {
+  return __shfl_xor_sync(mask, value, static_cast<int>(threadIdx.x % 32) ^ lane);
+}
+
+inline unsigned __ballot_sync(unsigned mask, int predicate) {
+  return cuda_on_host::vote(mask, predicate != 0);
+}
+inline int __any_sync(unsigned mask, int predicate) { return __ballot_sync(mask, predicate) != 0; }
+inline void __syncwarp(unsigned mask) { cuda_on_host::warp_barrier(mask); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline float __fsqrt_rn(float x) { return cuda_on_host::counting_zeros(x, std::sqrt(x)); }
+inline float __fdiv_rn(float x, float y) { return cuda_on_host::counting_zeros(x, x / y); }
+
+template <class T>
+void __stwb(T* to, T value) {
+  *to = value;
 }
 
 inline const char* cudaGetErrorString(cudaError_t /*status*/) { return "invalid configuration"; }
@@ -76,19 +105,41 @@ inline cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream
 inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes,
                                    cudaMemcpyKind /*kind*/, cudaStream_t /*stream*/) {
   if (bytes > 0) std::memcpy(to, from, bytes);
+  cuda_on_host::copy_in_flight = true;
   return cudaSuccess;
 }
 
-inline cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) { return cudaSuccess; }
-
-inline constexpr unsigned cudaHostAllocPortable = 1;
-
-inline cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
-  *memory = std::aligned_alloc(4096, bytes);
+inline cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) {
+  cuda_on_host::copy_in_flight = false;
   return cudaSuccess;
 }
 
-inline void cudaFreeHost(void* memory) { std::free(memory); }
+inline constexpr unsigned cudaHostRegisterPortable = 1;
+inline cudaError_t cudaHostRegister(void* /*memory*/, size_t /*bytes*/, unsigned /*flags*/) {
+  return cudaSuccess;
+}
+inline void cudaHostUnregister(void* /*memory*/) {}
+
+// For tests/gpu/tune.cu.
+inline cudaError_t cudaMalloc(void** memory, size_t bytes) {
+  *memory = std::aligned_alloc(256, (bytes + 255) / 256 * 256);
+  return cudaSuccess;
+}
+inline void cudaFree(void* memory) { std::free(memory); }
+using cudaEvent_t = std::chrono::steady_clock::time_point*;
+inline cudaError_t cudaEventCreate(cudaEvent_t* event) {
+  *event = new std::chrono::steady_clock::time_point;
+  return cudaSuccess;
+}
+inline void cudaEventDestroy(cudaEvent_t event) { delete event; }
+inline cudaError_t cudaEventRecord(cudaEvent_t event) {
+  *event = std::chrono::steady_clock::now();
+  return cudaSuccess;
+}
+inline cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  *milliseconds = std::chrono::duration<float, std::milli>(*end - *start).count();
+  return cudaSuccess;
+}
 
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
