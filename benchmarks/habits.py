@@ -1,5 +1,6 @@
 """The steps that people really write, each against the same step with Optax."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -8,57 +9,88 @@ import jax
 import jax.numpy as jnp
 import optax
 
+import jaxopt_kernels as jk
 from benchmarks import workloads
-from benchmarks.dense import LIBRARIES, Recipe, adamw
-from benchmarks.timing import Contender, Result, looping, race
+from benchmarks.dense import LIBRARIES, Recipe, adamw, clipped_adamw
+from benchmarks.timing import OURS, Contender, Result, looping, race
 
-# Takes the library, the gradients, the updates and the old parameters.
-Metric = Callable[[ModuleType, Any, Any, Any], Any]
-
-METRICS: dict[str, Metric] = {
-    "Logging the gradients' norm": lambda _, g, u, p: optax.tree.norm(g),
-    "Logging the updates' norm": lambda _, g, u, p: optax.tree.norm(u),
-    "Logging the old parameters' norm": lambda _, g, u, p: optax.tree.norm(p),
-}
-RECIPES: dict[str, Recipe] = {
-    "Optax's clip before": lambda own: optax.chain(optax.clip_by_global_norm(1.0), adamw(own)),
-    "Optax's MultiSteps around": lambda own: optax.MultiSteps(adamw(own), 4),
-    "Optax's apply_if_finite around": lambda own: optax.apply_if_finite(adamw(own), 3),
-    "An ema after": lambda own: optax.chain(adamw(own), optax.ema(0.9)),
-}
+Shapes = Sequence[tuple[int, ...]]
+SMALLER = {"width": 132, "layers": 6}  # 8M parameters.
 
 
-def _compare(
-    case: str,
-    shapes: Sequence[tuple[int, ...]],
-    rounds: int,
-    recipe: Recipe = adamw,
-    metric: Metric = lambda *_: None,
-    donated: bool = True,
-) -> Result:
-    def contender(library: ModuleType) -> Contender:
-        tx = recipe(library)
+@dataclasses.dataclass(frozen=True)
+class Habit:
+    recipe: Recipe = adamw
+    logs: tuple[str, ...] = ()  # Any of "gradients", "updates", "old" and "new".
+    norm: Callable[[ModuleType], Callable[..., Any]] = lambda _: optax.tree.norm
+    passes_params: bool = True
+    selects: bool = False
+    transform: Callable[..., Any] = lambda step: jax.jit(step, donate_argnums=0)
+
+    def step(self, library: ModuleType) -> Callable[..., Any]:
+        tx = self.recipe(library)
+        extra = {"value": 1.0} if isinstance(tx, optax.GradientTransformationExtraArgs) else {}
 
         def step(carry: Any, gradients: Any) -> Any:
             params, state, _ = carry
-            updates, state = tx.update(gradients, state, params)
-            new_params = optax.apply_updates(params, updates)
-            return new_params, state, metric(library, gradients, updates, params)
+            updates, new_state = tx.update(
+                gradients, state, params if self.passes_params else None, **extra
+            )
+            new = optax.apply_updates(params, updates), new_state
+            trees = {"gradients": gradients, "updates": updates, "old": params, "new": new[0]}
+            if self.selects:  # As Flax's manual does for DynamicScale.
+                finite = jnp.array([jnp.isfinite(g).all() for g in gradients]).all()
+                new = jax.tree.map(lambda a, b: jnp.where(finite, a, b), new, (params, state))
+            return *new, [self.norm(library)(trees[name]) for name in self.logs]
 
+        return self.transform(step)
+
+    def contender(self, library: ModuleType, shapes: Shapes) -> Contender:
         params, gradients = (workloads.random_tree(shapes, jnp.float32, seed) for seed in (0, 1))
-        jitted = jax.jit(step, donate_argnums=0 if donated else ())
-        return looping(jitted, (params, tx.init(params), None), gradients)
+        state = jax.tree.map(jnp.copy, self.recipe(library).init(params))
+        return looping(self.step(library), (params, state, None), gradients)
 
-    return race(case, {name: contender(library) for name, library in LIBRARIES.items()}, rounds)
+    def compare(self, case: str, shapes: Shapes, rounds: int) -> Result:
+        contenders = {name: self.contender(own, shapes) for name, own in LIBRARIES.items()}
+        return race(case, contenders, rounds)
+
+
+def _before(after: optax.GradientTransformation) -> Habit:
+    return Habit(lambda own: optax.chain(adamw(own), after))
+
+
+ALL_THREE = Habit(
+    clipped_adamw,
+    ("gradients", "updates", "new"),
+    lambda library: jk.global_norm if library is jk else optax.tree.norm,
+)
+HABITS = {
+    "No params": Habit(lambda own: own.adam(1e-3), passes_params=False),
+    "optax.scale after": _before(optax.scale(0.5)),
+    "scale_by_schedule after": _before(optax.scale_by_schedule(lambda count: 1 / (count + 1))),
+    "reduce_on_plateau after": _before(optax.contrib.reduce_on_plateau()),
+    "where(finite, new, old)": Habit(selects=True),
+    "An ema after": _before(optax.ema(0.9)),
+    "Optax's MultiSteps around": Habit(lambda own: optax.MultiSteps(adamw(own), 4)),
+    "Optax's apply_if_finite around": Habit(lambda own: optax.apply_if_finite(adamw(own), 3)),
+    "Optax's clip before": Habit(lambda own: optax.chain(optax.clip_by_global_norm(1), adamw(own))),
+    "schedule_free around": Habit(lambda own: optax.contrib.schedule_free(adamw(own), 1e-3)),
+    "No donation": Habit(transform=jax.jit),
+    "Eager": Habit(transform=lambda step: step),
+    "Logging the gradients' norm": Habit(logs=("gradients",)),
+    "Logging the updates' norm": Habit(logs=("updates",)),
+    "Logging the old parameters' norm": Habit(logs=("old",)),
+}
 
 
 def steps(rounds: int) -> Iterator[Result]:
-    shapes = workloads.transformer_shapes()
-    for case, metric in METRICS.items():
-        yield _compare(case, shapes, rounds, metric=metric)
-    yield _compare("No donation", shapes, rounds, donated=False)
-    for case, recipe in RECIPES.items():
-        yield _compare(case, shapes, rounds, recipe)
+    for size, sizes in {"30M": {}, "8M": SMALLER}.items():
+        shapes = workloads.transformer_shapes(**sizes)
+        for case, habit in HABITS.items():
+            yield habit.compare(f"{case}, {size}", shapes, rounds)
+        contenders = {name: ALL_THREE.contender(own, shapes) for name, own in LIBRARIES.items()}
+        contenders["ours, no norms"] = Habit(clipped_adamw).contender(LIBRARIES[OURS], shapes)
+        yield race(f"A clip and three norms, {size}", contenders, rounds)
     tiny = [(64, 64), (64,), (64, 80), (80,), (80, 8), (8,)]
-    yield _compare("10,000 parameters", tiny, 50 * rounds)
-    yield _compare("1,000 small leaves", workloads.small_shapes(), rounds)
+    yield Habit().compare("10,000 parameters", tiny, 50 * rounds)
+    yield Habit().compare("1,000 small leaves", workloads.small_shapes(), rounds)

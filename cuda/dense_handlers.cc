@@ -1,5 +1,6 @@
 // The CUDA custom calls for dense leaves.
 #include "binding.h"
+#include "ffi/each_member.h"
 
 namespace jk {
 namespace {
@@ -38,6 +39,12 @@ ffi::Error copy_after(cudaStream_t stream, ffi::AnyBuffer value, ffi::RemainingA
   });
 }
 
+XLA_FFI_Error* each_in_turn(XLA_FFI_CallFrame* frame) {
+  return each_member(frame, [](int64_t count, const auto& task) {
+    for (int64_t member = 0; member < count; ++member) task(member);
+  });
+}
+
 JK_CAPTURABLE_HANDLER(kDenseStep, dense_step, bind_dense(with_stream()));
 JK_CAPTURABLE_HANDLER(kGlobalNorm, global_norm, bind_norm(with_stream()).Ret<ffi::AnyBuffer>());
 JK_CAPTURABLE_HANDLER(kClearIf, clear_if, with_stream().RemainingArgs().RemainingRets());
@@ -49,7 +56,8 @@ std::vector<NamedHandler> dense_handlers() {
   return {{"dense_step", kDenseStep},
           {"global_norm", kGlobalNorm},
           {"clear_if", kClearIf},
-          {"copy_after", kCopyAfter}};
+          {"copy_after", kCopyAfter},
+          {"each_member", each_in_turn}};
 }
 
 }  // namespace jk

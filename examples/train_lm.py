@@ -52,6 +52,16 @@ def size_in_bytes(tree: Any) -> int:
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(tree))
 
 
+def spread(tree: Any) -> Any:
+    """Splits each array over all devices along its first axis, if that divides."""
+    mesh = jax.sharding.Mesh(jax.devices(), "devices")
+
+    def sharding(array: jax.Array) -> jax.NamedSharding:
+        return jax.NamedSharding(mesh, jax.P() if len(array) % mesh.size else jax.P("devices"))
+
+    return jax.device_put(tree, jax.tree.map(sharding, tree))
+
+
 @dataclasses.dataclass
 class Run:
     state: TrainState
@@ -69,22 +79,31 @@ class Run:
 
 
 def start(
-    tokens: np.ndarray, width: int, seed: int, dtype: Any, tx: optax.GradientTransformation
+    tokens: np.ndarray,
+    width: int,
+    seed: int,
+    dtype: Any,
+    tx: optax.GradientTransformation,
+    fsdp: bool = False,
 ) -> Run:
     model = Transformer(int(tokens.max()) + 1, width, layers=4, heads=4, positions=LENGTH)
     # Drawn in float32, so that every precision starts from the same weights.
     params = jax.jit(model.init)(jax.random.key(seed), tokens[None, :LENGTH])["params"]
     apply = model.clone(param_dtype=dtype).apply
-    return Run(TrainState.create(apply_fn=apply, params=optax.tree.cast(params, dtype), tx=tx))
+    params = optax.tree.cast(spread(params) if fsdp else params, dtype)
+    return Run(TrainState.create(apply_fn=apply, params=params, tx=tx))
 
 
-def train(runs: dict[str, Run], tokens: np.ndarray, steps: int, seed: int) -> None:
+def train(
+    runs: dict[str, Run], tokens: np.ndarray, steps: int, seed: int, fsdp: bool = False
+) -> None:
     step = jax.jit(train_step, donate_argnums=0)
     windows = np.lib.stride_tricks.sliding_window_view(tokens, LENGTH + 1)
     rng = np.random.default_rng(seed)
     progress = trange(steps, unit="step")
     for _ in progress:
         batch = windows[rng.integers(len(windows), size=BATCH)]
+        batch = spread(batch) if fsdp else batch
         for run in runs.values():  # In turn, so that both meet the same load on the machine.
             began = time.perf_counter()
             run.state, loss = jax.block_until_ready(step(run.state, batch))
@@ -118,7 +137,12 @@ def main() -> None:
     parser.add_argument(
         "--offload", type=Path, metavar="DIR", help="keep our optimizer's state in files there"
     )
+    parser.add_argument(
+        "--fsdp", action="store_true", help="split the weights, state and batch over all devices"
+    )
     args = parser.parse_args()
+    if args.fsdp and args.offload:
+        parser.error("--offload works on one device, and so not with --fsdp")
     if args.steps < 1 or args.seed < 0:
         parser.error("--steps must be at least 1, and --seed at least 0")
     if args.width < 4 or args.width % 4:
@@ -143,15 +167,17 @@ def main() -> None:
         else in_memory
     )
     try:
-        ours = start(tokens, args.width, args.seed, dtype, tx)
+        ours = start(tokens, args.width, args.seed, dtype, tx, args.fsdp)
     except OSError as error:
         parser.error(f"cannot use --offload: {error}")
     runs = {
         "jaxopt_kernels": ours,
-        "optax": start(tokens, args.width, args.seed, jnp.float32, optimizer(optax, args.steps)),
+        "optax": start(
+            tokens, args.width, args.seed, jnp.float32, optimizer(optax, args.steps), args.fsdp
+        ),
     }
     print(f"{len(tokens):,} tokens, {optax.tree.size(runs['optax'].state.params):,} parameters")
-    train(runs, tokens, args.steps, args.seed)
+    train(runs, tokens, args.steps, args.seed, args.fsdp)
     print(f"{'':<16}{'final loss':>12}{'ms per step':>14}{'bytes per parameter':>22}")
     for name, run in runs.items():
         milliseconds = 1e3 * statistics.median(run.seconds)

@@ -18,7 +18,7 @@ from jaxopt_kernels.export import export_checks
 from jaxopt_kernels.gradients import value_and_grad
 from jaxopt_kernels.offloading import offload, remove_offloaded
 from jaxopt_kernels.precision import convert_state, master_params
-from jaxopt_kernels.scaling import clip_by_global_norm, scale
+from jaxopt_kernels.scaling import clip_by_global_norm, global_norm, scale
 from jaxopt_kernels.skipping import apply_if_finite
 from jaxopt_kernels.sparse import (
     RowwiseAdagradState,
@@ -56,6 +56,7 @@ __all__ = [
     "export_checks",
     "extend",
     "ftrl",
+    "global_norm",
     "lion",
     "master_params",
     "offload",

@@ -14,6 +14,7 @@ from jaxopt_kernels._common.trees import Leaves, is_function, is_trainable
 from jaxopt_kernels._common.types import Prefix, Rate, Shaped, State, Tree
 from jaxopt_kernels._dense.clear import ClearIf
 from jaxopt_kernels._optimizer import windows
+from jaxopt_kernels._optimizer.revision import settled
 from jaxopt_kernels._tables import row_buffer
 from jaxopt_kernels._xla import guards, notes, primitive
 from jaxopt_kernels._xla.operation import BACKENDS, KERNEL_DTYPES, Backend, require_reference
@@ -133,6 +134,7 @@ class MultiSteps(optax.MultiSteps):
                 for i, d in given.items()
             }
             updates, inner_state = inner_update(window(safe))
+            updates = settled(updates)
             types = (
                 jax.eval_shape(lambda: inner_update(window(given))[0]) if safe != given else updates
             )

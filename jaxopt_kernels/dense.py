@@ -130,6 +130,7 @@ def _adam(
         slots=[Slot("mu", check.optional_dtype("mu_dtype", mu_dtype)), Slot("nu", squares=True)],
         hyperparameters=given,
         dtype_argument="`mu_dtype`",
+        is_linear_in_rate=True,
         **common,
     ).transformation()
 
@@ -169,6 +170,7 @@ def lion(
     b2 = check.scalar("b2", b2, check.FRACTION)
     return Optimizer(
         name="lion",
+        is_linear_in_rate=True,
         rule=lambda step: rules.Lion(step.learning_rate, step.weight_decay, b1, 1 - b1, b2, 1 - b2),
         state_class=optax.ScaleByLionState,
         slots=[Slot("mu", check.optional_dtype("mu_dtype", mu_dtype))],
@@ -212,6 +214,7 @@ def sgd(
     common: dict[str, Any] = {
         "learning_rate": learning_rate,
         "options": Options(**options),
+        "is_linear_in_rate": True,
     }
     if momentum is None:
         return Optimizer(
@@ -260,6 +263,7 @@ def adagrad(
     epsilon = check.epsilon("eps", eps)
     return Optimizer(
         name="adagrad",
+        is_linear_in_rate=True,
         rule=lambda step: rules.Adagrad(step.learning_rate, epsilon),
         state_class=optax.ScaleByRssState,
         slots=[Slot("sum_of_squares", squares=True, initial_value=initial)],
@@ -337,6 +341,7 @@ def rmsprop(
     state = f"ScaleBy{'RStdDev' if centered else 'Rms'}{'WithCount' if corrects else ''}State"
     return Optimizer(
         name="rmsprop",
+        is_linear_in_rate=momentum is None,
         rule=rule,
         state_class=getattr(optax._src.transform, state),  # Two of the four have no public name.
         last_class=optax.EmptyState if momentum is None else optax.TraceState,

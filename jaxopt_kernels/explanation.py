@@ -8,8 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxopt_kernels._common.types import Tree
+from jaxopt_kernels._dense.dense_step import NOT_ADDED, OLD_VALUES_READ
+from jaxopt_kernels._tables.sparse_gradient import ALSO_BUILT_DENSE
 from jaxopt_kernels._xla import native, records
-from jaxopt_kernels._xla.copies import Copy, copies_in
+from jaxopt_kernels._xla.copies import Copy, Program
 from jaxopt_kernels._xla.records import LeafRecord, Record
 
 _SMALLEST_COPY = 1024  # Elements. XLA copies counts and other small arrays as a matter of course.
@@ -23,14 +25,9 @@ _COPIED = (
     "branch; outside the loss, read the new parameters and state and not the old, and use "
     "jk.apply_if_finite and jk.MultiSteps for Optax's"
 )
-_NOT_ADDED = (
-    "the updates are not added, as they are, to the `params` that `update` got, so they are written "
-    "and applied in a second pass; make this optimizer the last transformation, and use "
-    "jk.MultiSteps and jk.apply_if_finite for Optax's"
-)
 _ALSO_READ = (
-    "the updates are read as well as applied, so the kernel must write them; to log them, use a "
-    "second step function on the steps that need it"
+    "the updates are read as well as applied, so the kernel must write them; to log their "
+    "norm, use jk.global_norm"
 )
 _ROUNDED_AWAY = (
     "each update is a whole step between 16-bit values, and is not added as it is, so any change to "
@@ -148,33 +145,37 @@ def explain(fn: Any, /, *args: Tree, **kwargs: Tree) -> Report:
     lowered = fn.lower(*args, **kwargs)
     lowered = getattr(lowered, "lowered", lowered)  # NNX and Equinox wrap JAX's.
     found = records.found_in(lowered.as_text(debug_info=True))
-    shapes = {leaf.shape for record in found for leaf in record.leaves}
+    program = Program(lowered.compile().as_text())
+    leaves = [leaf for record in found for leaf in record.leaves]
     copies = [
         copy
-        for copy in copies_in(lowered.compile().as_text())
-        if math.prod(copy.shape) >= _SMALLEST_COPY and (copy.feeds or copy.shape in shapes)
+        for copy in program.copies()
+        if math.prod(copy.shape) >= _SMALLEST_COPY
+        and (copy.feeds or any(program.may_be(copy.shape, leaf.shape) for leaf in leaves))
     ]
     findings = collections.defaultdict(list)
-    for kind, obstacle, subject in _obstacles(found, copies):
+    for kind, obstacle, subject in _obstacles(found, copies, program):
         cause, _, mend = obstacle.partition("; ")
         findings[kind, cause, mend].append(subject)
     return Report(
-        tuple(_groups(found, copies)),
+        tuple(_groups(found, copies, program)),
         tuple(Finding(*key, tuple(dict.fromkeys(own))) for key, own in findings.items()),
     )
 
 
-def _groups(found: Sequence[Record], copies: Sequence[Copy]) -> Iterator[Group]:
+def _groups(found: Sequence[Record], copies: Sequence[Copy], program: Program) -> Iterator[Group]:
     groups = collections.defaultdict(list)
     copied = {copy.shape for copy in copies}
     for record in found:
         for leaf in record.leaves:
-            one_pass = leaf.writes_param or record.platform is None
+            one_pass = (leaf.writes_param or record.platform is None) and not record.slower
             key = (
                 record.name,
                 record.platform or "reference",
                 native.cpu.active_instruction_set() if record.platform == "cpu" else None,
-                one_pass and leaf.donated and leaf.shape not in copied,
+                one_pass
+                and leaf.donated
+                and not any(program.may_be(own, leaf.shape) for own in copied),
                 record.sparse and not leaf.about.to_sparsity,
                 record.state_in,
             )
@@ -184,7 +185,9 @@ def _groups(found: Sequence[Record], copies: Sequence[Copy]) -> Iterator[Group]:
         yield Group(*key, sum(leaf.state_bytes for leaf in leaves), names)
 
 
-def _obstacles(found: Sequence[Record], copies: Sequence[Copy]) -> Iterator[tuple[str, str, str]]:
+def _obstacles(
+    found: Sequence[Record], copies: Sequence[Copy], program: Program
+) -> Iterator[tuple[str, str, str]]:
     """Each finding's kind, its "cause; mend", and one subject."""
     for record in found:
         if record.obstacle and not record.leaves:
@@ -193,9 +196,10 @@ def _obstacles(found: Sequence[Record], copies: Sequence[Copy]) -> Iterator[tupl
             own = {
                 "fallback": leaf.about.to_kernel or record.obstacle,
                 "no effect": leaf.about.to_precision,
-                "dense gradient": leaf.about.to_sparsity,
+                "dense gradient": leaf.about.to_sparsity or _also_dense(record, leaf, program),
+                "copy": record.slower if record.slower == OLD_VALUES_READ else None,
                 "donation": None if leaf.donated or record.obstacle else _NOT_DONATED,
-                "second pass": _second_pass(leaf) if record.platform else None,
+                "second pass": _second_pass(record, leaf),
                 "rounding": _ROUNDED_AWAY if _is_changed_later(leaf) and leaf.whole_step else None,
             }
             yield from ((kind, text, leaf.about.name) for kind, text in own.items() if text)
@@ -208,10 +212,17 @@ def _is_changed_later(leaf: LeafRecord) -> bool:
     return leaf.writes_update and not leaf.writes_param and not leaf.about.to_fusion
 
 
-def _second_pass(leaf: LeafRecord) -> str | None:
-    if not leaf.writes_update:
+def _also_dense(record: Record, leaf: LeafRecord, program: Program) -> str | None:
+    is_sparse = record.sparse and record.platform and math.prod(leaf.shape) >= _SMALLEST_COPY
+    return ALSO_BUILT_DENSE if is_sparse and program.scatters_into(leaf.shape) else None
+
+
+def _second_pass(record: Record, leaf: LeafRecord) -> str | None:
+    if record.slower not in (None, OLD_VALUES_READ):
+        return record.slower
+    if not leaf.writes_update or not (record.platform or record.slower):
         return None
-    return _ALSO_READ if leaf.writes_param else leaf.about.to_fusion or _NOT_ADDED
+    return _ALSO_READ if leaf.writes_param else leaf.about.to_fusion or NOT_ADDED
 
 
 def _listed(names: Sequence[str], most: int = 3) -> str:

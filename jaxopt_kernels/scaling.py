@@ -1,4 +1,4 @@
-"""Transformations that multiply all gradients by one number, which the next kernel applies."""
+"""The global norm, and transformations that multiply by a number, which a kernel then applies."""
 
 from collections.abc import Callable
 
@@ -10,12 +10,37 @@ import optax
 from jaxopt_kernels._common import arguments as check
 from jaxopt_kernels._common.trees import Leaves
 from jaxopt_kernels._common.types import State, Tree
-from jaxopt_kernels._optimizer.norm import AxisName, global_norm
+from jaxopt_kernels._optimizer.norm import AxisName
+from jaxopt_kernels._optimizer.norm import global_norm as norm_of
 from jaxopt_kernels._tables.sparse_gradient import unrounded
 from jaxopt_kernels._xla import notes
 from jaxopt_kernels._xla.operation import BACKENDS, Backend
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype
 from jaxopt_kernels.reference.rules import Scalar
+
+
+def global_norm(tree: Tree, *, axis_name: AxisName = None, backend: Backend = "auto") -> jax.Array:
+    """The Euclidean norm of all leaves together, as `optax.tree.norm`, but in float32 or wider.
+
+    Under `jit` it costs next to nothing beside a step. For the gradients it shares the read of a
+    `jk.clip_by_global_norm`, and takes a table's rows without making the dense gradient. For the
+    updates and the new parameters of a dense step, a CPU's kernel sums the squares in its own pass.
+
+    Args:
+        tree: Any tree of arrays. None is left out.
+        axis_name: Inside `shard_map`, the axes to sum over, as for `clip_by_global_norm`.
+        backend: "auto", "native" or "reference", as for the optimizers.
+
+    >>> print(jk.global_norm({"w": jnp.array([3.0]), "b": jnp.array(4, jnp.bfloat16)}))
+    5.0
+    """
+    check.option("backend", backend, BACKENDS)
+    return norm_of(Leaves(_as_floats(tree), "tree"), backend, axis_name)
+
+
+def _as_floats(tree: Tree) -> Tree:
+    """Optax takes integers too."""
+    return jax.tree.map(lambda x: x * 1.0 if jnp.result_type(x).kind in "iu" else x, tree)
 
 
 def clip_by_global_norm(
@@ -44,7 +69,7 @@ def clip_by_global_norm(
 
     def update(updates: Tree, state: State, params: Tree = None) -> tuple[Tree, State]:
         gradients = Leaves(updates, "gradients")
-        norm = global_norm(gradients, backend, axis_name)
+        norm = norm_of(gradients, backend, axis_name)
         within = norm <= limit
         # The inner `where` keeps a norm of zero out of the derivative.
         factor = jnp.where(within, 1.0, limit / jnp.where(within, 1.0, norm))
@@ -74,9 +99,7 @@ def scale(step_size: Scalar) -> optax.GradientTransformation:
         return np.dtype(jnp.float32) if dtype == jnp.float16 else dtype
 
     def update(updates: Tree, state: State, params: Tree = None) -> tuple[Tree, State]:
-        # `optax.scale` takes integer gradients too.
-        floats = jax.tree.map(lambda g: g * 1.0 if jnp.result_type(g).kind in "iu" else g, updates)
-        return _multiplied(Leaves(floats, "gradients"), factor, dtype_of), state
+        return _multiplied(Leaves(_as_floats(updates), "gradients"), factor, dtype_of), state
 
     return optax.GradientTransformation(optax.identity().init, update)
 
@@ -87,13 +110,14 @@ def _multiplied(
     combined: dict[int, Scalar] = {}  # One product for all leaves that share an earlier factor.
     results = list(gradients.values)
     for index, gradient in gradients.arrays().items():
-        notes.warn_if_whole_step(gradient)
-        note = notes.Product(unrounded(gradient), factor)
+        note = notes.Product(notes.unread(unrounded(gradient)), factor)
         if earlier := notes.read(gradient, notes.Product):
             if id(earlier.factor) not in combined:
                 combined[id(earlier.factor)] = earlier.factor * factor
             note = notes.Product(earlier.values, combined[id(earlier.factor)])
-        results[index] = notes.attach(_product(note, dtype_of(gradient)), note)
+        results[index] = notes.times(
+            gradient, factor, notes.attach(_product(note, dtype_of(gradient)), note)
+        )
     return gradients.unflatten(results)
 
 

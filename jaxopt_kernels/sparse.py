@@ -69,6 +69,7 @@ def rowwise_adagrad(
     initial = check.accumulator(initial_accumulator_value)
     return Optimizer(
         name="rowwise_adagrad",
+        is_linear_in_rate=True,
         rule=lambda step: rules.RowwiseAdagrad(step.learning_rate, epsilon, *decays),
         state_class=RowwiseAdagradState,
         slots=[Slot("sum_of_squares", squares=True, initial_value=initial, per_row=True)],
@@ -130,6 +131,7 @@ def sparse_adam(
 
     return Optimizer(
         name="sparse_adam",
+        is_linear_in_rate=True,
         rule=rule,
         state_class=optax.ScaleByAdamState,
         slots=[Slot("mu"), Slot("nu", squares=True)],
@@ -173,6 +175,7 @@ def sparse_adagrad(
     epsilon = check.epsilon("eps", eps)
     return Optimizer(
         name="sparse_adagrad",
+        is_linear_in_rate=True,
         rule=lambda step: rules.SparseAdagrad(step.learning_rate, epsilon),
         state_class=optax.ScaleByRssState,
         slots=[

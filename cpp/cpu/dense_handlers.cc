@@ -7,9 +7,11 @@
 #include "cpu/chunks.h"
 #include "cpu/dispatch.h"
 #include "cpu/huge_pages.h"
+#include "cpu/measure.h"
 #include "cpu/parallel.h"
 #include "cpu/step_leaves.h"
 #include "ffi/cursor.h"
+#include "ffi/each_member.h"
 #include "ffi/handlers.h"
 
 namespace jk {
@@ -38,6 +40,32 @@ ffi::Error dense_step(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Re
     const DenseCall call = decode_dense({operands, results}, rule, rows, flags, salts, cuts);
     for (const Leaf& leaf : call.leaves) prepare_new_results(leaf);
     step_leaves(pool, call.rule, call.leaves);
+  });
+}
+
+// As `dense_step`. For each of `measures` that is set it has a further result: the norm of each
+// leaf's update, and of each leaf's new parameter.
+ffi::Error measured_step(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                         ffi::RemainingRets results, std::string_view rule,
+                         ffi::Span<const int32_t> rows, ffi::Span<const int32_t> flags,
+                         ffi::Span<const uint32_t> salts, ffi::Span<const int64_t> cuts,
+                         ffi::Span<const int32_t> measures) {
+  return catching_errors([&] {
+    require(measures.size() == 2, "`measures` has the wrong length");
+    Cursor cursor(operands, results);
+    Norms norms{};
+    if (measures[1] != 0)
+      norms.params = data_of<ffi::F32>(cursor.last_result(), static_cast<int64_t>(rows.size()));
+    if (measures[0] != 0)
+      norms.updates = data_of<ffi::F32>(cursor.last_result(), static_cast<int64_t>(rows.size()));
+    const DenseCall call = decode_dense(cursor, rule, rows, flags, salts, cuts);
+    require(call.leaves.size() == rows.size(), "an empty leaf cannot be measured");
+    for (const Leaf& leaf : call.leaves) {
+      require(norms.params == nullptr || leaf.param.out != nullptr,
+              "a measured parameter is not written");
+      prepare_new_results(leaf);
+    }
+    step_and_measure(pool, call.rule, call.leaves, norms);
   });
 }
 
@@ -81,7 +109,18 @@ ffi::Error copy_after(ffi::AnyBuffer value, ffi::RemainingArgs /*after*/,
   });
 }
 
+XLA_FFI_Error* each_in_parallel(XLA_FFI_CallFrame* frame) {
+  return each_member(frame, [&](int64_t count, const auto& task) {
+    ffi::DiagnosticEngine diagnostic;
+    auto pool = ffi::CtxDecoding<ffi::ThreadPool>::Decode(frame->api, frame->ctx, diagnostic);
+    if (!pool) throw std::runtime_error("XLA has no pool of threads");
+    parallel_for(*pool, count, task);
+  });
+}
+
 XLA_FFI_DEFINE_HANDLER(kDenseStep, dense_step, bind_dense(with_pool()));
+XLA_FFI_DEFINE_HANDLER(kMeasuredStep, measured_step,
+                       bind_dense(with_pool()).Attr<ffi::Span<const int32_t>>("measures"));
 XLA_FFI_DEFINE_HANDLER(kGlobalNorm, global_norm, bind_norm(with_pool()));
 XLA_FFI_DEFINE_HANDLER(kClearIf, clear_if, with_pool().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER(kCopyAfter, copy_after, bind_copy(ffi::Ffi::Bind()));
@@ -89,10 +128,9 @@ XLA_FFI_DEFINE_HANDLER(kCopyAfter, copy_after, bind_copy(ffi::Ffi::Bind()));
 }  // namespace
 
 std::vector<NamedHandler> dense_handlers() {
-  return {{"dense_step", kDenseStep},
-          {"global_norm", kGlobalNorm},
-          {"clear_if", kClearIf},
-          {"copy_after", kCopyAfter}};
+  return {{"dense_step", kDenseStep},       {"global_norm", kGlobalNorm},
+          {"clear_if", kClearIf},           {"copy_after", kCopyAfter},
+          {"measured_step", kMeasuredStep}, {"each_member", each_in_parallel}};
 }
 
 }  // namespace jk

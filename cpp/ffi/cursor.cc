@@ -69,6 +69,11 @@ ffi::AnyBuffer Cursor::result() {
   return **buffer;
 }
 
+ffi::AnyBuffer Cursor::last_result() {
+  require(last_results_ < results_.size(), "the call has too few results");
+  return **results_.get<ffi::AnyBuffer>(results_.size() - ++last_results_);
+}
+
 void Cursor::start_as(const ffi::AnyBuffer& operand, void* result) const {
   if (operand.untyped_data() != result && operand.size_bytes() > 0)
     copy_(result, operand.untyped_data(), operand.size_bytes());

@@ -79,6 +79,7 @@ class Cursor {
 
   ffi::AnyBuffer operand();
   ffi::AnyBuffer result();
+  ffi::AnyBuffer last_result();  // Reads from the end.
 
   // For a kernel that leaves parts of a result unwritten: makes it start as the operand. An alias
   // usually sees to that, but on a GPU XLA ignores the alias of an operand that is a slice.
@@ -100,7 +101,7 @@ class Cursor {
     require(next_operand_ == operands_.size(), "the call has too many operands");
   }
   void finish_results() const {
-    require(next_result_ == results_.size(), "the call has too many results");
+    require(next_result_ + last_results_ == results_.size(), "the call has too many results");
   }
 
  private:
@@ -111,6 +112,7 @@ class Cursor {
   CopyBytes copy_;
   size_t next_operand_ = 0;
   size_t next_result_ = 0;
+  size_t last_results_ = 0;
   RuleShape rule_{};
   const float* scalars_ = nullptr;
   int64_t scalar_rows_ = 0;

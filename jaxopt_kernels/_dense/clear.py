@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._common.types import ArrayType
-from jaxopt_kernels._xla import native
-from jaxopt_kernels._xla.operation import LEAVES_PER_CALL, Lowering, Operation
+from jaxopt_kernels._xla.operation import LEAVES_PER_CALL, Lowering, Operation, Placing
 
 
 class ClearIf(Operation):
@@ -24,11 +23,14 @@ class ClearIf(Operation):
         for start in range(1, len(operands), LEAVES_PER_CALL):
             arrays = operands[start : start + LEAVES_PER_CALL]
             aliases = {1 + index: index for index in range(len(arrays))}
-            call = native.call(
-                "clear_if", list(map(jax.typeof, arrays)), input_output_aliases=aliases
-            )
+            call = lowering.call("clear_if", list(map(jax.typeof, arrays)), aliases)
             results += call(operands[0], *arrays)
         return results
 
     def splits(self, *types: ArrayType) -> bool:
         return True
+
+    def placed(self, placing: Placing, *types: ArrayType) -> tuple[Operation, list[ArrayType]]:
+        return self, list(
+            map(placing.typed, types, placing.specs([[i] for i in range(len(types))]))
+        )

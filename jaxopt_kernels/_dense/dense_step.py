@@ -1,27 +1,50 @@
 """One optimizer step on many dense leaves."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_kernels._common.trees import present
 from jaxopt_kernels._common.types import ArrayType, Shaped
 from jaxopt_kernels._dense import kernels
-from jaxopt_kernels._dense.step import Inputs, Step, flat
-from jaxopt_kernels._xla import native, primitive, shards
+from jaxopt_kernels._dense.global_norm import of_whole_leaves
+from jaxopt_kernels._dense.step import Inputs, LeafPlan, Step, flat
+from jaxopt_kernels._xla import shards
 from jaxopt_kernels._xla.operation import (
     LEAVES_PER_CALL,
-    Batch,
     Lowering,
+    Operation,
     Overwritable,
+    Placing,
     Run,
 )
-from jaxopt_kernels._xla.ordering import CopyAfter
+from jaxopt_kernels._xla.ordering import CopyAfter, copy_after
+from jaxopt_kernels._xla.surroundings import Surroundings
 from jaxopt_kernels.reference.blocks import BLOCK
+from jaxopt_kernels.reference.norm import global_norm
+from jaxopt_kernels.reference.rules import Lion
 from jaxopt_kernels.reference.storage import Storage
+
+# Where XLA's fusion of the reference is faster than a kernel. Each reads "cause; mend".
+NOT_ADDED = (
+    "the updates are not added, as they are, to the `params` that `update` got, so they are applied "
+    "in a second pass; make this optimizer the last transformation, and use jk.MultiSteps and "
+    "jk.apply_if_finite for Optax's"
+)
+OLD_VALUES_READ = (
+    "the old parameters or state are needed beside the new, so nothing can be overwritten; outside "
+    "the loss, read only the new ones, and use jk.apply_if_finite and jk.MultiSteps for a `where` "
+    "and for Optax's"
+)
+MEASURED_ON_A_GPU = (
+    "a GPU's kernel cannot take the norm of the updates or new parameters in its own pass; log "
+    "those from a second step function, on the steps that need them"
+)
 
 
 def obstacle_to_splitting(leaf: ArrayType, storage: Storage) -> str | None:
@@ -41,8 +64,23 @@ def obstacle_to_splitting(leaf: ArrayType, storage: Storage) -> str | None:
     return None
 
 
+@dataclasses.dataclass(frozen=True, repr=False)
 class DenseStep(Step):
+    """After a `Step`'s results come the vectors of norms that `measures` asks for."""
+
+    # Whether it gives the norm of each leaf's update, and of each leaf's new parameter.
+    measures: tuple[bool, bool] = dataclasses.field(default=(False, False), kw_only=True)
+
+    def result_types(self, *operands: ArrayType) -> list[ArrayType]:
+        sharding = operands[0].sharding.update(spec=jax.P())
+        if mesh := shards.explicit_mesh(operands):
+            sharding = sharding.update(mesh=mesh)
+        norms = operands[0].update(shape=(len(self.leaves),), sharding=sharding)
+        return super().result_types(*operands) + [norms] * sum(self.measures)
+
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        if any(self.measures):
+            return self._measured_afterwards(DenseStep.reference, operands)
         scalars, *arrays = operands
         rows = {row: list(scalars[row]) for row in {leaf.row for leaf in self.leaves}}
         return flat(
@@ -51,22 +89,90 @@ class DenseStep(Step):
         )
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
+        if any(self.measures) and lowering.platform != "cpu":
+            return self._measured_afterwards(
+                lambda step, *own: step.kernel(lowering, *own), operands
+            )
         scalars, *arrays = operands
         inputs = list(self.inputs(arrays))
         overwritable = list(self.inputs(lowering.overwritable[1:]))
         if len(self.leaves) > LEAVES_PER_CALL:
             scalars = self.after_gradients(lowering, scalars, inputs)
-        results = []
+        results, norms, more = [], [], dict[str, Any]()
+        if any(self.measures):
+            more["measures"] = np.array(self.measures, np.int32)
         for start in range(0, len(self.leaves), LEAVES_PER_CALL):
             part = slice(start, start + LEAVES_PER_CALL)
             step = dataclasses.replace(self, leaves=self.leaves[part])
-            results += step.call(
-                "dense_step",
+            own = step.call(
+                lowering,
+                "measured_step" if any(self.measures) else "dense_step",
                 [scalars, *flat(inputs[part])],
                 [Overwritable.NO, *flat(overwritable[part])],
                 cuts=step._cuts([own.gradient.shape for own in inputs[part]]),
+                **more,
             )
-        return results
+            count = len(own) - sum(self.measures)
+            results += own[:count]
+            norms.append(own[count:])
+        return results + [jnp.concatenate(parts) for parts in zip(*norms, strict=True)]
+
+    def _measured_afterwards(self, run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        """Runs a step that writes whatever is to be measured, and leaves the norms to XLA."""
+
+        def writing_update(leaf: LeafPlan, own: Inputs[jax.Array]) -> LeafPlan:
+            """In the dtype that cpp/cpu/measure.h takes."""
+            dtypes = {x.dtype for x in present((own.gradient, own.param))}
+            is_narrow = dtypes == {np.dtype(jnp.bfloat16)} and leaf.storage == Storage()
+            dtype = own.gradient.dtype if is_narrow else operands[0].dtype
+            return leaf._replace(update_dtype=dtype) if leaf.update_dtype is None else leaf
+
+        leaves = map(writing_update, self.leaves, self.inputs(operands[1:]))
+        step = dataclasses.replace(
+            self, leaves=tuple(leaves) if self.measures[0] else self.leaves, measures=(False, False)
+        )
+        outputs = list(step.outputs(run(step, *operands)))
+        columns = [own.update for own in outputs], [own.param for own in outputs]
+        return flat(
+            own._replace(update=None) if leaf.update_dtype is None else own
+            for leaf, own in zip(self.leaves, outputs, strict=True)
+        ) + [
+            jnp.stack([global_norm([x]) for x in present(column)]).astype(operands[0].dtype)
+            for column in itertools.compress(columns, self.measures)
+        ]
+
+    def _overwritten(self, count: int) -> list[int]:
+        """Which of so many operands the kernel may overwrite."""
+        return [
+            index
+            for leaf, own in zip(self.leaves, self.inputs(range(1, count)), strict=True)
+            for index in present((own.param if leaf.writes_param else None, *own.state))
+        ]
+
+    def ordered(self, around: Surroundings, *operands: jax.Array) -> Sequence[jax.Array]:
+        """XLA would copy a parameter whose old norm is logged, unless the step waits for that."""
+        summaries = around.summaries(self._overwritten(len(operands)), operands)
+        return copy_after(operands[0], summaries, self.backend), *operands[1:]
+
+    def loses_to_reference(
+        self, platform: str, types: Sequence[ArrayType], around: Surroundings
+    ) -> str | None:
+        if any(leaf.storage != Storage() for leaf in self.leaves):
+            return None
+        # On a CPU, XLA is several times slower than a kernel at 16 bits, and at Lion's sign.
+        is_wide = all(own.dtype.itemsize != 2 for own in types)
+        if platform == "cpu" and (not is_wide or self.rule is Lion):
+            return None
+        half = sum(own.gradient.size for own in self.inputs(types[1:])) / 2
+        if not isinstance(half, float):  # An exported shape is symbolic.
+            return None
+        if sum(types[i].size for i in around.read_later(self._overwritten(len(types)))) > half:
+            return OLD_VALUES_READ
+        pairs = zip(self.leaves, self.inputs(types[1:]), strict=True)
+        unapplied = [own for leaf, own in pairs if leaf.is_changed_later]
+        if sum(own.gradient.size for own in unapplied) > half:
+            return NOT_ADDED
+        return MEASURED_ON_A_GPU if platform != "cpu" and any(self.measures) else None
 
     def after_gradients(
         self, lowering: Lowering, scalars: jax.Array, inputs: Sequence[Inputs[jax.Array]]
@@ -85,6 +191,7 @@ class DenseStep(Step):
 
     def call(
         self,
+        lowering: Lowering,
         handler: str,
         operands: Sequence[jax.Array],
         overwritable: Sequence[Overwritable],
@@ -116,7 +223,7 @@ class DenseStep(Step):
                 elif overwritable[source] or reads.skip is not None:
                     aliases[source] = result
         inputs = list(self.inputs(operands[1:]))
-        results = native.call(handler, [*types, *scratch], input_output_aliases=aliases)(
+        results = lowering.call(handler, [*types, *scratch], aliases)(
             *operands,
             rule=f"{kernels.names[self.rule]}/{self.slots}",
             rows=np.array([leaf.row for leaf in self.leaves], np.int32),
@@ -140,24 +247,51 @@ class DenseStep(Step):
         return matrix.ravel() if matrix.any() else np.zeros(0, np.int64)
 
     def splits(self, *types: ArrayType) -> bool:
-        return all(
+        return all(self._splitting_leaves(types))
+
+    def splitting_results(self, *types: ArrayType) -> Sequence[bool]:
+        results = self.outputs(range(len(self.result_types(*types))))
+        pairs = zip(results, self._splitting_leaves(types), strict=True)
+        return () if any(self.measures) else [splits for own, splits in pairs for _ in flat([own])]
+
+    def _splitting_leaves(self, types: Sequence[ArrayType]) -> list[bool]:
+        return [
             not obstacle_to_splitting(own.gradient, leaf.storage)
             and len({shards.spec_of(x) for x in flat([own._replace(key=None, skip=None)])}) == 1
             for leaf, own in zip(self.leaves, self.inputs(types[1:]), strict=True)
-        )
+        ]
+
+    def placed(self, placing: Placing, *types: ArrayType) -> tuple[Operation, list[ArrayType]]:
+        """A leaf is stepped where its state is, which under ZeRO-1 is not where its parameter is."""
+        leaves = list(self.inputs(range(1, len(types))))
+        arrays = [present((*own.state, own.param, own.gradient)) for own in leaves]
+        shaped = [[i for i in own if types[i].shape == types[own[-1]].shape] for own in arrays]
+        specs = {
+            i: spec for own, spec in zip(arrays, placing.specs(shaped), strict=True) for i in own
+        }
+        return self, [placing.typed(own, specs.get(i, ())) for i, own in enumerate(types)]
 
     def on_shards(
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
     ) -> Sequence[jax.Array]:
-        step, arrays = self.as_shards([own.gradient for own in self.inputs(types[1:])], operands)
-        return run(step, *arrays)
+        wholes = [own.gradient for own in self.inputs(types[1:])]
+        step, arrays = self.as_shards(wholes, operands)
+        results = list(run(step, *arrays))
+        count = len(results) - sum(self.measures)
+        mesh = shards.explicit_mesh(types)
+        return results[:count] + of_whole_leaves(results[count:], wholes, mesh.axis_names)
 
-    def batched(self, batch: Batch) -> Sequence[jax.Array] | None:
-        """With the same scalars for all members, and no noise or guard, a batch is just larger leaves."""
-        if batch.dims[0] is not None or any(
-            leaf.storage.noisy or leaf.guarded for leaf in self.leaves
-        ):
-            return None
-        return primitive.run(
-            self, batch.operands[0], *map(batch.leading, range(1, len(batch.dims)))
+    def pruned(
+        self, used: Sequence[bool], operand_count: int, all_alive: bool = False
+    ) -> tuple[Self, list[bool], list[bool]]:
+        count = len(used) - sum(self.measures)
+        rest = iter(used[count:])
+        of_updates, of_params = (own and next(rest) for own in self.measures)
+        leaves = flat(
+            own._replace(param=True) if of_params else own for own in self.outputs(used[:count])
         )
+        step, operands, results = super().pruned(
+            leaves, operand_count, all_alive or of_updates or of_params
+        )
+        step = dataclasses.replace(step, measures=(of_updates, of_params))
+        return step, operands, [*results, *used[count:]]

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._common.types import ArrayType
-from jaxopt_kernels._xla import native, shards
-from jaxopt_kernels._xla.operation import Lowering, Operation, Run
+from jaxopt_kernels._xla import shards
+from jaxopt_kernels._xla.operation import Lowering, Operation, Placing, Run
 from jaxopt_kernels.reference import norm
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
 
@@ -39,6 +39,18 @@ def across_shards(
     return norm.root(*jax.lax.psum(norm.sums_of_squares(norms), used))
 
 
+def of_whole_leaves(
+    norms: list[jax.Array], wholes: Sequence[ArrayType], order: Sequence[str]
+) -> list[jax.Array]:
+    """Inside `shard_map`: vectors of the leaves' norms, from those of this device's shards."""
+    axes = list(map(shards.axes_of, wholes))
+    used = tuple(axis for axis in order if any(axis in own for own in axes))
+    if not (norms and used):
+        return norms
+    replica = sum(jax.lax.axis_index(a) * jnp.array([a not in own for own in axes]) for a in used)
+    return list(jnp.sqrt(jax.lax.psum(jnp.where(replica == 0, jnp.stack(norms) ** 2, 0), used)))
+
+
 class GlobalNorm(Operation):
     """Operands: the leaves, perhaps after a flag. Result: their norm, or 0 if the flag is set."""
 
@@ -55,10 +67,15 @@ class GlobalNorm(Operation):
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
         types = self.result_types(*map(jax.typeof, operands)) + norm_scratch(lowering)
-        return native.call("global_norm", types)(*operands)[:1]
+        return lowering.call("global_norm", types)(*operands)[:1]
 
     def splits(self, *types: ArrayType) -> bool:
         return True
+
+    def placed(self, placing: Placing, *types: ArrayType) -> tuple[Operation, list[ArrayType]]:
+        return self, list(
+            map(placing.typed, types, placing.specs([[i] for i in range(len(types))]))
+        )
 
     def on_shards(
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -11,8 +12,10 @@ import numpy as np
 
 from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._xla import shards
+from jaxopt_kernels._xla.notes import ROUNDED_AWAY
 from jaxopt_kernels._xla.operation import Operation, Overwritable
 from jaxopt_kernels._xla.records import About, LeafRecord, Record
+from jaxopt_kernels._xla.surroundings import Surroundings
 from jaxopt_kernels.reference import rounding
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype
 from jaxopt_kernels.reference.rules import RuleClass
@@ -65,6 +68,11 @@ class LeafPlan(NamedTuple):
         return self.rule_needs_param or self.writes_param
 
     @property
+    def is_changed_later(self) -> bool:
+        """Whether the step could have added the update, but the program does something else."""
+        return self.update_dtype is not None and not (self.writes_param or self.about.to_fusion)
+
+    @property
     def flags(self) -> int:
         return (
             _READS_PARAM * self.reads_param
@@ -88,6 +96,8 @@ class Step(Operation):
     rule: RuleClass
     slots: int
     leaves: tuple[LeafPlan, ...]
+    # The names of the leaves whose whole steps were scaled later in the trace, which fills this in.
+    scaled_later: set[str] = dataclasses.field(default_factory=set, compare=False, kw_only=True)
 
     traits: ClassVar[dict[str, Any]] = {}  # Fields of its `Record`, which a subclass may set.
 
@@ -130,6 +140,12 @@ class Step(Operation):
                 self.leaves, self.inputs(operands[1:]), strict=True
             )
         )
+
+    def warn(self, around: Surroundings) -> None:
+        if any(
+            not leaf.writes_param and leaf.about.name in self.scaled_later for leaf in self.leaves
+        ):
+            warnings.warn(ROUNDED_AWAY, stacklevel=2)
 
     def state_bytes(self, leaf: LeafPlan, state: Sequence[ArrayType]) -> int:
         return bytes_in(state)

@@ -140,7 +140,11 @@ def _split(
     common = step.backend, step.rule, step.slots
     return (
         calls.Call(DenseStep(*common, tuple(plans[i] for i in stateless)), call.scalars, stateless),
-        calls.Call(DiskStep(*common, tuple(in_files), place), call.scalars, stored),
+        calls.Call(
+            DiskStep(*common, tuple(in_files), place, scaled_later=step.scaled_later),
+            call.scalars,
+            stored,
+        ),
     )
 
 

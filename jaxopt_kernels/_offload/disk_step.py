@@ -57,6 +57,7 @@ class DiskStep(OffloadedStep):
         for start, (first_leaf, end_leaf) in zip(starts, itertools.pairwise(bounds), strict=True):
             part = slice(start, start + _LEAVES_PER_CALL)
             *own, handle = dataclasses.replace(self, leaves=self.leaves[part]).call(
+                lowering,
                 "offloaded_step",
                 [scalars, *flat(inputs[part]), skip, handle],
                 [Overwritable.NO, *flat(overwritable[part])],
@@ -106,5 +107,5 @@ class DiskStep(OffloadedStep):
         self, used: Sequence[bool], operand_count: int, all_alive: bool = False
     ) -> tuple[Self, list[bool], list[bool]]:
         """If the new handle is unused it writes nothing, or it would replace a state that is used."""
-        step, operands, results = super().pruned(used, operand_count, all_alive=used[-1])
+        step, operands, results = super().pruned(used[:-1], operand_count, all_alive=used[-1])
         return dataclasses.replace(step, writes=used[-1]), operands, [*results, True]

@@ -29,7 +29,14 @@ class Host(Tier):
     def _from_host(self, call: calls.Call) -> calls.Call:
         step = call.step
         return call._replace(
-            step=HostStep(step.backend, step.rule, step.slots, step.leaves, self.budget),
+            step=HostStep(
+                step.backend,
+                step.rule,
+                step.slots,
+                step.leaves,
+                self.budget,
+                scaled_later=step.scaled_later,
+            ),
             inputs={
                 i: x._replace(state=tuple(map(on_host, x.state))) for i, x in call.inputs.items()
             },

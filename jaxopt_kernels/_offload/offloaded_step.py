@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._common.trees import Leaves
-from jaxopt_kernels._common.types import Tree
+from jaxopt_kernels._common.types import ArrayType, Tree
 from jaxopt_kernels._dense.dense_step import DenseStep
 from jaxopt_kernels._dense.step import Inputs
 from jaxopt_kernels._xla import shards
 from jaxopt_kernels._xla.operation import Batch, Tangents
+from jaxopt_kernels._xla.surroundings import Surroundings
 
 
 def check_one_device(params: Tree) -> None:
@@ -37,6 +38,14 @@ class OffloadedStep(DenseStep):
     def check_devices(self, count: int) -> None:
         if count > 1:
             _refuse_several_devices("this step runs")
+
+    def loses_to_reference(
+        self, platform: str, types: Sequence[ArrayType], around: Surroundings
+    ) -> None:
+        return None
+
+    def ordered(self, around: Surroundings, *operands: jax.Array) -> Sequence[jax.Array]:
+        return operands
 
     def batched(self, batch: Batch) -> NoReturn:
         raise NotImplementedError("A step of jk.offload cannot be batched with `vmap`.")

@@ -17,7 +17,7 @@ from jaxopt_kernels._optimizer.planning import Plan, Route
 from jaxopt_kernels._optimizer.request import Request
 from jaxopt_kernels._tables.sorted_rows import sort
 from jaxopt_kernels._tables.sparse_step import SparseStep
-from jaxopt_kernels._xla import primitive, shards
+from jaxopt_kernels._xla import notes, primitive, shards
 from jaxopt_kernels.reference.bags import SortedRows
 from jaxopt_kernels.reference.rounding import fold_in
 
@@ -34,7 +34,12 @@ class Call(NamedTuple):
         """Each leaf's outputs, and any further results."""
         arrays = primitive.run(self.step, self.scalars, *flat(self.inputs.values()), *self.extra)
         outputs = list(self.step.outputs(arrays))
-        return dict(zip(self.inputs, outputs, strict=True)), arrays[len(flat(outputs)) :]
+        further = arrays[len(flat(outputs)) :]
+        if isinstance(self.step, DenseStep) and any(self.step.measures):
+            for place, own in enumerate(outputs):
+                for array, norms in zip((own.update, own.param), further, strict=True):
+                    notes.attach(array, notes.Measured(norms, place))  # type: ignore[arg-type]
+        return dict(zip(self.inputs, outputs, strict=True)), further
 
 
 def run(calls: Iterable[Call]) -> Results:
@@ -56,16 +61,24 @@ def of(request: Request, plan: Plan) -> Iterator[Call]:
             table=jax.typeof(leaf.gradient),
             weighted=rows.weights is not None,
             every_row=request.definition.rows is Rows.EVERY,
+            scaled_later=request.definition.scaled_later,
         )
-        inputs = operands.of(route, (values, leaf.param, leaf.state), scalars, rows.rows)
-        yield Call(step, scalars, {leaf.index: inputs}, [*present(rows), *readers])
+        own = operands.of(route, (values, leaf.param, leaf.state), scalars, rows.rows)
+        yield Call(step, scalars, {leaf.index: own}, [*present(rows), *readers])
     for (backend, dtype), routes in groups.items():
         scalars = plan.scalars.matrix(dtype)
-        yield Call(
-            DenseStep(backend, plan.scalars.rule, slots, tuple(route.plan for route in routes)),
-            scalars,
-            {r.leaf.index: operands.of(r, _sharded_alike(r), scalars) for r in routes},
+        inputs = {r.leaf.index: operands.of(r, _sharded_alike(r), scalars) for r in routes}
+        # Unless `jk.global_norm` takes them, the norms are dropped like any unused result.
+        can_measure = all(
+            r.plan.writes_param and not shards.varying_axes(inputs[r.leaf.index].gradient)
+            for r in routes
         )
+        dense = DenseStep(
+            *(backend, plan.scalars.rule, slots, tuple(route.plan for route in routes)),
+            measures=(can_measure, can_measure),
+            scaled_later=request.definition.scaled_later,
+        )
+        yield Call(dense, scalars, inputs)
 
 
 Arrays = tuple[jax.Array, jax.Array | None, tuple[Shaped, ...]]  # Gradient, parameter and state.

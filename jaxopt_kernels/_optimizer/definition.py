@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -100,6 +100,11 @@ class Definition:
     hyperparameters: Sequence[Scalar] = ()
     dtype_argument: str = "a slot's `dtype`"  # What sets a slot's dtype, for messages.
     options: Options
+    # Whether scaling the learning rate scales the update, and leaves the state as it is.
+    is_linear_in_rate: bool = False
+    # What `_optimizer/revision.py` learns from the rest of a trace. See `Step` for the second.
+    later_factors: Mapping[int, Scalar] = dataclasses.field(default_factory=dict)
+    scaled_later: set[str] = dataclasses.field(default_factory=set)
 
     def __post_init__(self) -> None:
         if self.learning_rate is not None:

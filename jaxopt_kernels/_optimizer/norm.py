@@ -1,9 +1,11 @@
 """The norm of a tree of gradients, from their notes where they have any."""
 
+import collections
 from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxopt_kernels._common.trees import Leaves, present
 from jaxopt_kernels._dense.global_norm import GlobalNorm, across_shards
@@ -26,6 +28,7 @@ def global_norm(gradients: Leaves, backend: Backend, axis_name: AxisName) -> jax
             )
             backend = "reference"
 
+    arrays = _with_known_norms(arrays)
     products = list(map(notes.as_product, arrays.values()))
     # A table counts by the norm of its merged rows, as if that were a leaf of one element.
     values = [_sparse_norm(note.values, backend) for note in products]
@@ -50,6 +53,20 @@ def global_norm(gradients: Leaves, backend: Backend, axis_name: AxisName) -> jax
     untracked = {name for name in names if not shards.varying_axes(jax.lax.axis_index(name))}
     axes = [{*shards.varying_axes(x), *untracked}.intersection(names) for x in values]
     return abs(factor) * across_shards(norm_of, values, axes, names)
+
+
+def _with_known_norms(arrays: dict[int, jax.Array]) -> dict[int, jax.Array]:
+    """Those that a step has measured give way to one vector of their norms for each such step."""
+    others, measured = {}, collections.defaultdict(list)
+    for index, array in arrays.items():
+        if note := notes.read(array, notes.Measured):
+            measured[id(note.norms)].append((index, note))
+        else:
+            others[index] = array
+    for own in measured.values():
+        first, note = own[0]
+        others[first] = note.norms[np.array([note.place for _, note in own])]
+    return others
 
 
 def all_finite(gradients: Leaves, backend: Backend, axis_name: AxisName) -> jax.Array:

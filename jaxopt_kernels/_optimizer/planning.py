@@ -89,7 +89,7 @@ def _route(
         row=row,
         storage=leaf.storage,
         rule_needs_param=leaf.rule_needs_param,
-        writes_param=primitive.is_jit_tracer(leaf.param),
+        writes_param=primitive.is_staged(leaf.param),
         update_dtype=leaf.update_dtype if leaf.update_dtype.itemsize <= widest.itemsize else widest,
         guarded=request.guard is not None,
         about=About(name, to_kernel, _obstacle_to_one_pass(leaf), to_sparsity, shared.to_precision),
@@ -98,13 +98,17 @@ def _route(
     return Route(leaf, values, sparse, by_rows, common_spec, backend, real_dtype(widest), own)
 
 
-def _common_spec(leaf: Leaf) -> shards.Spec | None:
-    """None if the leaf's arrays are sharded alike, and otherwise the sharding of their sum."""
-    arrays = [
+def _whole_arrays(leaf: Leaf) -> list[jax.Array]:
+    return [
         x
         for x in present((leaf.gradient, leaf.param, *leaf.state))
         if x.shape == leaf.gradient.shape and not isinstance(x, Blank)
     ]
+
+
+def _common_spec(leaf: Leaf) -> shards.Spec | None:
+    """None if the leaf's arrays are sharded alike, and otherwise the sharding of their sum."""
+    arrays = _whole_arrays(leaf)
     if len(set(map(shards.spec_of, arrays))) == 1:
         return None
     return shards.spec_of(jax.eval_shape(lambda *xs: sum(x.astype(float) for x in xs), *arrays))
@@ -114,12 +118,11 @@ def _obstacle(leaf: Leaf, dtypes: set[np.dtype], common_spec: shards.Spec | None
     """What keeps the leaf from a kernel on any platform, with the mend."""
     if others := dtypes - KERNEL_DTYPES:
         return f"is {others.pop()}, which has no kernel; use float32, bfloat16 or float16"
+    own = jax.typeof(leaf.gradient)
     if common_spec is not None:
-        # XLA fuses the resharding into the reference. For a kernel it would make copies.
-        return (
-            "has a gradient, parameter and state that are not sharded alike; give them one sharding"
-        )
-    return obstacle_to_splitting(jax.typeof(leaf.gradient), leaf.storage)
+        mesh = shards.explicit_mesh(map(jax.typeof, _whole_arrays(leaf)))
+        own = shards.split_as(own, common_spec, mesh)
+    return obstacle_to_splitting(own, leaf.storage)
 
 
 def _obstacle_to_precision(request: Request) -> str | None:
@@ -140,10 +143,12 @@ def _obstacle_to_precision(request: Request) -> str | None:
 
 def _obstacle_to_one_pass(leaf: Leaf) -> str | None:
     if leaf.param is None:
-        return "`update` got no `params`, so the kernel cannot add to them; pass them"
-    if primitive.is_jit_tracer(leaf.param):
+        return (
+            "`update` got no `params`, and the sums with its updates did not show them; pass them"
+        )
+    if primitive.is_staged(leaf.param):
         return None
     return (
-        "the parameters are constants of the step, or are under `vmap` or `grad`, so the updates "
-        "are added in a second pass; pass them as arguments, and call the jitted step under `vmap`"
+        "the parameters are constants of the step, or are under `grad`, so the updates are added in "
+        "a second pass; pass them as arguments"
     )

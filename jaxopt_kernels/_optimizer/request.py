@@ -111,9 +111,16 @@ def _leaves(
             storage=storage,
             update_dtype=jnp.result_type(*operands, *[param, decay] * needs_param),
             rule_needs_param=needs_param or (param is not None and storage.whole_step(param.dtype)),
-            lr_ratio=1.0 if ratios[index] is None else ratios[index],
+            lr_ratio=_ratio(ratios[index], definition.later_factors.get(index)),
             decayed=decayed,
         )
+
+
+def _ratio(given: Scalar, later: Scalar) -> Scalar:
+    if later is None:
+        return 1.0 if given is None else given
+    factor = check.scalar("the updates' factor", later, check.NOT_NAN)
+    return factor if given is None else given * factor
 
 
 def _optax_operands(

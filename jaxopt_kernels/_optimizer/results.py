@@ -32,6 +32,5 @@ def _noted_update(leaf: Leaf, outputs: Outputs[Shaped], guard: guards.Guard | No
         if not state:
             guard.stateless_results.append(update if new_param is None else new_param)
     if leaf.param is not None and new_param is not None:
-        whole_step = leaf.storage.whole_step(leaf.param.dtype)
-        notes.attach(update, notes.Applied(leaf.param, new_param, whole_step))
+        notes.attach(update, notes.Applied(leaf.param, new_param))
     return update

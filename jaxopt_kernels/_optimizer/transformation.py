@@ -11,6 +11,8 @@ import optax
 from jaxopt_kernels._common.types import State, Tree
 from jaxopt_kernels._optimizer import calls, initial, planning, request, results
 from jaxopt_kernels._optimizer.definition import Definition
+from jaxopt_kernels._optimizer.revision import Revision
+from jaxopt_kernels._xla.primitive import is_staged
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
@@ -53,7 +55,13 @@ class Optimizer(Definition):
             updates: Tree, state: State, params: Tree = None, **extra_args: object
         ) -> tuple[Tree, State]:
             with self._taking_tier() as tier:
-                return tier.update(self, updates, state, params)
+
+                def step(definition: Definition, params: Tree) -> tuple[Tree, State]:
+                    return tier.update(definition, updates, state, params)
+
+                if not any(map(is_staged, jax.tree.leaves(updates))):
+                    return step(self, params)
+                return Revision(step, self, params, state).first()
 
         return optax.GradientTransformationExtraArgs(init, update)
 

@@ -14,12 +14,13 @@ from jaxopt_kernels._tables.bag_operation import (
     BagOperation,
 )
 from jaxopt_kernels._tables.sparse_gradient import table_gradient
-from jaxopt_kernels._xla import native, primitive, shards
+from jaxopt_kernels._xla import primitive, shards
 from jaxopt_kernels._xla.operation import (
     Batch,
     Derivative,
     Lowering,
     Operation,
+    Placing,
     Require,
     Run,
     Tangents,
@@ -44,7 +45,7 @@ class BagEnds(Operation):
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
         if lowering.platform == "cuda":
             return self.reference(*operands)  # XLA's own scan.
-        return native.call("bag_ends", [jax.typeof(operands[0])])(
+        return lowering.call("bag_ends", [jax.typeof(operands[0])])(
             *operands, positions=self.positions
         )
 
@@ -74,7 +75,13 @@ class BagSums(BagOperation):
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
         types = self.result_types(*map(jax.typeof, operands))
-        return native.call("bag_sums", types)(operands[-1], *operands[:-1], weighted=self.weighted)
+        return lowering.call("bag_sums", types)(
+            operands[-1], *operands[:-1], weighted=self.weighted
+        )
+
+    def placed(self, placing: Placing, *types: ArrayType) -> tuple[Operation, list[ArrayType]]:
+        (spec,) = placing.specs([[len(types) - 1]])
+        return self, [*map(placing.typed, types[:-1]), placing.typed(types[-1], spec)]
 
     def on_shards(
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array

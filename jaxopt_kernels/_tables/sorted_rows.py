@@ -9,7 +9,7 @@ from jaxopt_kernels._common.trees import present
 from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._dense.global_norm import GlobalNorm, norm_scratch
 from jaxopt_kernels._tables.bag_operation import BagOperation
-from jaxopt_kernels._xla import native, primitive, shards
+from jaxopt_kernels._xla import primitive, shards
 from jaxopt_kernels._xla.operation import KERNEL_DTYPES, Backend, Lowering, Operation
 from jaxopt_kernels.reference import bags
 from jaxopt_kernels.reference.bags import Bags, SortedRows
@@ -36,16 +36,16 @@ class Sort(BagOperation):
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
         if lowering.platform == "cuda":
-            return self._on_cuda(Bags(*operands))
-        return native.call("sort_rows", self.result_types(*map(jax.typeof, operands)))(
+            return self._on_cuda(lowering, Bags(*operands))
+        return lowering.call("sort_rows", self.result_types(*map(jax.typeof, operands)))(
             *operands, weighted=self.weighted, table_rows=self.table_rows
         )
 
-    def _on_cuda(self, unsorted: Bags) -> list[jax.Array]:
+    def _on_cuda(self, lowering: Lowering, unsorted: Bags) -> list[jax.Array]:
         """XLA sorts. It has a fast radix sort for one key and one value, but not for two values."""
         *arrays, weights = unsorted
         types = self.result_types(*map(jax.typeof, arrays))
-        rows, sources = native.call("bag_entries", types)(
+        rows, sources = lowering.call("bag_entries", types)(
             *arrays, weighted=False, table_rows=self.table_rows
         )
         if weights is None:
@@ -83,7 +83,7 @@ class SparseNorm(Operation):
             *self.result_types(jax.typeof(values)),
             *norm_scratch(lowering),
         ]
-        return native.call("sparse_norm", types)(
+        return lowering.call("sparse_norm", types)(
             *operands, weighted=gradient.weights is not None, table_rows=self.table_rows
         )[1:2]
 

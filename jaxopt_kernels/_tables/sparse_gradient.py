@@ -22,6 +22,10 @@ CAUSES_OF_DENSE_GRADIENTS = (
     "`nn.Embed` (use `jk.value_and_grad`); `MultiSteps` has no `sparse_rows` for it; or the gradient "
     "and the update are not in one jitted function"
 )
+ALSO_BUILT_DENSE = (
+    "the optimizer takes the gradient's rows, but the step also builds the dense gradient for another "
+    "reader; if that is a norm, use `jk.global_norm`, which takes the rows too"
+)
 
 
 class DenseGradientWarning(UserWarning):

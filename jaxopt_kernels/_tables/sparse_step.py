@@ -1,6 +1,7 @@
 """One optimizer step on the rows of a table."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -13,8 +14,10 @@ from jaxopt_kernels._common.types import ArrayType, Shaped
 from jaxopt_kernels._dense import kernels
 from jaxopt_kernels._dense.step import Inputs, Outputs, Step, flat
 from jaxopt_kernels._tables.sorted_rows import segment_scratch
-from jaxopt_kernels._xla import native, shards
-from jaxopt_kernels._xla.operation import Lowering, Run
+from jaxopt_kernels._tables.sparse_gradient import ALSO_BUILT_DENSE, DenseGradientWarning, Scatter
+from jaxopt_kernels._xla import shards
+from jaxopt_kernels._xla.operation import Lowering, Operation, Placing, Run
+from jaxopt_kernels._xla.surroundings import Surroundings
 from jaxopt_kernels.reference import bags
 from jaxopt_kernels.reference.bags import SortedRows
 
@@ -78,10 +81,10 @@ class SparseStep(Step):
         arguments = present((operands[0], values, *gradient, param, key, skip, *state, zeros))
         written = flat([Outputs(param if leaf.writes_param else None, zeros, state)])
         places = {id(x): i for i, x in enumerate(arguments)}
-        _, *results = native.call(
+        _, *results = lowering.call(
             "sparse_step",
             [segment_scratch(values, gradient), *self.result_types(*map(jax.typeof, operands))],
-            input_output_aliases={places[id(x)]: 1 + i for i, x in enumerate(written)},
+            {places[id(x)]: 1 + i for i, x in enumerate(written)},
         )(
             *arguments,
             *awaited,
@@ -105,6 +108,30 @@ class SparseStep(Step):
             and shards.axes_of(values) == shards.spec_of(values)[0] == shards.axes_of(gradient.rows)
             and shards.axes_of(values) in ((), axes)
         )
+
+    def placed(
+        self, placing: Placing, *types: ArrayType
+    ) -> tuple[Operation, list[ArrayType]] | None:
+        (values, param, *_, state), gradient, awaited = self._parts(range(len(types)))
+        stored = present([param, *state])
+        if not stored:
+            return None
+        (spec,) = placing.specs([stored])
+        specs = dict.fromkeys(stored, spec)
+        if self.leaves[0].about.to_sparsity:  # A dense gradient, with an entry for each row.
+            specs |= dict.fromkeys([values, *present(gradient)], spec)
+        specs.update(zip(awaited, placing.specs([[i] for i in awaited]), strict=True))
+        step = dataclasses.replace(self, table=placing.typed(self.table, spec))
+        return step, [placing.typed(own, specs.get(i, ())) for i, own in enumerate(types)]
+
+    def warn(self, around: Surroundings) -> None:
+        super().warn(around)
+        if any(
+            eqn.primitive.name == "scatter-add" or isinstance(eqn.params.get("operation"), Scatter)
+            for eqn in around.other_readers(1)
+        ):
+            subject = self.leaves[0].about.name or "the table"
+            warnings.warn(f"For {subject}, {ALSO_BUILT_DENSE}.", DenseGradientWarning, stacklevel=2)
 
     def on_shards(
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array

@@ -1,6 +1,7 @@
 """Finds the copies of whole arrays in the text of a compiled program."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -39,39 +40,71 @@ class _Instruction:
         return 'custom_call_target="jaxopt_kernels_' in self.rest
 
 
-def copies_in(text: str) -> Iterator[Copy]:
-    """Those of an argument, of a loop's or branch's operand, or of a kernel's operand or result.
+class Program:
+    def __init__(self, text: str) -> None:
+        self._entry, self._bodies = "", {}
+        for match in _COMPUTATION.finditer(text):
+            self._bodies[match[2]] = [_Instruction(*own) for own in _INSTRUCTION.findall(match[0])]
+            self._entry = match[2] if match[1] else self._entry
+        head = text.partition("\n")[0]
+        self._donated = set(re.findall(r"\((\d+), \{\}, \w+-alias\)", head))
+        self._devices = int((re.findall(r"num_partitions=(\d+)", head) or [1])[0])
 
-    A copy into another layout or memory is work that the model or an offload asked for.
-    """
-    entry, bodies = "", {}
-    for match in _COMPUTATION.finditer(text):
-        bodies[match[2]] = [_Instruction(*parts) for parts in _INSTRUCTION.findall(match[0])]
-        entry = match[2] if match[1] else entry
-    fused = {own.fuses for body in bodies.values() for own in body}
-    donated = set(re.findall(r"\((\d+), \{\}, \w+-alias\)", text.partition("\n")[0]))
+    def may_be(self, shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
+        """Whether an array here can be a leaf of the shape `whole`, or one device's part of it."""
+        shape = shape[1:] if shape[:1] == (1,) and len(shape) == len(whole) + 1 else shape
+        if len(shape) != len(whole) or any(
+            not n or w % n for n, w in zip(shape, whole, strict=True)
+        ):
+            return False
+        return self._devices % (math.prod(whole) // math.prod(shape)) == 0
 
-    def is_copy(own: _Instruction) -> bool:
-        opcodes = {x.opcode for x in bodies[own.fuses]} if own.fuses else {own.opcode}
-        return opcodes - {"parameter"} == {"copy"}
+    def scatters_into(self, whole: tuple[int, ...]) -> bool:
+        """Whether it adds rows into an array like that, as a dense gradient of a table is made."""
+        return any(
+            (own.opcode == "scatter" or re.search(r'op_name="[^"]*scatter-add', own.rest))
+            and (array := _ARRAY.match(own.type))
+            and self.may_be(_shape(array), whole)
+            for body in self._bodies.values()
+            for own in body
+        )
 
-    for name, body in bodies.items():
-        if name in fused:
-            continue
+    def copies(self) -> Iterator[Copy]:
+        """Those of an argument, of a loop's or branch's operand, or of a kernel's operand or result.
+
+        A copy into another layout or memory is work that the model or an offload asked for.
+        """
+        fused = {own.fuses for body in self._bodies.values() for own in body}
+        for name in self._bodies:
+            yield from () if name in fused else self._copies_in(name)
+
+    def _is_copy(self, own: _Instruction) -> bool:
+        opcodes = {x.opcode for x in self._bodies[own.fuses]} if own.fuses else {own.opcode}
+        return opcodes - {"parameter", "bitcast"} == {"copy"} and "transpose" not in own.name
+
+    def _copies_in(self, name: str) -> Iterator[Copy]:
+        body = self._bodies[name]
         by_name = {own.name: own for own in body}
         taken = {source for own in body if own.is_ours for source in own.sources}
-        for own in filter(is_copy, body):
+        for own in filter(self._is_copy, body):
             array, source = _ARRAY.match(own.type), by_name[own.sources[0]]
-            if array is None or array[0] not in source.type:
+            before = _ARRAY.match(source.type)
+            if not (array and before) or (
+                _shape(array) == _shape(before) and array[0] != before[0]
+            ):
                 continue
             while source.opcode in _VIEWS:
                 source = by_name[source.sources[0]]
             feeds = own.name in taken
             if not (feeds or source.is_ours or source.opcode in ("parameter", "conditional")):
                 continue
-            shape = tuple(int(size) for size in array[1].split(",") if size)
-            if name == entry and source.opcode == "parameter":
+            if name == self._entry and source.opcode == "parameter":
                 label = re.findall(r'op_name="(.*?)"', source.rest) or [source.name]
-                yield Copy(shape, label[0].replace("\\'", "'"), source.operands in donated, feeds)
+                donated = source.operands in self._donated
+                yield Copy(_shape(array), label[0].replace("\\'", "'"), donated, feeds)
             else:
-                yield Copy(shape, None, True, feeds)
+                yield Copy(_shape(array), None, True, feeds)
+
+
+def _shape(array: re.Match[str]) -> tuple[int, ...]:
+    return tuple(int(size) for size in array[1].split(",") if size)

@@ -1,16 +1,25 @@
 """The arguments of the program that is being lowered, as the attributes of its `main` give them."""
 
+import collections
+import functools
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import jax
+from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 
+from jaxopt_kernels._xla import shards
 from jaxopt_kernels._xla.operation import Overwritable
+from jaxopt_kernels._xla.shards import Spec
+from jaxopt_kernels._xla.surroundings import Origin
 
 # MLIR's own classes.
 Module: TypeAlias = Any
 Value: TypeAlias = Any
 
 _ALIAS = "tf.aliasing_output"
+_DONATED = (_ALIAS, "jax.buffer_donor")
 
 
 def _main(module: Module) -> Any:
@@ -23,14 +32,79 @@ def _attributes(function: Any, key: str) -> list[dict[str, Any]]:
     return [{pair.name: pair.attr for pair in own} for own in listed]
 
 
-def overwritable(value: Value) -> Overwritable:
-    if not isinstance(value, mlir.ir.BlockArgument):
-        return Overwritable.YES
-    attributes: Any = value.owner.owner.attributes
-    if "sym_name" not in attributes or attributes["sym_name"].value != "main":
-        return Overwritable.PERHAPS
-    own = attributes["arg_attrs"][value.arg_number] if "arg_attrs" in attributes else ()
-    return Overwritable.YES if _ALIAS in own or "jax.buffer_donor" in own else Overwritable.NO
+class Arguments:
+    def __init__(self, module: Module) -> None:
+        self._main = _main(module)
+
+    def _attribute(self, index: int, name: str) -> Any:
+        listed = self._main.attributes
+        if "arg_attrs" not in listed:
+            return None
+        own = listed["arg_attrs"][index % len(self._main.type.inputs)]
+        return own[name] if name in own else None  # noqa: SIM401
+
+    def overwritable(self, value: Value, origin: Origin) -> Overwritable:
+        is_argument = isinstance(value, mlir.ir.BlockArgument)
+        is_mains = is_argument and value.owner == self._main.entry_block
+        index = value.arg_number if is_mains else origin.argument if origin.is_argument else None
+        if index is not None and not any(self._attribute(index, name) for name in _DONATED):
+            return Overwritable.NO
+        return Overwritable.PERHAPS if is_argument and not is_mains else Overwritable.YES
+
+    @functools.cached_property
+    def _shardings(self) -> list[tuple[tuple[int, ...], Any]]:
+        """Each argument's shape, and its sharding or None."""
+        found = (self._attribute(i, "sdy.sharding") for i in range(len(self._main.type.inputs)))
+        return [
+            (tuple(getattr(own, "shape", ())), sharding and sdy.TensorShardingAttr(sharding))
+            for own, sharding in zip(self._main.type.inputs, found, strict=True)
+        ]
+
+    @functools.cached_property
+    def mesh_shape(self) -> dict[str, int] | None:
+        """The size of each axis of the arguments' mesh, if they have just one."""
+        meshes = [own.mesh_or_ref for _, own in self._shardings if own]
+        meshes = [sdy.MeshAttr(own) for own in set(meshes) if sdy.MeshAttr.isinstance(own)]
+        meshes = [own for own in meshes if own.axes]
+        if len(meshes) != 1 or meshes[0].device_ids:
+            return None
+        return {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, meshes[0].axes)}
+
+    def known_spec(self, value: Value, origin: Origin) -> Spec | None:
+        """How an operand is split, if it comes from a `shard_map`, a constraint or an argument."""
+        shape = tuple(value.type.shape)
+        if isinstance(value, mlir.ir.OpResult) and "out_shardings" in value.owner.attributes:
+            listed = sdy.TensorShardingPerValueAttr(value.owner.attributes["out_shardings"])
+            return _spec(sdy.TensorShardingAttr(listed.shardings[value.result_number]))
+        asked = getattr(origin.sharding, "spec", None)
+        if asked is not None and jax.P.UNCONSTRAINED not in tuple(asked):
+            return shards.padded(asked, len(shape))
+        if origin.argument is None:
+            return None
+        own, sharding = self._shardings[origin.argument]
+        return _spec(sharding) if sharding and own == shape else None
+
+    def likely_specs(self, shapes: Sequence[tuple[int, ...]]) -> list[Spec]:
+        """For the leaves of a tree like the parameters, whose own specs are not known.
+
+        The arguments of one shape are taken to be some such trees, one after another. Under ZeRO-1
+        the gradients follow the state, so the tree that is split most counts.
+        """
+        specs: dict[tuple[int, ...], list[Spec]] = collections.defaultdict(list)
+        for shape, sharding in self._shardings:
+            specs[shape] += [_spec(sharding)] if sharding else []
+        counts, seen, likely = collections.Counter(shapes), collections.Counter[object](), []
+        for shape in shapes:
+            own = specs[shape][seen[shape] :: counts[shape]]
+            own = own if len(specs[shape]) % counts[shape] == 0 else own[:1]
+            likely.append(max(own, key=lambda spec: len(sum(spec, ())), default=()))
+            seen[shape] += 1
+        return likely
+
+
+def _spec(sharding: Any) -> Spec:
+    dimensions = map(sdy.DimensionShardingAttr, sharding.dimension_shardings)
+    return tuple(tuple(sdy.AxisRefAttr(axis).name for axis in own.axes) for own in dimensions)
 
 
 def donate_within_each_memory(module: Module) -> None:

@@ -15,7 +15,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from jaxopt_kernels._common.types import State, Tree
 from jaxopt_kernels._xla import notes
-from jaxopt_kernels._xla.primitive import is_jit_tracer
+from jaxopt_kernels._xla.primitive import is_staged
 
 _DEVICE = jax.memory.Space.Device
 
@@ -88,8 +88,17 @@ def current() -> Guard | None:
     trace that JAX caches never depends on a guard, and guards need not be part of the cache's key.
     """
     guard = _INNERMOST.get()
-    offered = guard and is_jit_tracer(guard.skip) and guard.trace == get_opaque_trace_state()
+    offered = guard and is_staged(guard.skip) and guard.trace == get_opaque_trace_state()
     return guard if offered else None
+
+
+@contextlib.contextmanager
+def resumed(guard: Guard | None) -> Iterator[None]:
+    token = _INNERMOST.set(guard)
+    try:
+        yield
+    finally:
+        _INNERMOST.reset(token)
 
 
 @contextlib.contextmanager
@@ -106,8 +115,5 @@ def guarding(
         outer.stateless_results if outer else [],
         absent if absent is not None else outer.absent if outer else {},
     )
-    token = _INNERMOST.set(guard)
-    try:
+    with resumed(guard):
         yield guard
-    finally:
-        _INNERMOST.reset(token)

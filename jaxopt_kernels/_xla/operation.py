@@ -4,15 +4,16 @@ import abc
 import dataclasses
 import enum
 from collections.abc import Callable, Sequence
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Protocol, Self, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_kernels._common.types import ArrayType, Shaped
-from jaxopt_kernels._xla import shards
+from jaxopt_kernels._xla import native, shards
 from jaxopt_kernels._xla.records import Record
+from jaxopt_kernels._xla.surroundings import Surroundings
 
 Backend = Literal["auto", "native", "reference"]
 BACKENDS = get_args(Backend)
@@ -62,6 +63,42 @@ class Lowering:
 
     platform: str
     overwritable: tuple[Overwritable, ...]  # For each operand.
+    squeezed: bool = False  # Whether the operands have lost a leading axis of 1, as under `pmap`.
+    member_axes: int = 0  # How many `vmap`s of a `Members` it is inside.
+
+    def call(
+        self, handler: str, types: Sequence[Shaped], aliases: dict[int, int] | None = None
+    ) -> Callable[..., list[jax.Array]]:
+        """A handler's custom call. One that steps arrays has `aliases`, from operands to results."""
+        own = aliases or {}
+        # XLA copies an array that is reshaped for a call, so the call gets the first shape back.
+        lead = (1,) if self.squeezed and aliases is not None else ()
+        shapes = [jax.ShapeDtypeStruct((*lead, *x.shape), x.dtype) for x in types]
+
+        def run(*operands: jax.Array, **attributes: Any) -> list[jax.Array]:
+            arrays = [
+                x.reshape(*lead, *x.shape) if lead and i in own else x
+                for i, x in enumerate(operands)
+            ]
+            if self.member_axes:
+                # See cpp/ffi/each_member.h.
+                attributes |= {"~axes": self.member_axes, "~handler": handler}
+            name = "each_member" if self.member_axes else handler
+            call = native.call(name, shapes, input_output_aliases=own, vmap_method="broadcast_all")
+            results = call(*arrays, **attributes)
+            return [x.reshape(x.shape[len(lead) :]) for x in results]
+
+        return run
+
+
+class Placing(Protocol):
+    """Guesses how operands are split over an Auto mesh. A wrong guess costs only a reshard."""
+
+    def specs(self, candidates: Sequence[Sequence[int]]) -> list[shards.Spec]:
+        """For each leaf: the spec of the first of its operands for which one is known."""
+
+    def typed(self, own: ArrayType, spec: shards.Spec = ()) -> ArrayType:
+        """The type as it would be on an Explicit mesh."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +138,33 @@ class Operation(abc.ABC):
         """Whether `on_shards` serves these operands. If not, XLA partitions the reference."""
         return not any(map(shards.axes_of, types))
 
+    def splitting_results(self, *types: ArrayType) -> Sequence[bool]:
+        """If it does not split as a whole: which results come from parts of it that do."""
+        return ()
+
+    def placed(
+        self, placing: Placing, *types: ArrayType
+    ) -> tuple["Operation", Sequence[ArrayType]] | None:
+        """On an Auto mesh: the operation and types to run on the shards; or None for the reference.
+
+        By default every device does the whole of it.
+        """
+        return self, list(map(placing.typed, types))
+
+    def loses_to_reference(
+        self, platform: str, types: Sequence[ArrayType], around: Surroundings
+    ) -> str | None:
+        """Why XLA's fusion of the reference beats the kernel in this program, with the mend."""
+        return None
+
+    def ordered(self, around: Surroundings, *operands: jax.Array) -> Sequence[jax.Array]:
+        """Operands that make the kernel wait for whatever else reads those that it overwrites."""
+        return operands
+
+    def warn(self, around: Surroundings) -> None:
+        """Warns of what can be seen only in the whole program."""
+        return
+
     def on_shards(
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
     ) -> Sequence[jax.Array]:
@@ -108,7 +172,7 @@ class Operation(abc.ABC):
         return run(self, *operands)
 
     def batched(self, batch: Batch) -> Sequence[jax.Array] | None:
-        """The results with a leading batch axis, or None to map over the batch."""
+        """The results with a leading batch axis, or None to run it for each member."""
         return None
 
     def jvp(self, primals: Sequence[jax.Array], tangents: Tangents) -> Derivative | None:

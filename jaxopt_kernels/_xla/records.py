@@ -41,6 +41,9 @@ class Record(NamedTuple):
     leaves: tuple[LeafRecord, ...] = ()
     sparse: bool = False
     state_in: str = "device"
+    slower: str | None = (
+        None  # Why the kernel would have been slower, if the reference runs for that.
+    )
 
 
 _records: dict[str, Record] = {}

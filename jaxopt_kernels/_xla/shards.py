@@ -35,7 +35,7 @@ def _count(mesh: Mesh, axes: Axes) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
-def _padded(spec: Spec | jax.P, rank: int) -> Spec:
+def padded(spec: Spec | jax.P, rank: int) -> Spec:
     entries = [(axes,) if isinstance(axes, str) else tuple(axes or ()) for axes in spec]
     return (*entries, *[()] * rank)[:rank]
 
@@ -45,7 +45,7 @@ def spec_of(array: Shaped) -> Spec:
     if isinstance(array, np.ndarray):
         return ((),) * array.ndim
     own = array if isinstance(array, jax.core.ShapedArray) else jax.typeof(array)
-    return _padded(own.sharding.spec, own.ndim)
+    return padded(own.sharding.spec, own.ndim)
 
 
 def axes_of(array: Shaped) -> Axes:
@@ -60,10 +60,15 @@ def shard_shape(own: ArrayType) -> tuple[int, ...]:
 def _fitted(sharding: jax.NamedSharding, spec: Spec, shape: Sequence[int]) -> jax.NamedSharding:
     """Splits each axis as `spec` says, unless its size does not divide or a mesh axis is taken."""
     entries: list[Axes] = []
-    for axes, size in zip(_padded(spec, len(shape)), shape, strict=True):
+    for axes, size in zip(padded(spec, len(shape)), shape, strict=True):
         free = tuple(axis for axis in axes if axis not in sum(entries, ()))
         entries.append(free if size % _count(sharding.mesh, free) == 0 else ())
     return sharding.update(spec=jax.P(*(axes or None for axes in entries)))
+
+
+def split_as(own: ArrayType, spec: Spec, mesh: Mesh) -> ArrayType:
+    """The type on an Explicit mesh, split as `spec` says as far as it can be."""
+    return own.update(sharding=_fitted(jax.NamedSharding(mesh, jax.P()), spec, own.shape))
 
 
 def local_type(own: ArrayType) -> ArrayType:
@@ -88,7 +93,7 @@ def resharded(array: Shaped, spec: Spec, like: Shaped = None) -> jax.Array:
     """The array split as `spec` says, as far as it can be, on its own mesh or that of `like`."""
     arrays = [x for x in (array, like) if isinstance(x, jax.Array)]
     mesh = explicit_mesh(map(jax.typeof, arrays))
-    if mesh is None or spec_of(array) == _padded(spec, array.ndim):
+    if mesh is None or spec_of(array) == padded(spec, array.ndim):
         return array
     if not isinstance(array, jax.core.Tracer):
         concrete = (getattr(x, "sharding", None) for x in arrays)
@@ -114,7 +119,7 @@ def full_along(
     )
     sharding = like.sharding if placed else jax.typeof(like).sharding
     if isinstance(sharding, jax.NamedSharding) and not sharding.mesh.empty:
-        spec = (*[()] * skip, *_padded(sharding.spec, np.ndim(like))[skip:])
+        spec = (*[()] * skip, *padded(sharding.spec, np.ndim(like))[skip:])
         sharding = _fitted(sharding, spec, shape)
     elif not placed:
         sharding = None

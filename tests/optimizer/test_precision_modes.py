@@ -256,18 +256,6 @@ def test_nnx_with_master_weights_and_compact_state(nnx):
     np.testing.assert_allclose(masters["kernel"][...], before - 2e-4, atol=1e-7)
 
 
-@pytest.mark.parametrize(
-    "after",
-    [optax.scale(0.4), jk.scale(0.4), optax.scale_by_schedule(lambda _: 0.5)],
-)
-@pytest.mark.version_sensitive
-def test_scaling_a_whole_step_warns(after):
-    with pytest.warns(UserWarning, match="last transformation"):
-        train(
-            optax.chain(ours("sgd", master_weights=True), after), jnp.ones(2, BF16), [jnp.ones(2)]
-        )
-
-
 @pytest.mark.filterwarnings("error")
 @pytest.mark.version_sensitive
 def test_norms_and_accumulation_do_not_warn():

@@ -16,7 +16,7 @@ from unittest import mock
 import jax
 from helpers import ROOT
 
-from jaxopt_kernels._xla import native, primitive
+from jaxopt_kernels._xla import lowering, native, primitive
 from jaxopt_kernels._xla.operation import Lowering
 
 STAND_IN = ROOT / "tests" / "native" / "cuda_on_host"
@@ -82,7 +82,7 @@ def emulated_cuda():
     with (
         jax.default_device(jax.devices("cpu")[0]),
         mock.patch.object(native, "target_name", _emulated_name),
-        mock.patch.object(primitive, "Lowering", for_cuda),
+        mock.patch.object(lowering, "Lowering", for_cuda),
     ):
         primitive._compiled.clear_cache()
         try:

@@ -41,6 +41,7 @@ EXTREMES = st.sampled_from([2**31 - 1, -(2**31)])
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*also builds the dense gradient")
 @settings(max_examples=12)
 @given(
     st.lists(st.integers(-1, 6) | st.integers(0, 5) | EXTREMES, max_size=20),

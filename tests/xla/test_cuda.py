@@ -77,7 +77,11 @@ def test_without_usable_kernels_it_warns_once_and_runs_the_reference(module, mes
 
 @pytest.mark.skipif(native.cuda is None, reason="built without CUDA")
 def test_the_module_has_the_handlers_of_the_cpu():
-    assert native.cpu.handlers().keys() - native.cuda.handlers().keys() == {"bag_ends", "sort_rows"}
+    assert native.cpu.handlers().keys() - native.cuda.handlers().keys() == {
+        "bag_ends",
+        "measured_step",
+        "sort_rows",
+    }
     assert native.cuda_problem() is None
 
 

@@ -110,7 +110,7 @@ def test_a_copy_for_a_reader_of_the_old_parameters(old):
 
         return logged
 
-    tx, params = jk.adamw(0.1), params_of()
+    tx, params = jk.adamw(0.1, backend="native"), params_of()
     report = explained(tx, wrap=logging)
     step = jax.jit(logging(step_of(tx)), donate_argnums=(0, 1))
     assert bool(Program(step, params, tx.init(params), params).copies(SIZE)) == old
@@ -131,9 +131,9 @@ def test_logging_the_updates():
 
 
 def test_forgotten_params():
-    tx = jk.adam(0.1)
-    forgetful = optax.GradientTransformation(tx.init, lambda g, s, p: tx.update(g, s))
-    assert "no `params`" in finding(explained(forgetful), "second pass").cause
+    tx, params = jk.adam(0.1), params_of()
+    report = jk.explain(jax.jit(tx.update, donate_argnums=1), params, tx.init(params))
+    assert "no `params`" in finding(report, "second pass").cause
 
 
 @pytest.mark.parametrize("keywords", [{}, {"master_weights": True}, {"rounding": "stochastic"}])
@@ -143,15 +143,10 @@ def test_a_later_transformation(keywords):
     assert ("rounding" in kinds(report)) == bool(keywords)
 
 
-def test_vmap():
-    tx, params = jk.sgd(0.1, 0.9), params_of()
-    assert "vmap" in finding(explained(tx, params["w"], jax.vmap), "second pass").mend
-    assert explained(tx, params["w"], lambda step: jax.vmap(jax.jit(step)))
-
-    tx, params = jk.adam(0.1), params["w"]
-    report = jk.explain(jax.jit(jax.vmap(step_of(tx))), params, jax.vmap(tx.init)(params), params)
-    assert "its own step count" in finding(report, "fallback").cause
-    assert [group.backend for group in report.groups] == ["reference"]
+@pytest.mark.parametrize("inner", [jax.jit, lambda step: step])
+def test_vmap(inner):
+    tx = jk.sgd(0.1, 0.9, backend="native")
+    assert explained(tx, params_of()["w"], lambda step: jax.vmap(inner(step)))
 
 
 def test_a_dtype_without_a_kernel():
@@ -181,10 +176,7 @@ def test_differentiation():
 def test_meshes(kind):
     report = explained(jk.adamw(0.1), placed(params_of(), mesh_of(kind=kind), jax.P("x")))
     assert sum(group.state_bytes for group in report.groups) == 8 * (SIZE + 128)
-    if kind == AxisType.Auto:
-        assert "Explicit" in finding(report, "fallback").mend
-    else:
-        assert report
+    assert report
 
 
 def test_sparse_and_dense_gradients():

@@ -200,7 +200,7 @@ def test_only_the_results_that_are_read_are_computed():
 def test_losing_every_note_loses_only_speed(monkeypatch):
     tx = optax.chain(jk.clip_by_global_norm(1.0), ours("adamw"))
     want = train(tx, tree(0), [tree(1)])
-    monkeypatch.setattr(notes, "is_jit_tracer", lambda _: False)
+    monkeypatch.setattr(notes, "is_staged", lambda _: False)
     assert_close(train(tx, tree(0), [tree(1)]), want)
     assert max(donated_step(tx).sizes("fusion")) >= SIZE
 

@@ -95,7 +95,7 @@ def test_vmap_over_gradients_alone_is_one_call():
     got, want = (jax.jit(jax.vmap(one_step(make("adamw")), (None, -1))) for make in (ours, theirs))
     assert_close(got(tree(0), gradients), want(tree(0), gradients))
     program = Program(got, tree(0), gradients)
-    assert len(program.calls("dense_step")) == 1
+    assert len(program.calls("each_member")) == 1
     assert "while(" not in program.text
 
 
@@ -172,7 +172,7 @@ def test_export(backend, polymorphic):
     exported = jax.export.export(step, disabled_checks=checks)(
         *[jax.ShapeDtypeStruct(shape, "f")] * 2
     )
-    assert ("jaxopt_kernels_dense_step" in exported.mlir_module()) == (backend == "native")
+    assert ("@jaxopt_kernels_" in exported.mlir_module()) == (backend == "native")
     args = tree(0)["w"], tree(1)["w"]
     assert_close(jax.export.deserialize(exported.serialize()).call(*args), step(*args))
 

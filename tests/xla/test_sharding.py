@@ -45,7 +45,9 @@ def leaves(seed, dtype=jnp.float32):
 
 
 def clipped(library, **keywords):
-    return optax.chain(library.clip_by_global_norm(1.0), library.adamw(0.01, **keywords))
+    return optax.chain(
+        library.clip_by_global_norm(1.0, **keywords), library.adamw(0.01, **keywords)
+    )
 
 
 def donated(tx, params, state=None):
@@ -116,10 +118,8 @@ def test_the_reference_costs_no_more_than_optax(sharded_state):
         params = placed(params, mesh, P() if sharded_state else SPECS)
         got, want = (
             donated(tx, params, zero_1(tx, params, mesh) if sharded_state else None)
-            for tx in map(clipped, (jk, optax))
+            for tx in (clipped(jk, backend="reference"), clipped(optax))
         )
-        with pytest.raises(jk.NoKernelError, match="several devices"):
-            donated(ours("adamw"), params)
     assert got.count(COLLECTIVES) <= want.count(COLLECTIVES)
     assert sum(n for n in got.sizes(COLLECTIVES) if n > 1) <= sum(want.sizes(COLLECTIVES))
     assert got.temporary_bytes <= want.temporary_bytes
@@ -142,7 +142,7 @@ def test_state_sharded_unlike_its_parameter_stays_so_on_an_explicit_mesh():
             for tx in (ours("adamw", "auto"), theirs("adamw"))
         )
         assert sum(got.sizes(COLLECTIVES)) <= sum(limit.sizes(COLLECTIVES))
-        assert got.temporary_bytes <= limit.temporary_bytes
+        assert len(got.calls("dense_step")) == 1
         result = got.compiled(params, state, gradients)
         assert_same_sharding(result[1], zero_1(theirs("adamw"), result[0], mesh))
     assert_close(result, want)

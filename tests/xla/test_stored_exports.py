@@ -61,8 +61,24 @@ def sparse():
     return jk.apply_if_finite(tx, 3, **NATIVE), [normal(i, (9, 4)) for i in range(4)], loss
 
 
+def members():
+    """A step under `vmap`, and one that is scaled by the norms that it measures."""
+    inner = jk.lion(0.1, **NATIVE)
+
+    def update(gradients, state, params):
+        updates, _ = jax.vmap(inner.update)(gradients, jax.vmap(inner.init)(params), params)
+        other, state = inner.update(gradients, state, params)
+        return updates * jk.global_norm(other, **NATIVE), state
+
+    return (
+        optax.GradientTransformation(inner.init, update),
+        normal(0, (3, 5)),
+        lambda p: jnp.sum(p**3),
+    )
+
+
 # A handler that is new needs a new name here, since a stored file is never written again.
-PROGRAMS = {"dense": dense, "sparse": sparse, "entries": sparse}
+PROGRAMS = {"dense": dense, "sparse": sparse, "entries": sparse, "members": members}
 # The emulated CUDA handlers take the operands that a GPU's do.
 BACK_ENDS = {"cpu": lambda: jax.default_device(jax.devices("cpu")[0]), "cuda": emulated_cuda}
 

@@ -1,0 +1,88 @@
+// Steps leaves, and takes the norms of their updates and new parameters while those are in the
+// cache.
+#pragma once
+
+#include <cmath>
+#include <vector>
+
+#include "core/tile.h"
+#include "cpu/chunks.h"
+#include "cpu/dispatch.h"
+#include "cpu/parallel.h"
+
+namespace jk {
+
+// Each has a number for each leaf, or is null.
+struct Norms {
+  float* updates;
+  float* params;
+};
+
+struct Squares {
+  double update, param;
+};
+
+// A kernel steps the tiles that start in its range, and those of a precise leaf restart in each
+// row.
+inline int64_t next_start(const Leaf& leaf, int64_t index) {
+  if (!leaf.precise) return index;
+  const int64_t column = index % leaf.width;
+  return index - column + std::min((column + kTileWidth - 1) / kTileWidth * kTileWidth, leaf.width);
+}
+
+inline Squares step_and_measure(int rule, Leaf leaf, int64_t begin, int64_t end, Norms wanted) {
+  // Short, so that the prefetches from one run's end keep the memory busy while it is measured.
+  constexpr int64_t kRun = 1024;
+  alignas(64) float scratch[kRun + kTileWidth];
+  const Kernels& kernels = active_kernels();
+  const bool measures_update = wanted.updates != nullptr && !is_set(leaf.skip);
+  const bool borrows = measures_update && leaf.update.out == nullptr;
+  // A plain bfloat16 leaf's update is bfloat16, which also keeps the leaf on its fast loop.
+  const bool narrow = !leaf.precise && leaf.gradient.dtype == Dtype::kBfloat16 &&
+                      leaf.param.dtype == Dtype::kBfloat16;
+  if (borrows) leaf.update.dtype = narrow ? Dtype::kBfloat16 : Dtype::kFloat32;
+  const auto sum = [&](const Stream& written, int64_t first, int64_t last) {
+    return kernels.sum_squares({leaf.size, {written.out, nullptr, written.dtype}}, first, last);
+  };
+  Squares squares{};
+  end = next_start(leaf, end);
+  for (int64_t first = next_start(leaf, begin); first < end;) {
+    const int64_t last = next_start(leaf, std::min(first + kRun, end));
+    if (borrows) {
+      // Where the whole array would start, if the scratch were this part of it.
+      leaf.update.out = reinterpret_cast<void*>(reinterpret_cast<intptr_t>(scratch) -
+                                                first * byte_width(leaf.update.dtype));
+    }
+    kernels.dense[rule](leaf, first, last);
+    if (measures_update) squares.update += sum(leaf.update, first, last);
+    if (wanted.params != nullptr) squares.param += sum(leaf.param, first, last);
+    first = last;
+  }
+  return squares;
+}
+
+inline void step_and_measure(xla::ffi::ThreadPool& pool, int rule, const std::vector<Leaf>& leaves,
+                             Norms norms) {
+  const Chunks chunks(leaves);
+  // From one piece to the next, the chunk or the leaf advances, so their sum names the piece.
+  std::vector<Squares> pieces(chunks.count() + leaves.size());
+  parallel_for(pool, chunks.count(), [&](int64_t chunk) {
+    chunks.for_each_piece(chunk, [&](const Leaf& leaf, int64_t begin, int64_t end) {
+      pieces[chunk + (&leaf - leaves.data())] = step_and_measure(rule, leaf, begin, end, norms);
+    });
+  });
+  std::vector<Squares> totals(leaves.size());
+  for (int64_t chunk = 0; chunk < chunks.count(); ++chunk) {
+    chunks.for_each_piece(chunk, [&](const Leaf& leaf, int64_t /*begin*/, int64_t /*end*/) {
+      const int64_t index = &leaf - leaves.data();
+      totals[index].update += pieces[chunk + index].update;
+      totals[index].param += pieces[chunk + index].param;
+    });
+  }
+  for (size_t i = 0; i < leaves.size(); ++i) {
+    if (norms.updates != nullptr) norms.updates[i] = saturated(std::sqrt(totals[i].update));
+    if (norms.params != nullptr) norms.params[i] = saturated(std::sqrt(totals[i].param));
+  }
+}
+
+}  // namespace jk

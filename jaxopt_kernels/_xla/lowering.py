@@ -1,0 +1,244 @@
+"""What an operation becomes in a program: its kernel or its reference, whole or on each shard."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+from jax.interpreters import mlir
+from jax.sharding import AxisType
+
+from jaxopt_kernels._common.types import ArrayType
+from jaxopt_kernels._xla import entry, native, records, shards
+from jaxopt_kernels._xla.operation import Lowering, Operation, Overwritable, require_reference
+from jaxopt_kernels._xla.surroundings import Origin, Surroundings
+
+Context: TypeAlias = Any  # JAX's class for it has no public name.
+Function: TypeAlias = Callable[..., Sequence[jax.Array]]
+
+_SHARDED = (
+    "the arrays are spread over several devices in a way that the kernels cannot split, or that no "
+    "argument of the step shows; pass arrays that are on one mesh, split a table by rows, and give "
+    "each shard whole blocks of 128 of a scaled state"
+)
+_EXPORTED = (
+    'an exported program must run where this package is not installed; pass backend="native" and '
+    "export with `disabled_checks=jk.export_checks()`"
+)
+
+
+def reference(operation: Operation, *operands: jax.Array) -> Sequence[jax.Array]:
+    """Runs the reference. On an Explicit mesh it leaves the partitioning to XLA."""
+    types = list(map(jax.typeof, operands))
+    mesh = shards.explicit_mesh([*types, *(results := operation.result_types(*types))])
+    if mesh is None:
+        return operation.reference(*operands)
+    shardings = [jax.NamedSharding(mesh, result.sharding.spec) for result in results]
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(
+            lambda *arrays: list(operation.reference(*arrays)),
+            axes=mesh.explicit_axes,
+            out_sharding=shardings,
+        )(*operands)
+
+
+def lower(ctx: Context, *operands: entry.Value, operation: Operation) -> Sequence[entry.Value]:
+    """One rule serves all platforms, since JAX cannot export an uncached rule for each."""
+    if any(own.memory_space == jax.memory.Space.Host for own in ctx.avals_out):
+        entry.donate_within_each_memory(ctx.module_context.module)
+    ctx = ctx.replace(avals_in=_on_device(ctx.avals_in), avals_out=_on_device(ctx.avals_out))
+    site = _Site(ctx, operands, operation)
+    operation.check_devices(site.device_count)
+    operation.warn(site.around)
+    functions: dict[str, Any] = {
+        platform: site.function(operation, platform)
+        for platform in ctx.platforms or ctx.module_context.platforms
+    }
+    function, *others = functions.values()
+    if others:
+        function = functools.partial(jax.lax.platform_dependent, **functions)
+    return mlir.lower_fun(function)(ctx, *operands)
+
+
+def _on_device(types: Sequence[ArrayType]) -> list[ArrayType]:
+    return [own.update(memory_space=jax.memory.Space.Device) for own in types]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Placed:
+    """An operation, and its operands' types with the specs by which they are split."""
+
+    operation: Operation
+    types: Sequence[ArrayType]
+    mesh: shards.Mesh = None  # None if a call gets this device's arrays as they are.
+
+
+class _Site:
+    """One operation's place in the program."""
+
+    def __init__(self, ctx: Context, operands: Sequence[entry.Value], operation: Operation) -> None:
+        self._ctx, self._operands, self._axes = ctx, operands, ctx.module_context.axis_context
+        self._arguments = entry.Arguments(ctx.module_context.module)
+        self.around = Surroundings(operation)
+        has_kernel = operation.backend != "reference"
+        self._origins = [
+            self.around.origin(i) if has_kernel else Origin() for i in range(len(operands))
+        ]
+
+    @property
+    def device_count(self) -> int:
+        is_manual = not isinstance(self._axes, mlir.ShardingContext)
+        return self._axes.mesh.size if is_manual else self._axes.num_devices
+
+    def function(self, operation: Operation, platform: str) -> Function:
+        """What the operation becomes on one platform, as a function of its operands."""
+        types = self._ctx.avals_in
+        overwritable = list(map(self._arguments.overwritable, self._operands, self._origins))
+        obstacle = slower = None
+        if operation.backend != "reference":
+            obstacle = self._obstacle(operation, platform)
+        if operation.backend == "auto" and not obstacle:
+            slower = operation.loses_to_reference(platform, types, self.around)
+        runs_kernel = operation.backend != "reference" and not (obstacle or slower)
+        placed = self._placed(operation, may_guess=runs_kernel)
+        if not runs_kernel:
+            return self._whole(operation, types, placed, overwritable, None, obstacle, slower)
+        function = self._with_kernels(operation, types, placed, overwritable, platform)
+        return lambda *arrays: function(*operation.ordered(self.around, *arrays))
+
+    def _with_kernels(
+        self,
+        operation: Operation,
+        types: Sequence[ArrayType],
+        placed: _Placed | None,
+        overwritable: Sequence[Overwritable],
+        platform: str,
+    ) -> Function:
+        """Gives the parts that cannot be split to the reference, and the rest to the kernel."""
+        splitting = (
+            placed.operation.splitting_results(*placed.types) if placed and placed.mesh else ()
+        )
+        if placed is None or all(splitting) or not any(splitting):
+            return self._whole(operation, types, placed, overwritable, platform)
+
+        def part(wanted: Sequence[bool], arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+            own, kept, _ = operation.pruned(wanted, len(types))
+
+            def chosen(values: Sequence[Any]) -> list[Any]:
+                return list(itertools.compress(values, kept))
+
+            own_placed = _Placed(own, chosen(placed.types), placed.mesh)
+            function = self._whole(own, chosen(types), own_placed, chosen(overwritable), platform)
+            return function(*chosen(arrays))
+
+        def function(*arrays: jax.Array) -> list[jax.Array]:
+            parts = {x: iter(part([own == x for own in splitting], arrays)) for x in (True, False)}
+            return [next(parts[own]) for own in splitting]
+
+        return function
+
+    def _whole(
+        self,
+        operation: Operation,
+        types: Sequence[ArrayType],
+        placed: _Placed | None,
+        overwritable: Sequence[Overwritable],
+        platform: str | None,
+        obstacle: str | None = None,
+        slower: str | None = None,
+    ) -> Function:
+        """Without a platform it runs the reference."""
+        if placed and placed.mesh and not placed.operation.splits(*placed.types):
+            placed = None
+        if platform and not placed:
+            platform, obstacle = None, _SHARDED
+        if obstacle:
+            require_reference(operation.backend, obstacle)
+        lowering = Lowering(platform, tuple(overwritable), self._squeezed) if platform else None
+
+        def run_here(own: Operation, *arrays: jax.Array) -> list[jax.Array]:
+            return list(own.kernel(lowering, *arrays) if lowering else own.reference(*arrays))
+
+        record = operation.record(types, overwritable)
+
+        @records.naming(record._replace(platform=platform, obstacle=obstacle, slower=slower))
+        def function(*arrays: jax.Array) -> Sequence[jax.Array]:
+            if placed is None:
+                return reference(operation, *arrays)
+            if placed.mesh is None:
+                return run_here(operation, *arrays)
+            results = placed.operation.result_types(*placed.types)
+            with jax.sharding.use_abstract_mesh(placed.mesh):
+                return jax.shard_map(
+                    lambda *own: list(placed.operation.on_shards(run_here, placed.types, *own)),
+                    in_specs=tuple(own.sharding.spec for own in placed.types),
+                    out_specs=[own.sharding.spec for own in results],
+                    axis_names={*placed.mesh.explicit_axes, *placed.mesh.auto_axes},
+                    check_vma=False,
+                )(*arrays)
+
+        return function
+
+    @functools.cached_property
+    def _squeezed(self) -> bool:
+        """Whether the largest operand that is an argument has lost a leading axis."""
+        arguments = [
+            (own.size, origin.squeezed)
+            for own, origin in zip(self._ctx.avals_in, self._origins, strict=True)
+            if origin.argument is not None and origin.is_argument and isinstance(own.size, int)
+        ]
+        return max(arguments, default=(0, False))[1]
+
+    def _obstacle(self, operation: Operation, platform: str) -> str | None:
+        if operation.backend == "auto" and self._ctx.module_context.lowering_parameters.for_export:
+            return _EXPORTED
+        missing = native.missing_kernels(platform)
+        if missing and platform == "cuda" and operation.backend == "auto":
+            native.warn_once(f"The optimizer runs on the slower jnp reference, because {missing}.")
+        return missing
+
+    def _placed(self, operation: Operation, may_guess: bool) -> _Placed | None:
+        """None if a custom call would make XLA gather the operands on every device."""
+        types = self._ctx.avals_in
+        if mesh := shards.explicit_mesh([*types, *self._ctx.avals_out]):
+            is_known = all(mesh.shape[axis] == 1 for axis in mesh.auto_axes)
+            return _Placed(operation, types, mesh) if is_known else None
+        if not isinstance(self._axes, mlir.ShardingContext):
+            sizes = self._axes.mesh.shape
+            is_local = all(n == 1 or axis in self._axes.manual_axes for axis, n in sizes.items())
+            return _Placed(operation, types) if is_local else None
+        if self.device_count == 1:
+            return _Placed(operation, types)
+        if not (may_guess and self._arguments.mesh_shape):
+            return None
+        guess = operation.placed(self, *types)
+        return guess and _Placed(*guess, self._mesh(AxisType.Auto))
+
+    def _mesh(self, kind: AxisType) -> shards.Mesh:
+        shape = self._arguments.mesh_shape
+        assert shape
+        # A type's own mesh also names the kind of device, and JAX compares that.
+        meshes = (own.sharding.mesh for own in self._ctx.avals_in)
+        plain = jax.sharding.AbstractMesh(tuple(shape.values()), tuple(shape))
+        mesh = next((own for own in meshes if dict(own.shape) == shape), plain)
+        return mesh.update(axis_types=(kind,) * len(shape))
+
+    def specs(self, candidates: Sequence[Sequence[int]]) -> list[shards.Spec]:
+        likely = self._arguments.likely_specs([self._ctx.avals_in[i].shape for i, *_ in candidates])
+        known = (
+            (self._arguments.known_spec(self._operands[i], self._origins[i]) for i in own)
+            for own in candidates
+        )
+        return [
+            next((spec for spec in own if spec is not None), guess)
+            for own, guess in zip(known, likely, strict=True)
+        ]
+
+    def typed(self, own: ArrayType, spec: shards.Spec = ()) -> ArrayType:
+        return shards.split_as(own, spec, self._explicit_mesh)
+
+    @functools.cached_property
+    def _explicit_mesh(self) -> shards.Mesh:
+        return self._mesh(AxisType.Explicit)
