@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import dense, gpu, habits, offload, precision, report, sparse
+from benchmarks import dense, fused, gpu, habits, offload, precision, report, sparse
 from benchmarks.timing import Result
 from jaxopt_kernels.__main__ import main as describe_machine
 
@@ -15,6 +15,9 @@ CPU_SUITES = {
     "large": dense.ten_times_larger,
     "wrappers": dense.wrappers,
     "habits": habits.steps,
+    "fuse": fused.headline,
+    "fuse-others": fused.others,
+    "fuse-compile": fused.compilation,
     "compile": dense.compilation,
     "train": dense.train_steps,
     "precision": precision.modes,

@@ -108,7 +108,7 @@ def wrappers(rounds: int) -> Iterator[Result]:
     )
 
 
-def compilation(rounds: int) -> Iterator[Result]:
+def race_compiling(case: str, owns: dict[str, optax.GradientTransformation], rounds: int) -> Result:
     params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in workloads.small_shapes()]
 
     def trace_and_compile(tx: optax.GradientTransformation) -> None:
@@ -117,12 +117,13 @@ def compilation(rounds: int) -> Iterator[Result]:
             (params, jax.eval_shape(tx.init, params)), params
         ).compile()
 
+    contenders = {name: functools.partial(trace_and_compile, tx) for name, tx in owns.items()}
+    return race(f"Compiling 1,000 leaves, {case}", contenders, min(rounds, 3), warmups=0)
+
+
+def compilation(rounds: int) -> Iterator[Result]:
     for case, recipe in (("AdamW", lambda lib: lib.adamw(1e-3)), ("clip and AdamW", clipped_adamw)):
-        contenders = {
-            name: functools.partial(trace_and_compile, recipe(library))
-            for name, library in LIBRARIES.items()
-        }
-        yield race(f"Compiling 1,000 leaves, {case}", contenders, min(rounds, 3), warmups=0)
+        yield race_compiling(case, {name: recipe(own) for name, own in LIBRARIES.items()}, rounds)
 
 
 def race_train_steps(model: Transformer, tokens: jax.Array, rounds: int) -> Iterator[Result]:

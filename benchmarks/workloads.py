@@ -43,4 +43,4 @@ def optimizer_step(tx: optax.GradientTransformation) -> Callable[..., Any]:
 def stepping(tx: optax.GradientTransformation, params: Any, gradients: Any) -> Contender:
     """The optimizer alone, jitted and donated, on arrays of its own."""
     params, gradients = jax.tree.map(jnp.copy, (params, gradients))
-    return looping(optimizer_step(tx), (params, tx.init(params)), gradients)
+    return looping(optimizer_step(tx), (params, jax.tree.map(jnp.copy, tx.init(params))), gradients)

@@ -25,7 +25,7 @@ if(wanted STREQUAL "PIP")
   # nvcc looks for its libraries in lib64, and pip puts them in lib.
   cmake_path(REPLACE_FILENAME pip_nvcc ../lib OUTPUT_VARIABLE libraries)
   set(ENV{LIBRARY_PATH} "${libraries}")
-  link_directories("${libraries}")
+  add_link_options("-L${libraries}")
 endif()
 
 set(all_generations OFF)

@@ -8,7 +8,8 @@ function(add_sources name kind folder)
 endfunction()
 
 # What the CPU's and CUDA's handlers share.
-add_sources(operands STATIC . ffi/cursor.cc ffi/operands.cc ffi/sparse_operands.cc offload/call.cc
+add_sources(operands STATIC . ffi/cursor.cc ffi/operands.cc ffi/sparse_operands.cc
+  ffi/tapes.cc offload/call.cc
   offload/copy.cc offload/file.cc offload/generation.cc offload/layout.cc offload/store.cc
   offload/transfer.cc)
 target_include_directories(operands SYSTEM PUBLIC "${JAXLIB_DIR}/include")

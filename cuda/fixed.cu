@@ -60,7 +60,8 @@ auto takers_of(RuleList<Rules...> /*rules*/) {
 }  // namespace
 
 void enqueue_fixed(cudaStream_t stream, int rule, std::vector<Leaf>& leaves) {
-  takers_of(DenseRules{}).at(rule)(stream, leaves);
+  void (*const take_own)(cudaStream_t, std::vector<Leaf>&) = takers_of(DenseRules{}).at(rule);
+  take_own(stream, leaves);
 }
 
 }  // namespace jk::cuda

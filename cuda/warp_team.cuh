@@ -89,9 +89,8 @@ struct WarpTeam {
 
   // Each lane asks for one line of the cache.
   static JK_DEVICE void prefetch(const void* address, int64_t bytes) {
-    constexpr int kLine = 128;
-    if (element(0) * kLine < bytes)
-      prefetch_line(static_cast<const char*>(address) + int64_t{element(0)} * kLine);
+    const int offset = element(0) * 128;
+    if (offset < bytes) prefetch_line(static_cast<const char*>(address) + offset);
   }
 
   // Each lane finds one term, so 32 take a single wait for memory. Their rows then take one wait

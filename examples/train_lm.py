@@ -28,13 +28,26 @@ VOCABULARY = 8192
 MEMORY_BUDGET = 2**22
 
 
-def optimizer(library: ModuleType, steps: int, **keywords: Any) -> optax.GradientTransformation:
+# Optax's optimizers that `--optimizer` takes beside AdamW, and their highest learning rates.
+FUSED = {
+    "adabelief": (optax.adabelief, 1e-3),
+    "adafactor": (optax.adafactor, 1e-2),
+    "lamb": (optax.lamb, 1e-2),
+    "muon": (optax.contrib.muon, 3e-3),
+}
+
+
+def optimizer(
+    library: ModuleType, steps: int, name: str = "adamw", **keywords: Any
+) -> optax.GradientTransformation:
     """`library` is `jk` or `optax`: nothing else need differ between the two."""
-    schedule = optax.warmup_cosine_decay_schedule(0.0, 1e-3, steps // 10, steps, 1e-4)
-    return optax.chain(
-        library.clip_by_global_norm(1.0),
-        library.adamw(schedule, weight_decay=0.1, mask=matrices, **keywords),
-    )
+    factory, rate = FUSED.get(name, (None, 1e-3))
+    schedule = optax.warmup_cosine_decay_schedule(0.0, rate, steps // 10, steps, rate / 10)
+    if factory is None:
+        tx = library.adamw(schedule, weight_decay=0.1, mask=matrices, **keywords)
+    else:
+        tx = jk.fuse(factory(schedule), **keywords) if library is jk else factory(schedule)
+    return optax.chain(library.clip_by_global_norm(1.0), tx)
 
 
 def tokenize(text: str) -> np.ndarray:
@@ -132,6 +145,12 @@ def main() -> None:
     parser.add_argument(
         "--precision", choices=PRECISIONS, default="float32", help="of our run; Optax's is float32"
     )
+    parser.add_argument(
+        "--optimizer",
+        choices=["adamw", *FUSED],
+        default="adamw",
+        help="ours runs the others by jk.fuse",
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", type=Path, help="save the loss curves in this file")
     parser.add_argument(
@@ -141,6 +160,8 @@ def main() -> None:
         "--fsdp", action="store_true", help="split the weights, state and batch over all devices"
     )
     args = parser.parse_args()
+    if args.offload and args.optimizer not in ("adamw", "adabelief"):
+        parser.error(f"--offload needs an elementwise optimizer, which {args.optimizer} is not")
     if args.fsdp and args.offload:
         parser.error("--offload works on one device, and so not with --fsdp")
     if args.steps < 1 or args.seed < 0:
@@ -160,7 +181,7 @@ def main() -> None:
         parser.error(f"{args.text} has {len(tokens)} words and marks, but needs {LENGTH + 1}")
 
     dtype, keywords = PRECISIONS[args.precision]
-    in_memory = optimizer(jk, args.steps, **keywords)
+    in_memory = optimizer(jk, args.steps, args.optimizer, **keywords)
     tx = (
         jk.offload(in_memory, args.offload, memory_budget=MEMORY_BUDGET)
         if args.offload
@@ -173,7 +194,12 @@ def main() -> None:
     runs = {
         "jaxopt_kernels": ours,
         "optax": start(
-            tokens, args.width, args.seed, jnp.float32, optimizer(optax, args.steps), args.fsdp
+            tokens,
+            args.width,
+            args.seed,
+            jnp.float32,
+            optimizer(optax, args.steps, args.optimizer),
+            args.fsdp,
         ),
     }
     print(f"{len(tokens):,} tokens, {optax.tree.size(runs['optax'].state.params):,} parameters")

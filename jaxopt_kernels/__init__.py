@@ -6,7 +6,12 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jaxopt_kernels import extend
-from jaxopt_kernels._common.states import AccumulatedRows, OffloadedState, PrecisionState
+from jaxopt_kernels._common.states import (
+    AccumulatedRows,
+    FusedState,
+    OffloadedState,
+    PrecisionState,
+)
 from jaxopt_kernels._tables.sparse_gradient import DenseGradientWarning
 from jaxopt_kernels._xla.operation import NoKernelError
 from jaxopt_kernels.accumulation import MultiSteps
@@ -15,6 +20,7 @@ from jaxopt_kernels.dense import FtrlState, adagrad, adam, adamw, ftrl, lion, rm
 from jaxopt_kernels.embedding import embedding_bag, embedding_lookup, padded_rows, sparse_gradient
 from jaxopt_kernels.explanation import Finding, Group, Report, explain
 from jaxopt_kernels.export import export_checks
+from jaxopt_kernels.fusing import fuse
 from jaxopt_kernels.gradients import value_and_grad
 from jaxopt_kernels.offloading import offload, remove_offloaded
 from jaxopt_kernels.precision import convert_state, master_params
@@ -36,6 +42,7 @@ __all__ = [
     "DenseGradientWarning",
     "Finding",
     "FtrlState",
+    "FusedState",
     "Group",
     "MultiSteps",
     "NoKernelError",
@@ -56,6 +63,7 @@ __all__ = [
     "export_checks",
     "extend",
     "ftrl",
+    "fuse",
     "global_norm",
     "lion",
     "master_params",

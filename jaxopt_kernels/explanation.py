@@ -40,7 +40,8 @@ class Group:
     """Leaves that a step treats alike. `backend` is "cpu", "cuda" or "reference".
 
     `in_place` says that the parameters and state are overwritten in one pass, with no copy.
-    `state_in` is "device", "host" or "disk", and `state_bytes` counts all shards.
+    `state_in` is "device", "host" or "disk", and `state_bytes` counts all shards. `passes` is
+    how often `fuse` goes over each leaf, or 0 if that is left to XLA.
 
     >>> tx, params = jk.lion(0.1), {"w": jnp.ones(8)}
     >>> (group,) = jk.explain(jax.jit(tx.update), params, tx.init(params), params).groups
@@ -56,13 +57,15 @@ class Group:
     state_in: str
     state_bytes: int
     leaves: tuple[str, ...]
+    passes: int = 1
 
     def __str__(self) -> str:
         backend = self.backend + (f" ({self.instruction_set})" if self.instruction_set else "")
+        passes = f", in {self.passes} passes" if self.passes > 1 else ""
         return (
             f"{self.rule} on {backend}, {'in place' if self.in_place else 'NOT in place'}, "
             f"{'sparse' if self.sparse else 'dense'} gradient, {self.state_bytes:,} bytes of state "
-            f"on the {self.state_in}: {_listed(self.leaves)}"
+            f"on the {self.state_in}{passes}: {_listed(self.leaves)}"
         )
 
 
@@ -70,8 +73,8 @@ class Group:
 class Finding:
     """Something that costs speed, memory or accuracy, and the leaves or arguments that it is about.
 
-    `kind` is "fallback", "donation", "copy", "second pass", "dense gradient", "rounding" or
-    "no effect".
+    `kind` is "fallback", "donation", "copy", "second pass", "dense gradient", "rounding",
+    "no effect" or "left to XLA".
 
     >>> tx, params = jk.sgd(0.1), {"z": jnp.ones(8, jnp.complex64)}
     >>> print(jk.explain(jax.jit(tx.update), params, tx.init(params)).findings[0])
@@ -179,10 +182,10 @@ def _groups(found: Sequence[Record], copies: Sequence[Copy], program: Program) -
                 record.sparse and not leaf.about.to_sparsity,
                 record.state_in,
             )
-            groups[key].append(leaf)
-    for key, leaves in groups.items():
+            groups[key, leaf.about.passes].append(leaf)
+    for (key, passes), leaves in groups.items():
         names = tuple(leaf.about.name for leaf in leaves)
-        yield Group(*key, sum(leaf.state_bytes for leaf in leaves), names)
+        yield Group(*key, sum(leaf.state_bytes for leaf in leaves), names, passes)
 
 
 def _obstacles(
@@ -195,6 +198,7 @@ def _obstacles(
         for leaf in record.leaves:
             own = {
                 "fallback": leaf.about.to_kernel or record.obstacle,
+                "left to XLA": leaf.about.to_tape,
                 "no effect": leaf.about.to_precision,
                 "dense gradient": leaf.about.to_sparsity or _also_dense(record, leaf, program),
                 "copy": record.slower if record.slower == OLD_VALUES_READ else None,

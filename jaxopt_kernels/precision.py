@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_kernels._common.states import OffloadedState, PrecisionState
-from jaxopt_kernels._common.trees import is_masked
+from jaxopt_kernels._common.states import FusedState, OffloadedState, PrecisionState
+from jaxopt_kernels._common.trees import is_masked, leaf_name, leaves_with_path
 from jaxopt_kernels._common.types import KeyPath, Shaped, State, Tree
 from jaxopt_kernels._offload import opened
 from jaxopt_kernels._offload.host_step import on_host
@@ -86,6 +86,8 @@ def convert_state(state: State, like: State) -> State:
 
 
 def _convert(state: State, like: State) -> State:
+    if isinstance(state, FusedState) or isinstance(like, FusedState):
+        return _convert_fused(state, like)
     if _ends_in_precision(state) or _ends_in_precision(like):
         return _convert_optimizer(state, like)
     if jax.tree_util.all_leaves([state, like]):
@@ -148,6 +150,43 @@ def _convert_optimizer(state: State, like: State) -> State:
     return (*converted, PrecisionState(step, remainders, scales))
 
 
+def _convert_fused(state: State, like: State) -> State:
+    (inner, old), (wanted, new) = (
+        x if isinstance(x, FusedState) else (x, None) for x in (state, like)
+    )
+
+    def by_name(tree: State) -> dict[str, Shaped]:
+        return {leaf_name(path): array for path, array in leaves_with_path(tree)}
+
+    def with_arrays(tree: State, arrays: dict[str, Shaped]) -> State:
+        return jax.tree.unflatten(jax.tree.structure(tree), list((by_name(tree) | arrays).values()))
+
+    def places(own: PrecisionState | None) -> dict[tuple[str, str], str]:
+        keys = [
+            (field, name) for field, names in (own.scales if own else {}).items() for name in names
+        ]
+        return {key: "/".join(filter(None, key)) for key in keys}
+
+    arrays, targets = by_name(inner), by_name(wanted)
+    decoded = {
+        at: _decode(arrays[at], old.scales[f][name]) for (f, name), at in places(old).items() if old
+    }
+    wide = {at: jax.ShapeDtypeStruct(targets[at].shape, jnp.float32) for at in places(new).values()}
+    inner = _convert(with_arrays(inner, decoded), with_arrays(wanted, wide))
+    if new is None:
+        return inner
+    arrays, codes = by_name(inner), {}
+    scales: dict[str, Tree] = {field: {} for field in new.scales}
+    for (field, name), at in (coded := places(new)).items():
+        others = [arrays[coded[own, name]] for own in new.scales if (own, name) in coded]
+        codes[at], scales[field][name] = _encode(arrays[at], others, targets[at].dtype)
+    remainders = _map_with(
+        _kept_remainder, new.remainders, _by_path(old.remainders if old else None)
+    )
+    step = jnp.array(old.step if old else 0, jnp.int32)
+    return FusedState(with_arrays(inner, codes), PrecisionState(step, remainders, scales))
+
+
 def _kept_remainder(like: Shaped, old: jax.Array | None) -> jax.Array:
     if old is not None and (old.shape, old.dtype) == (like.shape, like.dtype):
         return jnp.array(old)
@@ -183,7 +222,7 @@ def _remainders_in(state: State, params: Tree) -> Iterator[Tree]:
             yield node["remainders"]
         elif (
             isinstance(node, OffloadedState)
-            and _ends_in_precision(node.resident)
+            and (_ends_in_precision(node.resident) or isinstance(node.resident, FusedState))
             and (is_bare or not is_masked(node.resident[-1].remainders))
         ):
             yield opened.Opened(node, "state").tree[-1].remainders

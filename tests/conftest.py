@@ -21,6 +21,9 @@ if native.cuda and not native.cuda.compute_capabilities():
 # A GPU's default has 10 bits, and would magnify a last-place difference between two optimizers.
 jax.config.update("jax_default_matmul_precision", "highest")
 
+# Most of the tests' time is LLVM's, on programs that then run once. XLA's own passes all stay.
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+
 hypothesis.settings.register_profile(
     "quick",
     derandomize=True,

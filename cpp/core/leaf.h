@@ -11,7 +11,7 @@ enum class Dtype : uint8_t { kFloat32, kBfloat16, kFloat16, kInt16, kUint16, kIn
 
 enum class Rounding : uint8_t { kNearest, kStochastic, kTruncate };
 
-inline constexpr int kMaxSlots = 3;
+inline constexpr int kMaxSlots = 5;  // As MOST_SLOTS in jaxopt_kernels/reference/tape.py.
 
 // Also the block of block-scaled state: BLOCK in jaxopt_kernels/reference/blocks.py.
 inline constexpr int kTileWidth = 128;
@@ -42,9 +42,12 @@ struct Cut {
   int64_t gap;
 };
 
+struct Tape;
+
 struct Leaf : PlainLeaf {
-  bool precise;  // Whether it has a master, scales or a rounding other than to nearest.
-  bool scaled;   // Whether its state is codes, with a scale for each block.
+  const Tape* tape;  // If that, and no compiled rule, steps it.
+  bool precise;      // Whether it has a master, scales or a rounding other than to nearest.
+  bool scaled;       // Whether its state is codes, with a scale for each block.
   Rounding rounding;
   uint32_t salt;
   uint32_t first;       // If this is a window of a leaf: where it starts, modulo 2^32.

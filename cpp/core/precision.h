@@ -26,9 +26,10 @@ JK_INLINE Bits element_hash(uint32_t leaf_key, uint32_t first, Bits place) {
   return mix((leaf_key + first * kGolden) + place * kGolden);
 }
 
-// 16 bits for the parameter (stream 0) or a slot of the state (1 to 3).
+// 16 bits for the parameter (stream 0) or a slot of the state (from 1).
 template <class Bits>
 JK_INLINE Bits noise_of(Bits hash, int stream) {
+  if (stream > 3) return mix(hash + stream * kGolden) >> 16;
   const uint32_t later = stream == 2 ? 0x85EBCA6BU : 0xC2B2AE35U;
   return (hash * (stream == 0 ? 1U : stream == 1 ? kGolden : later)) >> 16;
 }

@@ -69,6 +69,31 @@ ffi::Error measured_step(ffi::ThreadPool pool, ffi::RemainingArgs operands,
   });
 }
 
+// Takes a dense step's operands, and only reads them. Its one result has a row of kMaxResults for
+// each leaf: the sums of its tape's results.
+ffi::Error tape_sums(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                     std::string_view rule, ffi::Span<const int32_t> rows,
+                     ffi::Span<const int32_t> flags, ffi::Span<const uint32_t> salts,
+                     ffi::Span<const int64_t> cuts) {
+  return catching_errors([&] {
+    Cursor cursor(operands, results);
+    cursor.only_read();
+    float* out =
+        data_of<ffi::F32>(cursor.last_result(), static_cast<int64_t>(rows.size()) * kMaxResults);
+    const DenseCall call = decode_dense(cursor, rule, rows, flags, salts, cuts);
+    require(call.tapes && call.leaves.size() == rows.size(), "sums need tapes, and no empty leaf");
+    using Sums = std::array<double, kMaxResults>;
+    const auto sum = [](const Leaf& leaf, int64_t begin, int64_t end) {
+      Sums sums{};
+      active_kernels().sum_tape(leaf, begin, end, sums.data());
+      return sums;
+    };
+    const std::vector<Sums> sums = sum_by_leaf<Sums>(pool, call.leaves, sum);
+    for (size_t i = 0; i < sums.size() * kMaxResults; ++i)
+      out[i] = static_cast<float>(sums[i / kMaxResults][i % kMaxResults]);
+  });
+}
+
 ffi::Error global_norm(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                        ffi::ResultBufferR0<ffi::F32> norm) {
   return catching_errors([&] {
@@ -121,6 +146,7 @@ XLA_FFI_Error* each_in_parallel(XLA_FFI_CallFrame* frame) {
 XLA_FFI_DEFINE_HANDLER(kDenseStep, dense_step, bind_dense(with_pool()));
 XLA_FFI_DEFINE_HANDLER(kMeasuredStep, measured_step,
                        bind_dense(with_pool()).Attr<ffi::Span<const int32_t>>("measures"));
+XLA_FFI_DEFINE_HANDLER(kTapeSums, tape_sums, bind_dense(with_pool()));
 XLA_FFI_DEFINE_HANDLER(kGlobalNorm, global_norm, bind_norm(with_pool()));
 XLA_FFI_DEFINE_HANDLER(kClearIf, clear_if, with_pool().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER(kCopyAfter, copy_after, bind_copy(ffi::Ffi::Bind()));
@@ -130,7 +156,8 @@ XLA_FFI_DEFINE_HANDLER(kCopyAfter, copy_after, bind_copy(ffi::Ffi::Bind()));
 std::vector<NamedHandler> dense_handlers() {
   return {{"dense_step", kDenseStep},       {"global_norm", kGlobalNorm},
           {"clear_if", kClearIf},           {"copy_after", kCopyAfter},
-          {"measured_step", kMeasuredStep}, {"each_member", each_in_parallel}};
+          {"measured_step", kMeasuredStep}, {"tape_sums", kTapeSums},
+          {"each_member", each_in_parallel}};
 }
 
 }  // namespace jk

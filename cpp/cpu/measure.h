@@ -2,13 +2,13 @@
 // cache.
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <vector>
 
 #include "core/tile.h"
-#include "cpu/chunks.h"
 #include "cpu/dispatch.h"
-#include "cpu/parallel.h"
+#include "cpu/step_leaves.h"
 
 namespace jk {
 
@@ -18,14 +18,11 @@ struct Norms {
   float* params;
 };
 
-struct Squares {
-  double update, param;
-};
+using Squares = std::array<double, 2>;  // Of the update, and of the parameter.
 
-// A kernel steps the tiles that start in its range, and those of a precise leaf restart in each
-// row.
+// A kernel steps the tiles that start in its range, and those restart in each row.
 inline int64_t next_start(const Leaf& leaf, int64_t index) {
-  if (!leaf.precise) return index;
+  if (!leaf.precise && leaf.tape == nullptr) return index;
   const int64_t column = index % leaf.width;
   return index - column + std::min((column + kTileWidth - 1) / kTileWidth * kTileWidth, leaf.width);
 }
@@ -54,8 +51,8 @@ inline Squares step_and_measure(int rule, Leaf leaf, int64_t begin, int64_t end,
                                                 first * byte_width(leaf.update.dtype));
     }
     kernels.dense[rule](leaf, first, last);
-    if (measures_update) squares.update += sum(leaf.update, first, last);
-    if (wanted.params != nullptr) squares.param += sum(leaf.param, first, last);
+    if (measures_update) squares[0] += sum(leaf.update, first, last);
+    if (wanted.params != nullptr) squares[1] += sum(leaf.param, first, last);
     first = last;
   }
   return squares;
@@ -63,25 +60,13 @@ inline Squares step_and_measure(int rule, Leaf leaf, int64_t begin, int64_t end,
 
 inline void step_and_measure(xla::ffi::ThreadPool& pool, int rule, const std::vector<Leaf>& leaves,
                              Norms norms) {
-  const Chunks chunks(leaves);
-  // From one piece to the next, the chunk or the leaf advances, so their sum names the piece.
-  std::vector<Squares> pieces(chunks.count() + leaves.size());
-  parallel_for(pool, chunks.count(), [&](int64_t chunk) {
-    chunks.for_each_piece(chunk, [&](const Leaf& leaf, int64_t begin, int64_t end) {
-      pieces[chunk + (&leaf - leaves.data())] = step_and_measure(rule, leaf, begin, end, norms);
-    });
-  });
-  std::vector<Squares> totals(leaves.size());
-  for (int64_t chunk = 0; chunk < chunks.count(); ++chunk) {
-    chunks.for_each_piece(chunk, [&](const Leaf& leaf, int64_t /*begin*/, int64_t /*end*/) {
-      const int64_t index = &leaf - leaves.data();
-      totals[index].update += pieces[chunk + index].update;
-      totals[index].param += pieces[chunk + index].param;
-    });
-  }
+  const auto totals =
+      sum_by_leaf<Squares>(pool, leaves, [&](const Leaf& leaf, int64_t begin, int64_t end) {
+        return step_and_measure(rule, leaf, begin, end, norms);
+      });
   for (size_t i = 0; i < leaves.size(); ++i) {
-    if (norms.updates != nullptr) norms.updates[i] = saturated(std::sqrt(totals[i].update));
-    if (norms.params != nullptr) norms.params[i] = saturated(std::sqrt(totals[i].param));
+    if (norms.updates != nullptr) norms.updates[i] = saturated(std::sqrt(totals[i][0]));
+    if (norms.params != nullptr) norms.params[i] = saturated(std::sqrt(totals[i][1]));
   }
 }
 

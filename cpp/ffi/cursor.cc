@@ -123,7 +123,7 @@ Leaf Cursor::leaf(LeafAttributes attributes, int64_t rows, const ffi::AnyBuffer&
   if (has(kGuarded)) leaf.skip = data_of<ffi::PRED>(operand(), 1);
   size_t arrays = 0;
   const auto state = [&](int64_t size, const DtypeSet& allowed) {
-    if (stored == nullptr) return stream(size, allowed, true, true, partly);
+    if (stored == nullptr) return stream(size, allowed, true, writes_state_, partly);
     require(arrays < stored->size(), "a leaf has too few stored arrays");
     return Stream{nullptr, nullptr, checked((*stored)[arrays++], allowed)};
   };
@@ -149,6 +149,12 @@ Leaf Cursor::dense_leaf(LeafAttributes attributes, const std::vector<Dtype>* sto
   const ffi::AnyBuffer gradient = operand();
   Leaf whole = leaf(attributes, 0, gradient, stored);
   whole.gradient = input_stream(gradient);
+  if (rule_.tapes) {
+    require(next_tape_ < rule_.tapes->size(), "a leaf has no tape");
+    whole.tape = &(*rule_.tapes)[next_tape_++];
+    require(!writes_state_ || whole.tape->result_count == 1 + rule_.slots,
+            "a tape does not give an update and each slot");
+  }
   return whole;
 }
 

@@ -9,6 +9,7 @@
 
 #include "core/rules.h"
 #include "ffi/operands.h"
+#include "ffi/tapes.h"
 
 namespace jk {
 
@@ -38,6 +39,7 @@ struct RuleShape {
   int slots;
   int64_t scalars;
   bool rowwise;
+  Tapes tapes;  // One for each leaf, if the rule is not compiled.
 };
 
 template <class... Rules>
@@ -45,12 +47,18 @@ std::array<RuleShape, sizeof...(Rules)> shapes_of(RuleList<Rules...> /*rules*/) 
   static_assert(((Rules::kSlots <= kMaxSlots) && ...));
   int number = 0;
   return {RuleShape{Rules::kName, number++, Rules::kSlots, sizeof(Rules) / sizeof(float),
-                    kIsRowwise<Rules>}...};
+                    kIsRowwise<Rules>, nullptr}...};
 }
 
 // A name may end in "/" and a number of slots, which chooses among the forms of one rule.
 template <class List>
 RuleShape find_rule(std::string_view name, List rules) {
+  if (std::is_same_v<List, DenseRules> && name.substr(0, kTapePrefix.size()) == kTapePrefix) {
+    const Tapes tapes = std::make_shared<std::vector<Tape>>(parse_tapes(name));
+    // The kernel for tapes comes after the compiled rules'.
+    const auto number = static_cast<int>(shapes_of(rules).size());
+    return {"tape", number, tapes->front().slots, tapes->front().numbers, false, tapes};
+  }
   for (const RuleShape& shape : shapes_of(rules)) {
     const std::string_view ending = name.substr(std::min(name.find('/'), name.size()));
     const bool form_fits = ending.empty() || (ending.size() == 2 && ending[1] == '0' + shape.slots);
@@ -97,6 +105,9 @@ class Cursor {
   // dtypes of the state's arrays, and their streams are left null.
   Leaf dense_leaf(LeafAttributes attributes, const std::vector<Dtype>* stored = nullptr);
 
+  // From here on, the leaves' state has no results, and their tapes give values to sum.
+  void only_read() { writes_state_ = false; }
+
   void finish_operands() const {
     require(next_operand_ == operands_.size(), "the call has too many operands");
   }
@@ -113,6 +124,8 @@ class Cursor {
   size_t next_operand_ = 0;
   size_t next_result_ = 0;
   size_t last_results_ = 0;
+  size_t next_tape_ = 0;
+  bool writes_state_ = true;
   RuleShape rule_{};
   const float* scalars_ = nullptr;
   int64_t scalar_rows_ = 0;

@@ -30,7 +30,7 @@ DenseCall decode_dense(Cursor cursor, std::string_view rule, ffi::Span<const int
   require(cuts.size() == 0 || cuts.size() == rows.size() * kMaxCuts * 2,
           "`cuts` has the wrong length");
   cursor.scalars(shape);
-  DenseCall call{shape.number, {}};
+  DenseCall call{shape.number, {}, shape.tapes};
   call.leaves.reserve(rows.size());
   for (size_t i = 0; i < rows.size(); ++i) {
     Leaf leaf = cursor.dense_leaf({rows[i], flags[i], salts[i]});

@@ -4,11 +4,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
 #include <string_view>
 #include <vector>
 
 #include "core/leaf.h"
+#include "core/tape.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jk {
@@ -33,9 +35,12 @@ void require(bool condition, const char* problem);
 
 class Cursor;
 
+using Tapes = std::shared_ptr<const std::vector<Tape>>;
+
 struct DenseCall {
   int rule;
   std::vector<Leaf> leaves;
+  Tapes tapes;  // What the leaves' `tape`s point to, if they have any.
 };
 
 // Operands: a float32 matrix of scalars, then for each leaf its gradient, parameter, key, skip flag

@@ -14,14 +14,14 @@ T attribute(const ffi::Dictionary& attributes, std::string_view name) {
 
 Stream& stream_of(Leaf& leaf, int array) {
   if (array == kRemainder) return leaf.remainder;
-  return is_scales(array) ? leaf.scales[array - kMaxSlots] : leaf.state[array];
+  return is_scales(array) ? leaf.scales[array - kStoredSlots] : leaf.state[array];
 }
 
 // So that the kernels read no more than the layout has set aside.
 void check_fit(const Leaf& leaf, const StoredLeaf& stored, int slots) {
-  bool fits = leaf.size == stored.size && leaf.width == stored.width;
+  bool fits = slots <= kStoredSlots && leaf.size == stored.size && leaf.width == stored.width;
   for (int array = 0; array < kArrays; ++array) {
-    const bool needed = array % kMaxSlots < slots && (leaf.scaled || !is_scales(array));
+    const bool needed = array % kStoredSlots < slots && (leaf.scaled || !is_scales(array));
     fits = fits && (array == kRemainder || needed == stored.dtypes[array].has_value());
   }
   require(fits, "a leaf does not fit the layout");
@@ -70,7 +70,8 @@ Call decode_call(Cursor cursor, ffi::Dictionary attributes, bool scratch) {
             nullptr,
             nullptr,
             0,
-            nullptr};
+            nullptr,
+            rule.tapes};
   const std::vector<StoredLeaf>& stored_leaves = call.store.layout.leaves;
   require(call.first_leaf < call.end_leaf && call.end_leaf <= stored_leaves.size(),
           "the span of leaves does not fit the layout");

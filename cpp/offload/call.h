@@ -22,6 +22,7 @@ struct Call {
   uint32_t* new_handle;
   size_t handle_words;
   char* scratch;  // Room for one piece, if the back end cannot work in the pool.
+  Tapes tapes;
 };
 
 // Operands and results: a dense step's without the state, and then the handle. Before the

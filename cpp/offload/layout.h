@@ -14,10 +14,11 @@ namespace jk::offload {
 inline constexpr int64_t kBlock = 65536;
 inline constexpr int64_t kBlockHeader = 64;
 
+inline constexpr int kStoredSlots = 3;
 // A leaf's arrays: its slots, their scales, and its remainder.
-inline constexpr int kArrays = 2 * kMaxSlots + 1;
+inline constexpr int kArrays = 2 * kStoredSlots + 1;
 inline constexpr int kRemainder = kArrays - 1;
-inline bool is_scales(int array) { return array >= kMaxSlots && array != kRemainder; }
+inline bool is_scales(int array) { return array >= kStoredSlots && array != kRemainder; }
 
 struct StoredLeaf {
   int64_t size;

@@ -22,6 +22,19 @@ class PrecisionState(NamedTuple):
     scales: dict[str, Tree]  # For each block-scaled field of the state.
 
 
+class FusedState(NamedTuple):
+    """The state of `fuse` with precision keywords.
+
+    >>> state = jk.fuse(optax.lamb(0.1), state_dtype="int8").init({"w": jnp.ones((64, 128))})
+    >>> isinstance(state, jk.FusedState), state.inner[0].mu["w"].dtype, list(state.precision.scales)
+    (True, dtype('int8'), ['0/mu', '0/nu'])
+    """
+
+    inner: State  # The transformation's own tree, with its slots as they are stored.
+    # Its `scales` are by the name of a slot's place in `inner`, and then by its parameter's name.
+    precision: PrecisionState
+
+
 class OffloadedState(NamedTuple):
     """What JAX holds of a state that `offload` keeps in files. `save_offloaded` saves the rest.
 
@@ -47,5 +60,5 @@ class AccumulatedRows(NamedTuple):
 
 
 # A pickle names a class by its module, so name the one that can never move.
-for _class in (PrecisionState, OffloadedState, AccumulatedRows):
+for _class in (PrecisionState, FusedState, OffloadedState, AccumulatedRows):
     _class.__module__ = "jaxopt_kernels"

@@ -1,7 +1,7 @@
 """Lines up the leaves of several trees, with errors that name the leaf."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TypeVar
 
 import jax
@@ -57,6 +57,16 @@ def leaves_with_path(
 
 def leaf_name(path: KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def owner_of(path: KeyPath, names: Collection[str]) -> tuple[str, str] | None:
+    """Splits the path of a state's array into its field's name and its parameter's, if it has one.
+
+    The parameter is that whose name is the longest ending of the path.
+    """
+    starts = range(len(path) + 1)
+    start = next((i for i in starts if leaf_name(path[i:]) in names), None)
+    return None if start is None else (leaf_name(path[:start]), leaf_name(path[start:]))
 
 
 class Leaves:

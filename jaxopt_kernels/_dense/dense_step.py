@@ -12,8 +12,9 @@ import numpy as np
 from jaxopt_kernels._common.trees import present
 from jaxopt_kernels._common.types import ArrayType, Shaped
 from jaxopt_kernels._dense import kernels
-from jaxopt_kernels._dense.global_norm import of_whole_leaves
-from jaxopt_kernels._dense.step import Inputs, LeafPlan, Step, flat
+from jaxopt_kernels._dense.global_norm import summed_once
+from jaxopt_kernels._dense.step import Inputs, LeafPlan, Step, flat, row_of
+from jaxopt_kernels._dense.taping import as_text
 from jaxopt_kernels._xla import shards
 from jaxopt_kernels._xla.operation import (
     LEAVES_PER_CALL,
@@ -82,7 +83,7 @@ class DenseStep(Step):
         if any(self.measures):
             return self._measured_afterwards(DenseStep.reference, operands)
         scalars, *arrays = operands
-        rows = {row: list(scalars[row]) for row in {leaf.row for leaf in self.leaves}}
+        rows = {row: row_of(scalars, row) for row in {leaf.row for leaf in self.leaves}}
         return flat(
             self.reference_leaf(leaf, rows[leaf.row], inputs)
             for leaf, inputs in zip(self.leaves, self.inputs(arrays), strict=True)
@@ -225,10 +226,7 @@ class DenseStep(Step):
         inputs = list(self.inputs(operands[1:]))
         results = lowering.call(handler, [*types, *scratch], aliases)(
             *operands,
-            rule=f"{kernels.names[self.rule]}/{self.slots}",
-            rows=np.array([leaf.row for leaf in self.leaves], np.int32),
-            flags=np.array([leaf.flags for leaf in self.leaves], np.int32),
-            salts=np.array([leaf.storage.salt for leaf in self.leaves], np.uint32),
+            **self.attributes(operands[0]),
             **attributes,
         )
         leaves = flat(
@@ -238,6 +236,25 @@ class DenseStep(Step):
             for own, new in zip(inputs, self.outputs(results), strict=True)
         )
         return [*leaves, *results[len(leaves) : len(types)]]
+
+    def attributes(self, scalars: jax.Array) -> dict[str, Any]:
+        """Those of `decode_dense` in cpp/ffi/operands.h, but for `cuts`."""
+        tapes = [as_text(x.tape, self.slots, scalars.shape[1] - 1) for x in self.leaves if x.tape]
+        return {
+            "rule": f"tape/{';'.join(tapes)}"
+            if tapes
+            else f"{kernels.names[self.rule]}/{self.slots}",
+            "rows": np.array([leaf.row for leaf in self.leaves], np.int32),
+            "flags": np.array([leaf.flags for leaf in self.leaves], np.int32),
+            "salts": np.array([leaf.storage.salt for leaf in self.leaves], np.uint32),
+        }
+
+    @property
+    def has_tapes(self) -> bool:
+        return any(leaf.tape for leaf in self.leaves)
+
+    def runs_on(self, platform: str) -> bool:
+        return platform == "cpu" or not self.has_tapes
 
     def _cuts(self, shapes: Sequence[tuple[int, ...]]) -> np.ndarray:
         matrix = np.zeros((len(shapes), shards.MAX_CUTS, 2), np.int64)
@@ -278,8 +295,11 @@ class DenseStep(Step):
         step, arrays = self.as_shards(wholes, operands)
         results = list(run(step, *arrays))
         count = len(results) - sum(self.measures)
-        mesh = shards.explicit_mesh(types)
-        return results[:count] + of_whole_leaves(results[count:], wholes, mesh.axis_names)
+        if any(self.measures) and any(map(shards.axes_of, wholes)):
+            squares = jnp.stack(results[count:]) ** 2
+            order = shards.explicit_mesh(types).axis_names
+            results[count:] = jnp.sqrt(summed_once(squares, wholes, order))
+        return results
 
     def pruned(
         self, used: Sequence[bool], operand_count: int, all_alive: bool = False

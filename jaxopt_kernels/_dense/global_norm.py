@@ -39,16 +39,14 @@ def across_shards(
     return norm.root(*jax.lax.psum(norm.sums_of_squares(norms), used))
 
 
-def of_whole_leaves(
-    norms: list[jax.Array], wholes: Sequence[ArrayType], order: Sequence[str]
-) -> list[jax.Array]:
-    """Inside `shard_map`: vectors of the leaves' norms, from those of this device's shards."""
+def summed_once(sums: jax.Array, wholes: Sequence[ArrayType], order: Sequence[str]) -> jax.Array:
+    """Inside `shard_map`: each whole leaf's sum, from those of its shards along the last axis."""
     axes = list(map(shards.axes_of, wholes))
     used = tuple(axis for axis in order if any(axis in own for own in axes))
-    if not (norms and used):
-        return norms
+    if not used:
+        return sums
     replica = sum(jax.lax.axis_index(a) * jnp.array([a not in own for own in axes]) for a in used)
-    return list(jnp.sqrt(jax.lax.psum(jnp.where(replica == 0, jnp.stack(norms) ** 2, 0), used)))
+    return jax.lax.psum(jnp.where(replica == 0, sums, 0), used)
 
 
 class GlobalNorm(Operation):

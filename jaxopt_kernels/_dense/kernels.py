@@ -37,12 +37,6 @@ def register(rule: RuleClass, name: str) -> None:
         raise ValueError(f"{rule.__name__} has the kernel {names[rule]!r} already.")
 
 
-def obstacle(rule: RuleClass, slots: int) -> str | None:
-    """Why no kernel runs the rule with so many slots, with the mend; or None."""
+def is_compiled(rule: RuleClass, slots: int) -> bool:
     counts = [count for name, count, _ in _DENSE if name == names.get(rule)]
-    if rule in names and (not counts or slots in counts):  # A sparse rule has no dense form.
-        return None
-    return (
-        f"the rule {rule.__name__} has no kernel{f' for {slots} slots' if counts else ''}; add "
-        'one with `jk.extend.register_kernel`, or pass backend="reference"'
-    )
+    return rule in names and (not counts or slots in counts)  # A sparse rule has no dense form.

@@ -1,6 +1,7 @@
 """What the dense and the sparse optimizer step share."""
 
 import dataclasses
+import functools
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,6 +21,7 @@ from jaxopt_kernels.reference import rounding
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype
 from jaxopt_kernels.reference.rules import RuleClass
 from jaxopt_kernels.reference.storage import Storage, step_stored
+from jaxopt_kernels.reference.tape import Tape, Taped
 
 # As in cpp/ffi/cursor.cc.
 _READS_PARAM, _WRITES_PARAM, _WRITES_UPDATE, _STOCHASTIC, _TRUNCATES, _MASTER, _SCALED, _GUARDED = (
@@ -47,6 +49,12 @@ def flat(leaves: Iterable[Inputs[T] | Outputs[T]]) -> list[T]:
     return [x for *first, state in leaves for x in (*first, *state) if x is not None]
 
 
+def row_of(scalars: jax.Array, row: int) -> list[jax.Array]:
+    """One slice for each, which XLA traces back to the scalar, so that no matrix is ever made."""
+    columns = range(scalars.shape[1])
+    return [jax.lax.slice(scalars, (row, i), (row + 1, i + 1)).reshape(()) for i in columns]
+
+
 def bytes_in(arrays: Iterable[ArrayType]) -> int:
     return sum(array.size * array.dtype.itemsize for array in arrays)
 
@@ -62,6 +70,7 @@ class LeafPlan(NamedTuple):
     whole_shape: tuple[int, ...] | None = None
     about: About = About()
     stored: int = 0  # If its state is in files: which of the leaves there it is.
+    tape: Tape | None = None  # What a kernel runs, if none is compiled for the rule.
 
     @property
     def reads_param(self) -> bool:
@@ -90,7 +99,7 @@ class LeafPlan(NamedTuple):
 class Step(Operation):
     """Operands: a matrix of scalars, then each leaf's `Inputs`. Results: each leaf's `Outputs`.
 
-    A row of the matrix holds a factor for the gradient, then the fields of the rule.
+    A row of the matrix holds a factor for the gradient, the fields of the rule, and a tape's numbers.
     """
 
     rule: RuleClass
@@ -165,7 +174,8 @@ class Step(Operation):
                 self.leaves, self.inputs(types[1:]), self.inputs(overwritable[1:]), strict=True
             )
         )
-        return Record(self.rule.__name__.lower(), None, None, tuple(leaves), **self.traits)
+        name = "fuse" if self.rule is Taped else self.rule.__name__.lower()
+        return Record(name, None, None, tuple(leaves), **self.traits)
 
     def reference_leaf(
         self,
@@ -186,8 +196,11 @@ class Step(Operation):
             places = key[1] + rounding.element_indices(g.shape, leaf.whole_shape, rows)
             return rounding.noise(key[0], leaf.storage.salt, places, stream)
 
-        rule = self.rule(*scalars[1:])
-        new_param, update, new_state = step_stored(rule.step, leaf.storage, g, param, state, noise)
+        if self.rule is Taped and leaf.tape:
+            step = functools.partial(leaf.tape.run, scalars[1:])
+        else:
+            step = self.rule(*scalars[1 : 1 + len(self.rule._fields)]).step
+        new_param, update, new_state = step_stored(step, leaf.storage, g, param, state, noise)
         old = Outputs(
             param if leaf.writes_param else None,
             None if leaf.update_dtype is None else jnp.zeros((), leaf.update_dtype),

@@ -39,7 +39,7 @@ class Disk(Tier):
 
     def init(self, definition: Definition, params: Tree) -> OffloadedState:
         check_one_device(params)
-        blank, locations, listing = self._survey(definition, params)
+        blank, locations, listing = self.survey(definition, params)
         values = {location: array.value for array, location in locations.items()}
         handle = jax.device_put(listing.place.first_handle(values))
 
@@ -54,7 +54,7 @@ class Disk(Tier):
             handle = jax.pure_callback(start_run, handle_type, handle)
         else:
             start_run(handle)
-        return OffloadedState(handle, _resident(blank))
+        return OffloadedState(handle, resident_of(blank))
 
     def update(
         self, definition: Definition, gradients: Tree, state: State, params: Tree
@@ -62,8 +62,8 @@ class Disk(Tier):
         check.state(state, OffloadedState, "jk.offload with a directory")
         request.check_call(definition, state.resident, params)
         like = _params_of_init(definition, gradients, state, params)
-        blank, locations, listing = self._survey(definition, like)
-        whole = _with_counts(blank, state.resident)
+        blank, locations, listing = self.survey(definition, like)
+        whole = with_counts(blank, state.resident)
         directories.join(listing.place)
         # A process may step a stored handle without any `init`, and then save a checkpoint.
         catalog.listings.setdefault(listing.key, listing)
@@ -87,7 +87,7 @@ class Disk(Tier):
             handle, jax.tree.unflatten(jax.tree.structure(state.resident), counts)
         )
 
-    def _survey(
+    def survey(
         self, definition: Definition, params: Tree
     ) -> tuple[State, dict[Blank, Location], catalog.Listing]:
         """The first state, where in the files its arrays lie, and the catalog's entry for it."""
@@ -109,21 +109,25 @@ class Disk(Tier):
             tuple(slot.field for slot in definition.slots),
             tuple((location, StoredArray.like(array)) for array, location in locations.items()),
         )
-        entries = tuple(
-            (StoredArray.like(x), locations.get(x)) if isinstance(x, Blank) else None
-            for x in jax.tree.leaves(blank, is_masked)
-        )
-        return blank, locations, catalog.Listing(place, catalog.names_in(blank), entries)
+        return blank, locations, listing_of(place, blank, locations)
 
 
-def _resident(state: State) -> State:
+def listing_of(place: Place, blank: State, locations: dict[Blank, Location]) -> catalog.Listing:
+    entries = tuple(
+        (StoredArray.like(x), locations.get(x)) if isinstance(x, Blank) else None
+        for x in jax.tree.leaves(blank, is_masked)
+    )
+    return catalog.Listing(place, catalog.names_in(blank), entries)
+
+
+def resident_of(state: State) -> State:
     return initial.filled(state, lambda _: optax.MaskedNode())
 
 
-def _with_counts(blank: State, resident: State) -> State:
+def with_counts(blank: State, resident: State) -> State:
     """The blank state, with the counts that JAX holds in the place of its zeros."""
     counts = jax.tree.leaves(resident)
-    if len(counts) != len(jax.tree.leaves(_resident(blank))):
+    if len(counts) != len(jax.tree.leaves(resident_of(blank))):
         raise ValueError("`state` was made by an optimizer with other schedules.")
     return jax.tree.map(lambda x: x if isinstance(x, Blank) else counts.pop(0), blank)
 

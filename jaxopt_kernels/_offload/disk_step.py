@@ -14,7 +14,7 @@ from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._dense.dense_step import DenseStep
 from jaxopt_kernels._dense.step import LeafPlan, flat
 from jaxopt_kernels._offload.offloaded_step import OffloadedStep, all_skipped
-from jaxopt_kernels._offload.place import Location, Place, locations_of
+from jaxopt_kernels._offload.place import Location, Place, locations_of, stored_leaves_for
 from jaxopt_kernels._xla.operation import Lowering, NoKernelError, Overwritable
 
 # More than a dense step's, since the disk's queue runs empty between two calls.
@@ -29,6 +29,9 @@ class DiskStep(OffloadedStep):
     writes: bool = True
 
     traits: ClassVar = {"state_in": "disk"}
+
+    def runs_on(self, platform: str) -> bool:
+        return super().runs_on(platform) and stored_leaves_for(self.slots) == 1
 
     def state_count(self, leaf: LeafPlan) -> int:
         return 0
@@ -75,7 +78,7 @@ class DiskStep(OffloadedStep):
         return [*results, handle]
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
-        if self.backend != "reference":
+        if self.backend != "reference" and not self.has_tapes:
             raise NoKernelError(
                 "jk.offload with a directory needs the CPU or CUDA kernels, and cannot be "
                 'exported. With backend="reference" it runs without them, but a step then holds '

@@ -1,5 +1,6 @@
 """Locks on files, which end when the file is closed or the process dies."""
 
+import atexit
 import fcntl
 import os
 import weakref
@@ -36,10 +37,11 @@ def is_at(file: BinaryIO, path: str) -> bool:
         return False
 
 
-def _close_inherited() -> None:
+def _close_all() -> None:
     """A forked worker, as of a data loader, may outlive the run, and must not keep its locks."""
     for file in _held:
         file.close()
 
 
-os.register_at_fork(after_in_child=_close_inherited)
+os.register_at_fork(after_in_child=_close_all)
+atexit.register(_close_all)  # Or Python warns of unclosed files.

@@ -12,6 +12,7 @@ from jaxopt_kernels._common import arguments as check
 from jaxopt_kernels._common.types import Prefix, Rate, StateClass
 from jaxopt_kernels._optimizer.options import Options
 from jaxopt_kernels.reference.rules import Rule, Scalar
+from jaxopt_kernels.reference.tape import Tape
 
 
 class Slot(NamedTuple):
@@ -102,6 +103,9 @@ class Definition:
     options: Options
     # Whether scaling the learning rate scales the update, and leaves the state as it is.
     is_linear_in_rate: bool = False
+    # From `fuse`, in the place of a rule: by each leaf's name, its tape and that tape's numbers.
+    tapes: Mapping[str, tuple[Tape, Sequence[Scalar]]] = dataclasses.field(default_factory=dict)
+    passes: Mapping[str, int] = dataclasses.field(default_factory=dict)  # If more than one.
     # What `_optimizer/revision.py` learns from the rest of a trace. See `Step` for the second.
     later_factors: Mapping[int, Scalar] = dataclasses.field(default_factory=dict)
     scaled_later: set[str] = dataclasses.field(default_factory=set)

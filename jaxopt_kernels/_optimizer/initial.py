@@ -87,7 +87,7 @@ def blank_state(definition: Definition, params: Tree) -> State:
         state.append(entry(definition.last_class, fields))
     if definition.has_precision_state:
         has_masters = definition.options.master_weights
-        remainders = for_each_param(_remainder) if has_masters else optax.MaskedNode()
+        remainders = for_each_param(remainder) if has_masters else optax.MaskedNode()
         scaled = [slot for slot in definition.slots if slot.field in definition.scaled_fields]
         scales = {slot.field: for_each_param(_scales, slot) for slot in scaled}
         state.append(PrecisionState(jnp.zeros([], jnp.int32), remainders, scales))
@@ -105,11 +105,11 @@ def _slot(definition: Definition, slot: Slot, param: Shaped) -> Blank:
         codes = np.dtype(np.uint8) if unsigned else options.state_dtype
         # The scales hold the initial value, and each code says "as large as the scale".
         return Blank(param, (slot.initial_value != 0) * blocks.TOP[codes], codes)
-    dtype = _plain_dtype(options, own) if slot.dtype is None else slot.dtype
+    dtype = plain_dtype(options, own) if slot.dtype is None else slot.dtype
     return Blank(param, slot.initial_value, dtype)
 
 
-def _plain_dtype(options: Options, param_dtype: np.dtype) -> np.dtype:
+def plain_dtype(options: Options, param_dtype: np.dtype) -> np.dtype:
     """The dtype of a slot that has no scales."""
     if param_dtype.itemsize > 4:
         return param_dtype
@@ -126,7 +126,7 @@ def _scales(definition: Definition, slot: Slot, param: Shaped) -> Blank | optax.
     return Blank(param, slot.initial_value, np.dtype(np.float32), blocks.scales_shape(param.shape))
 
 
-def _remainder(definition: Definition, param: Shaped) -> Blank | optax.MaskedNode:
+def remainder(definition: Definition, param: Shaped) -> Blank | optax.MaskedNode:
     if not is_trainable(param) or not rounding.is_16_bit(dtype := jnp.result_type(param)):
         return optax.MaskedNode()
     return Blank(param, 0, rounding.remainder_dtype(dtype, definition.options.rounding))
@@ -138,10 +138,16 @@ def _is_scaled(definition: Definition, param: Shaped) -> bool:
 
 def can_be_scaled(definition: Definition, param: Shaped) -> bool:
     return (
+        is_worth_scales(param)
+        # A sparse kernel finds a row's blocks only in a 2-D table.
+        and (np.ndim(param) == 2 or not definition.is_sparse)
+    )
+
+
+def is_worth_scales(param: Shaped) -> bool:
+    return (
         is_trainable(param)
         and jnp.result_type(param).itemsize <= 4
         and np.size(param) >= _SMALLEST_SCALED_LEAF
         and np.shape(param)[-1] >= _NARROWEST_SCALED_LEAF
-        # A sparse kernel finds a row's blocks only in a 2-D table.
-        and (np.ndim(param) == 2 or not definition.is_sparse)
     )

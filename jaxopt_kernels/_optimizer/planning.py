@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from jaxopt_kernels._common.trees import present
-from jaxopt_kernels._dense import kernels
 from jaxopt_kernels._dense.dense_step import obstacle_to_splitting
 from jaxopt_kernels._dense.step import LeafPlan
 from jaxopt_kernels._optimizer.definition import Rows
@@ -20,6 +19,7 @@ from jaxopt_kernels._xla.operation import KERNEL_DTYPES, Backend, require_refere
 from jaxopt_kernels._xla.records import About
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
 from jaxopt_kernels.reference.rounding import is_16_bit
+from jaxopt_kernels.reference.tape import Tape
 
 
 class Route(NamedTuple):
@@ -45,12 +45,14 @@ def plan(request: Request, rows: Rows) -> Plan:
     products = [notes.as_product(leaf.gradient) for leaf in request.leaves]
     scalars = Scalars(request, [product.factor for product in products])
     shared = About(
-        to_kernel=kernels.obstacle(scalars.rule, len(definition.slots)),
+        to_kernel=scalars.no_kernel,
         to_precision=_obstacle_to_precision(request),
     )
     routes = [
-        _route(request, leaf, product.values, row, rows, shared)
-        for leaf, product, row in zip(request.leaves, products, scalars.rows, strict=True)
+        _route(request, leaf, product.values, row, tape, rows, shared)
+        for leaf, product, row, tape in zip(
+            request.leaves, products, scalars.rows, scalars.tapes, strict=True
+        )
         if leaf.gradient.size != 0
     ]
     dense = [route.leaf.index for route in routes if route.plan.about.to_sparsity]
@@ -64,7 +66,13 @@ def plan(request: Request, rows: Rows) -> Plan:
 
 
 def _route(
-    request: Request, leaf: Leaf, values: jax.Array, row: int, rows: Rows, shared: About
+    request: Request,
+    leaf: Leaf,
+    values: jax.Array,
+    row: int,
+    tape: Tape | None,
+    rows: Rows,
+    shared: About,
 ) -> Route:
     """`shared` has the obstacles that are the same for all leaves."""
     no_kernel = shared.to_kernel
@@ -92,7 +100,15 @@ def _route(
         writes_param=primitive.is_staged(leaf.param),
         update_dtype=leaf.update_dtype if leaf.update_dtype.itemsize <= widest.itemsize else widest,
         guarded=request.guard is not None,
-        about=About(name, to_kernel, _obstacle_to_one_pass(leaf), to_sparsity, shared.to_precision),
+        about=About(
+            name,
+            to_kernel,
+            _obstacle_to_one_pass(leaf),
+            to_sparsity,
+            shared.to_precision,
+            passes=request.definition.passes.get(name, 1),
+        ),
+        tape=tape,
     )
     by_rows = sparse is not None if rows is Rows.IF_SPARSE else rows is not Rows.DENSE
     return Route(leaf, values, sparse, by_rows, common_spec, backend, real_dtype(widest), own)

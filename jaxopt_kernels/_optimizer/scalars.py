@@ -1,15 +1,18 @@
 """The scalars of a step, as a matrix with a row for each distinct kind of leaf."""
 
 import functools
+import itertools
 from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_kernels._dense import kernels, taping
 from jaxopt_kernels._optimizer.definition import StepInfo
 from jaxopt_kernels._optimizer.request import Leaf, Request
 from jaxopt_kernels.reference.rules import RuleClass, Scalar
+from jaxopt_kernels.reference.tape import Tape, Taped
 
 _RESOLUTIONS = {"int8": 2.0**-4, "uint8": 2.0**-4, "bfloat16": 2.0**-7, "float16": 2.0**-10}
 
@@ -18,19 +21,55 @@ class Scalars:
     """Leaves share a row where they can, so most steps have one or two."""
 
     def __init__(self, request: Request, factors: Sequence[Scalar]) -> None:
-        owns = [
-            (factor, leaf.lr_ratio, float(leaf.decayed), _resolution(leaf))
-            for factor, leaf in zip(factors, request.leaves, strict=True)
-        ]
+        definition, names = request.definition, request.gradients.short_names
+        self.tapes: list[Tape | None] = [None] * len(request.leaves)  # For each leaf.
+        self.no_kernel: str | None = None  # Why the rule has neither a kernel nor a tape.
+        self._rule_tape: taping.RuleTape | None = None
+        if definition.tapes:
+            found = [definition.tapes[names[leaf.index]] for leaf in request.leaves]
+            self.tapes = [tape for tape, _ in found]
+            numbers = itertools.zip_longest(*(own for _, own in found), fillvalue=0.0)
+            self.rule: RuleClass = Taped
+            self._columns = self._distinct(list(zip(factors, *numbers, strict=True)))
+        else:
+            factor, ratio, decayed, resolution = self._distinct(
+                [
+                    (factor, leaf.lr_ratio, float(leaf.decayed), _resolution(leaf))
+                    for factor, leaf in zip(factors, request.leaves, strict=True)
+                ]
+            )
+            rate, decay, number, _ = request.info
+            rule = definition.rule(StepInfo(rate * ratio, decay * decayed, number, resolution))
+            self.rule, self._columns = type(rule), (factor, *rule)
+            if definition.options.backend != "reference":
+                self._find_kernel(len(definition.slots))
+        self._matrices: dict[np.dtype, jax.Array] = {}
+
+    def _distinct(self, owns: Sequence[tuple[Scalar, ...]]) -> tuple[Scalar, ...]:
+        """Gives each leaf its row, and returns the columns."""
         distinct = {_key(own): own for own in owns or [(1.0, 1.0, 0.0, 0.0)]}
         numbers = {key: number for number, key in enumerate(distinct)}
-        self.rows = [numbers[_key(own)] for own in owns]  # For each leaf.
+        self.rows, self._count = [numbers[_key(own)] for own in owns], len(distinct)
+        return tuple(map(_column, zip(*distinct.values(), strict=True)))
 
-        factor, ratio, decayed, resolution = map(_column, zip(*distinct.values(), strict=True))
-        rate, decay, number, _ = request.info
-        rule = request.definition.rule(StepInfo(rate * ratio, decay * decayed, number, resolution))
-        self.rule: RuleClass = type(rule)
-        self.matrix = functools.cache(functools.partial(_matrix, (factor, *rule), len(distinct)))
+    def _find_kernel(self, slots: int) -> None:
+        if kernels.is_compiled(self.rule, slots):
+            return
+        if isinstance(found := taping.of_rule(self.rule, slots), str):
+            self.no_kernel = (
+                f"the rule {self.rule.__name__} has no kernel, and no tape since it {found}; add a "
+                'kernel with `jk.extend.register_kernel`, or pass backend="reference"'
+            )
+        else:
+            self._rule_tape, self.tapes = found, [found.recording.tape] * len(self.tapes)
+
+    def matrix(self, dtype: np.dtype) -> jax.Array:
+        if dtype not in self._matrices:
+            own = _matrix(self._columns, self._count, dtype)
+            if self._rule_tape and dtype == jnp.float32:
+                own = jnp.hstack([own, jax.vmap(self._rule_tape.numbers)(own[:, 1:])])
+            self._matrices[dtype] = own
+        return self._matrices[dtype]
 
 
 def _resolution(leaf: Leaf) -> float:

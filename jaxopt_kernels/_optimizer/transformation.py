@@ -48,13 +48,13 @@ class Optimizer(Definition):
     def transformation(self) -> Transformation:
         # Plain functions, as in Optax: Flax hashes and compares them.
         def init(params: Tree) -> State:
-            with self._taking_tier() as tier:
+            with taking_tier(self) as tier:
                 return tier.init(self, params)
 
         def update(
             updates: Tree, state: State, params: Tree = None, **extra_args: object
         ) -> tuple[Tree, State]:
-            with self._taking_tier() as tier:
+            with taking_tier(self) as tier:
 
                 def step(definition: Definition, params: Tree) -> tuple[Tree, State]:
                     return tier.update(definition, updates, state, params)
@@ -65,9 +65,10 @@ class Optimizer(Definition):
 
         return optax.GradientTransformationExtraArgs(init, update)
 
-    @contextlib.contextmanager
-    def _taking_tier(self) -> Iterator[Tier]:
-        """Withdraws the offer meanwhile, or JAX would compile eager operations for every tier."""
-        tier = (offered_tier.value or DEVICE).serving(self)
-        with offered_tier(None):
-            yield tier
+
+@contextlib.contextmanager
+def taking_tier(definition: Definition) -> Iterator[Tier]:
+    """Withdraws the offer meanwhile, or JAX would compile eager operations for every tier."""
+    tier = (offered_tier.value or DEVICE).serving(definition)
+    with offered_tier(None):
+        yield tier

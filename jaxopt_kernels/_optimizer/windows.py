@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._common.states import AccumulatedRows, OffloadedState
-from jaxopt_kernels._common.trees import Leaves, is_trainable, leaf_name, leaves_with_path
+from jaxopt_kernels._common.trees import Leaves, is_trainable, leaves_with_path, owner_of
 from jaxopt_kernels._common.types import Shaped, State, Tree
 from jaxopt_kernels._tables.row_buffer import as_buffer
 from jaxopt_kernels._tables.sparse_gradient import even_bags, table_gradient
@@ -66,10 +66,7 @@ def _zeros(like: Shaped, total: Shaped, name: str) -> jax.Array:
 
 
 def undone(absent: Absent, gradients: Leaves, new: Tree, old: State | None) -> Tree:
-    """The updates or the state, with zeros or the `old` arrays for the leaves that are absent.
-
-    An array belongs to the leaf whose path is the longest ending of its own.
-    """
+    """The updates or the state, with zeros or the `old` arrays for the leaves that are absent."""
     if not absent:
         return new
     _check_files_obeyed(new, absent)
@@ -77,8 +74,7 @@ def undone(absent: Absent, gradients: Leaves, new: Tree, old: State | None) -> T
     arrays, structure = jax.tree.flatten(new)
     olds = [None] * len(arrays) if old is None else jax.tree.leaves(old)
     for index, (path, array) in enumerate(leaves_with_path(new)):
-        endings = (leaf_name(path[start:]) for start in range(len(path) + 1))
-        name = next((ending for ending in endings if ending in names), None)
+        _, name = owner_of(path, names) or ("", None)
         if name in absent and (jnp.ndim(array) > 0 or is_trainable(array)):  # Not a count.
             arrays[index] = guards.selected(absent[name], array, olds[index])
     return jax.tree.unflatten(structure, arrays)

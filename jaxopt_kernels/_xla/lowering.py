@@ -97,11 +97,16 @@ class _Site:
         types = self._ctx.avals_in
         overwritable = list(map(self._arguments.overwritable, self._operands, self._origins))
         obstacle = slower = None
-        if operation.backend != "reference":
+        has_kernel = operation.backend != "reference" and operation.runs_on(platform)
+        if has_kernel:
             obstacle = self._obstacle(operation, platform)
-        if operation.backend == "auto" and not obstacle:
+        else:
+            require_reference(
+                operation.backend, "a tape runs only on a CPU, and on disk with at most 3 slots"
+            )
+        if operation.backend == "auto" and has_kernel and not obstacle:
             slower = operation.loses_to_reference(platform, types, self.around)
-        runs_kernel = operation.backend != "reference" and not (obstacle or slower)
+        runs_kernel = has_kernel and not (obstacle or slower)
         placed = self._placed(operation, may_guess=runs_kernel)
         if not runs_kernel:
             return self._whole(operation, types, placed, overwritable, None, obstacle, slower)

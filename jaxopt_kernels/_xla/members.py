@@ -70,6 +70,9 @@ class Members(Operation):
         axes = shards.spec_of(types[0])[0]
         return all(shards.axes_of(own) == shards.spec_of(own)[0] == axes for own in types)
 
+    def runs_on(self, platform: str) -> bool:
+        return self.inner.runs_on(platform)
+
     def warn(self, around: Surroundings) -> None:
         self.inner.warn(around)
 

@@ -130,6 +130,10 @@ class Operation(abc.ABC):
         """What `explain` reports. The lowering fills in the platform and any obstacle."""
         return Record(type(self).__name__, None, None)
 
+    def runs_on(self, platform: str) -> bool:
+        """False where XLA's fusion of the reference takes the kernel's place by design."""
+        return True
+
     def check_devices(self, count: int) -> None:
         """Raises unless it can be part of a program on so many devices."""
         return

@@ -22,6 +22,8 @@ class About(NamedTuple):
     to_fusion: str | None = None
     to_sparsity: str | None = None
     to_precision: str | None = None
+    to_tape: str | None = None  # Of `fuse`.
+    passes: int = 1
 
 
 class LeafRecord(NamedTuple):

@@ -16,7 +16,7 @@ HALF = 0x8000
 
 _GOLDEN = np.uint32(0x9E3779B1)
 # An element has one hash. Each of these odd multipliers makes another stream of noise from it: for
-# the parameter, and for the three slots that a kernel can have.
+# the parameter, and for the first three slots.
 _STREAMS = (np.uint32(1), _GOLDEN, np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35))
 _HIGH_HALF = np.uint32(0xFFFF0000)
 

@@ -1,6 +1,6 @@
 """One rule's step on one leaf, however that leaf and its state are stored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -31,52 +31,88 @@ class Storage(NamedTuple):
         return slots * (1 + self.scaled) + self.master
 
 
+Noise = Callable[[int], jax.Array]  # Takes a stream: 0 for the parameter, and the slots from 1.
+
+
+class Stored(NamedTuple):
+    """A leaf's arrays as they are kept."""
+
+    param: jax.Array | None
+    slots: Sequence[jax.Array]
+    scales: Sequence[jax.Array | None]  # For each slot.
+    remainder: jax.Array | None
+
+    @classmethod
+    def of(cls, storage: Storage, param: jax.Array | None, state: Sequence[jax.Array]) -> "Stored":
+        count = (len(state) - storage.master) // (1 + storage.scaled)
+        scales = state[count : 2 * count] if storage.scaled else [None] * count
+        return cls(param, state[:count], scales, state[-1] if storage.master else None)
+
+    @property
+    def state(self) -> tuple[jax.Array, ...]:
+        return tuple(x for x in (*self.slots, *self.scales, self.remainder) if x is not None)
+
+    def values(self, like: jax.Array) -> list[jax.Array]:
+        """The parameter and the slots that they stand for, in the dtype of `like`."""
+        p = jnp.zeros_like(like) if self.param is None else self.param
+        if self.param is not None and self.remainder is not None:
+            p = rounding.join_master(self.param, self.remainder)
+        pairs = zip(self.slots, self.scales, strict=True)
+        slots = (x if scales is None else blocks.decode(x, scales) for x, scales in pairs)
+        return [x.astype(like.dtype) for x in (p, *slots)]
+
+    def after(
+        self,
+        mode: Rounding,
+        noise: Noise,
+        p: jax.Array,
+        update: jax.Array,
+        new: Sequence[jax.Array],
+    ) -> tuple[jax.Array, "Stored"]:
+        """The update that reaches the parameter, and the new arrays. The parameter stays wide."""
+
+        def narrowed(x: jax.Array, dtype: np.dtype, stream: int) -> jax.Array:
+            if mode == "nearest" or not rounding.is_16_bit(dtype):
+                return x
+            own = noise(stream) if mode == "stochastic" else 0
+            return rounding.to_grid(x.astype(jnp.float32), dtype, own)
+
+        if any(scales is not None for scales in self.scales):
+            new = blocks.finite_only([x.astype(jnp.float32) for x in new])
+        pairs = [
+            (narrowed(x, old.dtype, stream).astype(old.dtype), None)
+            if scales is None
+            else blocks.encode(x, old.dtype, noise(stream))
+            for stream, (x, old, scales) in enumerate(
+                zip(new, self.slots, self.scales, strict=True), 1
+            )
+        ]
+        new_param, remainder, param = p + update, self.remainder, self.param
+        if param is not None and Storage(mode, remainder is not None).whole_step(param.dtype):
+            exact, old = new_param.astype(jnp.float32), param.astype(p.dtype)
+            if remainder is not None:
+                new_param = rounding.to_grid(
+                    exact, param.dtype, 0 if mode == "truncate" else rounding.HALF
+                )
+                remainder = rounding.remainder_of(exact, new_param, remainder.dtype)
+            else:
+                new_param = narrowed(exact, param.dtype, 0)
+            update = jnp.where(new_param == old, 0, new_param - old)
+        return update, Stored(new_param, [x for x, _ in pairs], [x for _, x in pairs], remainder)
+
+
 def step_stored(
     step: Callable[..., tuple[jax.Array, ...]],
     storage: Storage,
     g: jax.Array,
     param: jax.Array | None,
     state: tuple[jax.Array, ...],
-    noise: Callable[[int], jax.Array],
+    noise: Noise,
 ) -> tuple[jax.Array, jax.Array, tuple[jax.Array, ...]]:
     """The new parameter and the update, both in the dtype of g, and the new state as stored."""
-    count = (len(state) - storage.master) // (1 + storage.scaled)
-    slots, scales, remainder = (
-        state[:count],
-        state[count:][:count],
-        state[len(state) - storage.master :],
-    )
-
-    def narrowed(x: jax.Array, dtype: np.dtype, stream: int) -> jax.Array:
-        if storage.rounding == "nearest" or not rounding.is_16_bit(dtype):
-            return x
-        own = noise(stream) if storage.rounding == "stochastic" else 0
-        return rounding.to_grid(x.astype(jnp.float32), dtype, own)
-
-    old = jnp.zeros_like(g) if param is None else param.astype(g.dtype)
-    p = old
-    if param is not None and storage.master:
-        p = rounding.join_master(param, *remainder).astype(g.dtype)
-    values = map(blocks.decode, slots, scales) if storage.scaled else slots
-    update, *new = step(g, p, *(x.astype(g.dtype) for x in values))
-
-    if storage.scaled:
-        new = blocks.finite_only([x.astype(jnp.float32) for x in new])
-    pairs = list(enumerate(zip(new, slots, strict=True), start=1))
-    if storage.scaled:
-        coded = [blocks.encode(x, slot.dtype, noise(i)) for i, (x, slot) in pairs]
-        new_state = [codes for codes, _ in coded] + [scale for _, scale in coded]
-    else:
-        new_state = [narrowed(x, slot.dtype, i).astype(slot.dtype) for i, (x, slot) in pairs]
-
-    new_param = p + update
-    if param is not None and storage.whole_step(param.dtype):
-        exact = new_param.astype(jnp.float32)
-        if storage.master:
-            fixed = 0 if storage.rounding == "truncate" else rounding.HALF
-            new_param = rounding.to_grid(exact, param.dtype, fixed)
-            new_state.append(rounding.remainder_of(exact, new_param, remainder[0].dtype))
-        else:
-            new_param = narrowed(exact, param.dtype, 0)
-        update = jnp.where(new_param == old, 0, new_param - old)
-    return new_param, update, tuple(new_state)
+    old = Stored.of(storage, param, state)
+    p, *slots = old.values(g)
+    update, *new = step(g, p, *slots)
+    update, stored = old.after(storage.rounding, noise, p, update, new)
+    assert stored.param is not None
+    return stored.param, update, stored.state

@@ -6,10 +6,12 @@
 #include <cstring>
 #include <deque>
 #include <random>
+#include <string>
 #include <vector>
 
 #include "core/leaf.h"
 #include "core/rules.h"
+#include "core/tape.h"
 #include "core/tile.h"
 
 namespace jk::testing {
@@ -201,6 +203,42 @@ inline std::vector<Leaf> dense_leaves(Arrays& arrays, int slots) {
     }
   }
   return leaves;
+}
+
+// A valid tape, whose results are an update and the slots.
+inline Tape any_tape(std::mt19937& generator, int slots, int numbers) {
+  Tape tape{slots, numbers, 0, 1 + slots, ~0U, {}, {}};
+  const auto number = [&] { return static_cast<uint8_t>(kFirstNumber + generator() % numbers); };
+  const auto factor = [&] { return generator() % 2 == 0 ? kOne : number(); };
+  const auto value = [&] {
+    const auto kind = generator() % 4;
+    if (kind == 0) return number();
+    return static_cast<uint8_t>(kind == 1 || tape.length == 0
+                                    ? generator() % (kFirstSlot + slots)
+                                    : kFirstResult + generator() % tape.length);
+  };
+  for (auto left = generator() % (kMaxInstructions + 1); left > 0; --left, ++tape.length) {
+    tape.instructions[tape.length] = {
+        static_cast<Operation>(generator() % 13), value(), factor(), value(), factor(), value()};
+  }
+  for (int i = 0; i < tape.result_count; ++i) tape.results[i] = value();
+  return tape;
+}
+
+// The same as the text of cpp/ffi/tapes.h.
+inline std::string random_tape(std::mt19937& generator, int slots, int numbers) {
+  const Tape tape = any_tape(generator, slots, numbers);
+  std::string text = std::to_string(slots);
+  const auto append = [&](std::initializer_list<int> owns) {
+    for (const int own : owns) text += "," + std::to_string(own);
+  };
+  append({numbers, tape.result_count});
+  for (int i = 0; i < tape.result_count; ++i) append({tape.results[i]});
+  for (int i = 0; i < tape.length; ++i) {
+    const Instruction& own = tape.instructions[i];
+    append({static_cast<int>(own.operation), own.x, own.a, own.y, own.b, own.condition});
+  }
+  return text;
 }
 
 // More leaves than one CUDA launch takes.

@@ -92,6 +92,26 @@ uint64_t sparse_digest(const Target& target, RuleList<Rules...> /*rules*/, int s
   return hash;
 }
 
+// CUDA has no kernel for tapes, so its line has this part from the CPU's.
+uint64_t tape_digest(const Kernels& kernels) {
+  std::mt19937 generator;
+  Arrays arrays;
+  const size_t number = slots_of(DenseRules{}).size();
+  for (int slots = 0; slots <= kMaxSlots; slots += 2) {
+    for (Leaf leaf : usual_leaves(arrays, slots)) {
+      if (leaf.remainder.in != nullptr) continue;  // A NaN's remainder differs between processors.
+      const Tape tape = any_tape(generator, slots, 9);
+      leaf.tape = &tape;
+      double sums[kMaxResults] = {};
+      kernels.sum_tape(leaf, 0, leaf.size, sums);
+      auto* kept = static_cast<float*>(arrays.random(kMaxResults, Dtype::kFloat32));
+      for (const double sum : sums) *kept++ = static_cast<float>(sum);
+      kernels.dense[number](leaf, 0, leaf.size);
+    }
+  }
+  return arrays.digest();
+}
+
 void print_digest(const Target& target) {
   const FlushSubnormals flush;
   uint64_t hash = sparse_digest(target, SparseRules{});
@@ -103,6 +123,7 @@ void print_digest(const Target& target) {
     target.dense(static_cast<int>(rule), usual_leaves(arrays, slots[rule]));
     hash = Arrays::mix(hash, arrays.digest());
   }
+  hash = Arrays::mix(hash, tape_digest(active_kernels()));
   Arrays arrays;
   hash = Arrays::mix(hash, bits_of(target.norm(norm_leaves(arrays))));
   std::printf("%016" PRIx64 " %s\n", hash, target.name.c_str());

@@ -50,6 +50,8 @@ class Session {
   // Returns a digest of all that it computed.
   uint64_t run() {
     dense_calls();
+    batched_and_measured_calls();
+    random_tapes();
     sparse_calls();
     offloaded_calls(int64_t{1} << 19);
     offloaded_calls(int64_t{13} << 20);  // Its buffers are divided.
@@ -120,6 +122,61 @@ class Session {
                        {"flags", flags},
                        {"salts", std::vector<uint32_t>(flags.size())}});
     call(handle != nullptr ? "offloaded_step" : "dense_step", operands, results, attributes);
+  }
+
+  static Attributes one_leaf(const std::string& rule, int32_t flags) {
+    return {{"rule", rule.c_str()},
+            {"rows", std::vector<int32_t>{0}},
+            {"flags", std::vector{flags}},
+            {"salts", std::vector<uint32_t>{0}},
+            {"cuts", Shape{}}};
+  }
+
+  // Each of two members is a measured step of several tasks.
+  void batched_and_measured_calls() {
+    constexpr Dtype kF32 = Dtype::kFloat32;
+    const Shape shape{2, 700, 201};
+    const Buffer param = random(kF32, shape), codes = zeros(Dtype::kInt8, shape);
+    const Buffer scales = zeros(kF32, {2, 700, 2});
+    uint32_t keys[] = {1, 2, 3, 4};
+    Attributes attributes = one_leaf("momentum/1", kInPlace | kScaled);
+    attributes.insert({{"measures", std::vector<int32_t>{1, 1}},
+                       {"~axes", int64_t{1}},
+                       {"~handler", "measured_step"}});
+    call("each_member",
+         {random(kF32, {2, 1, 4}),
+          random(kF32, shape),
+          param,
+          {ffi::U32, keys, {2, 2}},
+          codes,
+          scales},
+         {param, codes, scales, zeros(kF32, {2, 1}), zeros(kF32, {2, 1})}, attributes);
+    called_.insert("measured_step");
+  }
+
+  // Half are spoiled in one character. Each must be refused, or stay within its arrays.
+  void random_tapes() {
+    constexpr Dtype kF32 = Dtype::kFloat32;
+    std::mt19937 generator;
+    int refused = 0;
+    for (int round = 0; round < 600; ++round) {
+      const int slots = round % (kMaxSlots + 1);
+      std::string text = "tape/" + random_tape(generator, slots, 3);
+      const bool spoiled = round % 2 == 1;
+      if (spoiled) text[5 + generator() % (text.size() - 5)] = "0123456789,;-x"[generator() % 14];
+      const Shape shape{round < 2 ? 140003 : 1 + round % 300};
+      std::vector<Buffer> operands{random(kF32, {1, 4}), random(kF32, shape)}, results;
+      for (int i = 0; i <= slots; ++i)
+        results.push_back(operands.emplace_back(random(kDtypes[round % 3], shape)));
+      try {
+        call("tape_sums", operands, {zeros(kF32, {1, kMaxResults})}, one_leaf(text, 1));
+        call("dense_step", operands, results, one_leaf(text, kInPlace));
+      } catch (const std::runtime_error& error) {
+        expect(spoiled, error.what());
+        ++refused;
+      }
+    }
+    expect(refused > 100, "spoiled tapes are refused");
   }
 
   void dense_calls() {

@@ -6,6 +6,7 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -26,6 +27,7 @@ struct XLA_FFI_ExecutionContext {
   }
 
   int64_t size;
+  std::mutex scheduling;
   std::vector<std::thread> helpers;
 };
 
@@ -74,6 +76,7 @@ inline XLA_FFI_Api make_api() {
     return nullptr;
   };
   api.XLA_FFI_ThreadPool_Schedule = [](auto* args) -> XLA_FFI_Error* {
+    const std::lock_guard lock(args->ctx->scheduling);
     args->ctx->helpers.emplace_back(args->task, args->data);
     return nullptr;
   };

@@ -160,26 +160,26 @@ def test_on_a_mesh(kind):
 
 
 @pytest.mark.parametrize("name", ["Sgd", "Unheard"])
-def test_a_rules_name_finds_no_kernel(name):
-    def made(**keywords):
-        return with_step(lambda self, g, p: (self.rate * g,), optax.EmptyState, name, **keywords)
+def test_a_rule_runs_on_its_own_tape_whatever_its_name(name):
+    tx = with_step(lambda self, g, p: (self.rate * g,), optax.EmptyState, name, backend="native")
+    step = jax.jit(step_of(tx), donate_argnums=(0, 1))
+    assert jk.explain(step, jnp.ones(2), tx.init(jnp.ones(2)), jnp.ones(2))
+    assert step(jnp.ones(2), tx.init(jnp.ones(2)), jnp.ones(2))[0].tolist() == [1.5, 1.5]
 
-    step = jax.jit(step_of(made()), donate_argnums=(0, 1))
-    report = jk.explain(step, jnp.ones(2), made().init(jnp.ones(2)), jnp.ones(2))
-    assert [(own.kind, own.cause) for own in report.findings] == [
-        ("fallback", f"the rule {name} has no kernel")
-    ]
-    assert step(jnp.ones(2), made().init(jnp.ones(2)), jnp.ones(2))[0].tolist() == [1.5, 1.5]
-    assert jk.explain(
-        jax.jit(step_of(made(backend="reference")), donate_argnums=0),
-        *(jnp.ones(2), made().init(jnp.ones(2)), jnp.ones(2)),
-    )
+
+def test_a_rule_that_no_tape_can_hold_runs_the_reference():
+    def made(**keywords):
+        return with_step(lambda self, g, p: (jnp.tanh(g),), optax.EmptyState, "Sgd", **keywords)
 
     params = jnp.ones(2)
-    with pytest.raises(jk.NoKernelError, match=f"the rule {name} has no kernel"):
-        jax.jit(step_of(made(backend="native")), donate_argnums=0)(
-            params, made().init(params), 1 * params
-        )
+    args = params, made().init(params), 1 * params
+    report = jk.explain(jax.jit(step_of(made()), donate_argnums=0), *args)
+    assert [(own.kind, own.cause) for own in report.findings] == [
+        ("fallback", "the rule Sgd has no kernel, and no tape since it uses `tanh`")
+    ]
+    assert jk.explain(jax.jit(step_of(made(backend="reference")), donate_argnums=0), *args)
+    with pytest.raises(jk.NoKernelError, match="the rule Sgd has no kernel"):
+        jax.jit(step_of(made(backend="native")), donate_argnums=0)(*args)
     assert not params.is_deleted()
 
 
@@ -201,8 +201,9 @@ def test_a_registered_kernel_runs_that_very_class(kernels):
     assert_equal(
         train(made(Heavy), tree(0), GRADIENTS), train(ours("momentum"), tree(0), GRADIENTS)
     )
-    with pytest.raises(jk.NoKernelError, match="Heavier has no kernel"):
-        train(made(Heavier), tree(0), GRADIENTS)
+    for rule, name in ((Heavy, "momentum/1"), (Heavier, "tape/")):
+        lowered = jax.jit(step_of(made(rule))).lower(tree(0), made(rule).init(tree(0)), tree(1))
+        assert f'rule = "{name}' in lowered.as_text()
 
 
 def test_a_kernel_that_does_not_fit_is_refused():
@@ -220,7 +221,7 @@ def test_a_kernel_that_does_not_fit_is_refused():
 
     jk.extend.register_kernel(Wider, "sgd")
     tx = jk.extend.optimizer(lambda step: Wider(0.1), SevenState, 0.1, backend="native")
-    with pytest.raises(jk.NoKernelError, match="no kernel for 7 slots"):
+    with pytest.raises(jk.NoKernelError, match="no kernel, and no tape since it has over 5 slots"):
         train(tx, tree(0), GRADIENTS)
 
 

@@ -39,7 +39,9 @@ def test_language_model_learns_with_8_bit_state_on_two_devices():
 
 
 def test_language_model_learns_with_its_state_on_disk(tmp_path):
-    output = run_python(TRAIN_LM, "--steps", 10, "--width", 128, "--offload", tmp_path).stdout
+    output = run_python(
+        TRAIN_LM, "--steps", 10, "--width", 128, "--offload", tmp_path, "--optimizer", "adabelief"
+    ).stdout
     losses = final_losses(output)
     assert losses["jaxopt_kernels"] == pytest.approx(losses["optax"], rel=1e-3)
     assert float(re.search(r"saved (\S+) MB", output)[1]) > 4

@@ -77,10 +77,16 @@ def members():
     )
 
 
+def tapes():
+    """Sums and a step, with the handlers that only a CPU has."""
+    return jk.fuse(optax.lamb(0.1), **NATIVE), normal(0, (3, 50)), lambda p: jnp.sum(p**3)
+
+
 # A handler that is new needs a new name here, since a stored file is never written again.
-PROGRAMS = {"dense": dense, "sparse": sparse, "entries": sparse, "members": members}
+PROGRAMS = {"dense": dense, "sparse": sparse, "entries": sparse, "members": members, "tapes": tapes}
 # The emulated CUDA handlers take the operands that a GPU's do.
 BACK_ENDS = {"cpu": lambda: jax.default_device(jax.devices("cpu")[0]), "cuda": emulated_cuda}
+STORED = [(name, own) for name in PROGRAMS for own in BACK_ENDS if (name, own) != ("tapes", "cuda")]
 
 
 def flat_step(program):
@@ -99,8 +105,8 @@ def stored(program, back_end):
     return jax.export.deserialize(bytearray((FOLDER / f"{program}_{back_end}.jax").read_bytes()))
 
 
-@pytest.mark.parametrize("back_end", ["cpu", pytest.param("cuda", marks=pytest.mark.emulated)])
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.emulated
+@pytest.mark.parametrize(("program", "back_end"), STORED)
 def test_a_stored_program_gives_todays_results(program, back_end):
     with BACK_ENDS[back_end]():
         step, arrays = flat_step(program)
@@ -116,13 +122,12 @@ def test_they_call_every_handler_that_can_be_exported():
 
 if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)  # No paths of this machine.
-    for back_end, context in BACK_ENDS.items():
-        for program in PROGRAMS:
-            with context(), contextlib.suppress(FileExistsError):
-                step, arrays = flat_step(program)
-                exported = jax.export.export(step, disabled_checks=jk.export_checks())(*arrays)
-                with open(FOLDER / f"{program}_{back_end}.jax", "xb") as file:
-                    file.write(exported.serialize())
+    for program, back_end in STORED:
+        with BACK_ENDS[back_end](), contextlib.suppress(FileExistsError):
+            step, arrays = flat_step(program)
+            exported = jax.export.export(step, disabled_checks=jk.export_checks())(*arrays)
+            with open(FOLDER / f"{program}_{back_end}.jax", "xb") as file:
+                file.write(exported.serialize())
 
 
 @pytest.mark.parametrize("backend", ["auto", "native"])

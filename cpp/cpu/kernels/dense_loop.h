@@ -66,26 +66,33 @@ class LookAhead {
   int64_t bytes_[kStreams];
 };
 
-// Steps the tiles that start in the range.
+// Calls visit(index, count) on each tile that starts in the range.
+template <class Visit>
+JK_INLINE void for_each_tile(const Leaf& leaf, int64_t begin, int64_t end, Visit visit) {
+  int64_t column = begin % leaf.width / kTileWidth * kTileWidth;
+  for (int64_t index = begin / leaf.width * leaf.width + column; index < end;) {
+    const int count = tile_count(leaf.width, column);
+    if (index >= begin) visit(index, count);
+    index += count;
+    column = column + count < leaf.width ? column + count : 0;
+  }
+}
+
 template <class Rule>
 static void step_precisely(const Leaf& leaf, int64_t begin, int64_t end) {
   const auto factor = load_scalars<float>(leaf.scalars);
   const auto rule = load_scalars<Rule>(leaf.scalars + 1);
   const LookAhead<Rule::kSlots> look_ahead(leaf);
-  int64_t column = begin % leaf.width / kTileWidth * kTileWidth;
-  for (int64_t index = begin / leaf.width * leaf.width + column; index < end;) {
-    const int count = tile_count(leaf.width, column);
+  for_each_tile(leaf, begin, end, [&](int64_t index, int count) __attribute__((always_inline)) {
     const auto beside = [&](int k) {
       if (k * kLanes % 16 == 0) look_ahead(index + int64_t{k} * kLanes);
     };
-    if (index >= begin && count == kTileWidth && kLanes >= 8) {
+    if (count == kTileWidth && kLanes >= 8) {
       step_dense_tile<ThreadTeam<true>, PreciseTile>(rule, factor, leaf, index, kTileWidth, beside);
-    } else if (index >= begin) {
+    } else {
       step_dense_tile<CpuTeam, PreciseTile>(rule, factor, leaf, index, count, beside);
     }
-    index += count;
-    column = column + count < leaf.width ? column + count : 0;
-  }
+  });
 }
 
 static bool has_only(Dtype dtype, const Leaf& leaf) {

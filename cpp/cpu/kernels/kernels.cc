@@ -5,6 +5,7 @@
 #include "cpu/kernels/dense_loop.h"
 #include "cpu/kernels/norm_loop.h"
 #include "cpu/kernels/sparse_loop.h"
+#include "cpu/kernels/tape_loop.h"
 
 namespace jk {
 inline namespace JK_TARGET {
@@ -15,7 +16,7 @@ struct DenseKernels;
 
 template <class... Rules>
 struct DenseKernels<RuleList<Rules...>> {
-  static constexpr DenseKernel kEntries[] = {step_range<Rules>...};
+  static constexpr DenseKernel kEntries[] = {step_range<Rules>..., step_tape};
 };
 
 template <class List>
@@ -34,7 +35,8 @@ const Kernels kKernels = {DenseKernels<DenseRules>::kEntries,
                           SparseKernels<SparseRules>::kEntries,
                           sum_bags,
                           sum_segments,
-                          sum_row_squares};
+                          sum_row_squares,
+                          sum_tape};
 
 }  // namespace JK_TARGET
 }  // namespace jk

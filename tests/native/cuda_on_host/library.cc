@@ -19,6 +19,7 @@ struct xla::ffi::CtxDecoding<xla::ffi::PlatformStream<cudaStream_t>> {
 #include "ffi/cursor.cc"
 #include "ffi/operands.cc"
 #include "ffi/sparse_operands.cc"
+#include "ffi/tapes.cc"
 #include "offload/call.cc"
 #include "offload/file.cc"
 #include "offload/generation.cc"

@@ -1,0 +1,1 @@
+"""`fuse`: from any Optax transformation to tapes, and to whatever XLA must keep."""

@@ -1,0 +1,150 @@
+"""Decides, from the graph of one `update`, which leaves run on tapes and what else must be computed."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_kernels._dense import taping
+from jaxopt_kernels._dense.expressions import (
+    Expression,
+    Expressions,
+    Number,
+    Term,
+    without_condition,
+)
+from jaxopt_kernels._dense.taping import Recording
+from jaxopt_kernels._xla.graph import Graph, Node, Value
+from jaxopt_kernels.reference import tape
+
+
+class LeafValues(NamedTuple):
+    inputs: Sequence[Value | None]  # The gradient, the parameter and the slots.
+    outputs: Sequence[Value]  # The update and the new slots.
+
+
+@dataclasses.dataclass
+class Stage:
+    """XLA runs the nodes, and then one call takes each leaf's sums."""
+
+    nodes: list[Node] = dataclasses.field(default_factory=list)
+    sums: dict[int, tuple[Recording, list[Value]]] = dataclasses.field(default_factory=dict)
+
+
+class Analysis(NamedTuple):
+    steps: dict[int, Recording]
+    obstacles: dict[int, str]  # For each other leaf: why it stays in XLA.
+    stages: list[Stage]
+
+
+def analysed(
+    graph: Graph, leaves: Mapping[int, LeafValues], refused: Mapping[int, str]
+) -> Analysis:
+    """`refused` are leaves that cannot have a tape, whatever their arithmetic."""
+    inputs = {
+        value: (index, place)
+        for index, own in leaves.items()
+        for place, value in enumerate(own.inputs)
+        if value is not None and index not in refused
+    }
+    found = Expressions(graph, inputs)
+    steps, obstacles = {}, dict(refused)
+    for index in leaves.keys() - refused.keys():
+        own = _recorded(index, leaves[index], found)
+        if isinstance(own, str):
+            obstacles[index] = own
+        else:
+            steps[index] = own
+    steps = dict(sorted(steps.items()))
+
+    summands = _hoist_conditions(
+        graph, {x: own for x, own in found.sums.items() if own.leaf in steps}
+    )
+
+    # A sum is there for the stage after that of the scalars which its elements need.
+    levels: dict[Value, int] = collections.defaultdict(int)
+    stages = [Stage()]
+    for node in graph.nodes:
+        level = max((levels[own] for own in node.inputs), default=0)
+        if node.outputs and (value := node.outputs[0]) in summands:
+            index, term = summands[value]
+            if alone := taping.recorded([term]):
+                first = max((levels[own] for own in alone.needs), default=0)
+                stages += [Stage() for _ in range(first + 2 - len(stages))]
+                values = [*stages[first].sums.get(index, (None, []))[1], value]
+                recording = taping.recorded([summands[own][1] for own in values])
+                if recording and len(values) <= tape.MOST_RESULTS:
+                    stages[first].sums[index], level = (recording, values), first + 1
+        levels.update(dict.fromkeys(node.outputs, level))
+
+    _wait_for_sums(graph, steps, stages)
+    kept = collections.Counter(graph.outputs)
+    kept.subtract(value for index in steps for value in leaves[index].outputs)
+    sums = [own for stage in stages for own in stage.sums.values()]
+    needs = [value for own in (*steps.values(), *(x for x, _ in sums)) for value in own.needs]
+    needs += [value for value, count in kept.items() if count > 0]
+    for node in graph.leading_to(needs, (value for _, values in sums for value in values)):
+        stages[max((levels[own] for own in node.inputs), default=0)].nodes.append(node)
+    return Analysis(steps, obstacles, stages)
+
+
+def _wait_for_sums(graph: Graph, steps: dict[int, Recording], stages: Sequence[Stage]) -> None:
+    """A sum that only the new state needs becomes an unused number of its leaf's step.
+
+    XLA would otherwise copy the arrays that the sum reads and the step overwrites.
+    """
+    needs = {value for own in steps.values() for value in own.needs}
+    sums = [value for stage in stages for _, values in stage.sums.values() for value in values]
+    needs |= {value for node in graph.leading_to(needs, sums) for value in node.inputs}
+    for stage in stages:
+        for index, (_, values) in stage.sums.items():
+            own = steps[index]
+            if needs.isdisjoint(values) and len(own.numbers) < tape.MOST_NUMBERS:
+                steps[index] = own._replace(numbers=(*own.numbers, Number(values[0])))
+
+
+def _hoist_conditions(
+    graph: Graph, sums: Mapping[Value, Expression]
+) -> dict[Value, tuple[int, Term]]:
+    """Each sum's leaf and summand. `sum(where(c, x, y))` becomes `where(c, sum(x), sum(y))`.
+
+    Optax's `safe_norm` takes c from an earlier sum, which would cost another read of the leaf.
+    """
+    summands: dict[Value, tuple[int, Term]] = {}
+    nodes = []
+    for node in graph.nodes:
+        term = sums.get(node.outputs[0]) if node.outputs else None
+        if term is None or term.leaf is None:
+            nodes.append(node)
+        elif split := without_condition(term):
+            # If one of these gets no tape, the original stands in for it, which is right if it is chosen.
+            parts = [Value(node.outputs[0].type) for _ in split[1:]]
+            summands |= {part: (term.leaf, own) for part, own in zip(parts, split[1:], strict=True)}
+            nodes += [node._replace(outputs=[part]) for part in parts]
+            nodes.append(node._replace(inputs=[split[0], *parts], instead=_chosen))
+        else:
+            summands[node.outputs[0]] = term.leaf, term
+            nodes.append(node)
+    graph.nodes = nodes
+    return summands
+
+
+def _chosen(condition: jax.Array, if_false: jax.Array, if_true: jax.Array) -> list[jax.Array]:
+    return [jnp.where(jnp.reshape(condition, ()), if_true, if_false)]
+
+
+def _recorded(index: int, leaf: LeafValues, found: Expressions) -> Recording | str:
+    if len(leaf.inputs) > 2 + tape.MOST_SLOTS:
+        return f"it has over {tape.MOST_SLOTS} slots"
+    results: list[Term] = []
+    for value in leaf.outputs:
+        term = found.terms.get(value)
+        if term is None and value in found.obstacles:
+            return f"its step needs `{found.obstacles[value]}` of a whole array"
+        if term is None or getattr(term, "leaf", None) not in (index, None):
+            return "its step needs an array that is not its own"
+        results.append(term)
+    return taping.recorded(results) or "its step is too long for a tape"

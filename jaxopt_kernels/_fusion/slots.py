@@ -1,0 +1,51 @@
+"""Which arrays of any transformation's state belong to which parameter."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_kernels._common.states import FusedState
+from jaxopt_kernels._common.trees import Leaves, is_trainable, leaves_with_path, owner_of
+from jaxopt_kernels._common.types import Shaped, State
+
+
+class SlotAt(NamedTuple):
+    place: int  # Among the leaves of the transformation's own state.
+    field: str
+
+
+def slots_of(state: State, leaves: Leaves) -> dict[int, list[SlotAt]]:
+    """By the index of each leaf: the floating-point arrays of its shape that are named after it."""
+    inner, scales = (
+        (state.inner, state.precision.scales) if isinstance(state, FusedState) else (state, {})
+    )
+    indices = {
+        name: index
+        for index, (name, own) in enumerate(zip(leaves.short_names, leaves.values, strict=True))
+        if own is not None and is_trainable(own)
+    }
+    slots: dict[int, list[SlotAt]] = {index: [] for index in indices.values()}
+    for place, (path, array) in enumerate(leaves_with_path(inner)):
+        field, name = owner_of(path, indices) or ("", None)
+        if name is not None and getattr(array, "shape", None) == np.shape(
+            leaves.values[indices[name]]
+        ):
+            is_real = jnp.issubdtype(array.dtype, jnp.floating)
+            # Beside a 0-d parameter, a slot cannot be told from a hyperparameter.
+            if array.shape and (is_real or name in scales.get(field, ())):
+                slots[indices[name]].append(SlotAt(place, field))
+    return slots
+
+
+def is_narrow_or_float32(array: Shaped) -> bool:
+    """Whether precision keywords apply to it."""
+    dtype = jnp.result_type(array) if is_trainable(array) else np.dtype(object)
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize <= 4
+
+
+def in_float32(array: Shaped) -> Shaped:
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return array.update(dtype=jnp.float32) if is_narrow_or_float32(array) else array
+    return jnp.astype(array, jnp.float32) if is_narrow_or_float32(array) else array

@@ -1,0 +1,160 @@
+"""Any Optax transformation in one pass, and in low precision."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import optax
+
+from jaxopt_kernels._common import arguments as check
+from jaxopt_kernels._common.states import FusedState, OffloadedState
+from jaxopt_kernels._common.trees import is_masked
+from jaxopt_kernels._common.types import Prefix, State, Tree
+from jaxopt_kernels._fusion import layout
+from jaxopt_kernels._fusion.on_disk import OnDisk
+from jaxopt_kernels._fusion.tapes import Group, Tapes
+from jaxopt_kernels._fusion.update import Update
+from jaxopt_kernels._offload.disk import Disk, resident_of
+from jaxopt_kernels._offload.host_step import on_host
+from jaxopt_kernels._offload.offloaded_step import check_one_device
+from jaxopt_kernels._optimizer.definition import Definition, Slot
+from jaxopt_kernels._optimizer.initial import Blank
+from jaxopt_kernels._optimizer.options import Options
+from jaxopt_kernels._optimizer.revision import Revision
+from jaxopt_kernels._optimizer.transformation import DEVICE, Tier, Transformation, taking_tier
+from jaxopt_kernels._xla.operation import Backend
+from jaxopt_kernels._xla.primitive import is_staged
+from jaxopt_kernels.reference.rounding import Rounding
+from jaxopt_kernels.reference.rules import Scalar
+from jaxopt_kernels.reference.storage import Stored
+from jaxopt_kernels.reference.tape import Taped
+
+
+def fuse(
+    tx: optax.GradientTransformation,
+    *,
+    backend: Backend = "auto",
+    master_weights: bool = False,
+    rounding: Rounding = "nearest",
+    seed: Scalar = None,
+    state_dtype: Prefix = None,
+) -> Transformation:
+    """`tx`, with each leaf's elementwise work in one pass, and with the precision modes.
+
+    Under `jit` it traces `tx.update`, and a CPU's kernel runs each leaf's arithmetic in place. A sum
+    over a whole leaf, as in LAMB or a clip, takes one more read. Scalars, and any leaf that needs
+    more than that, stay in XLA. On a GPU, XLA fuses the same arithmetic itself.
+
+    Without precision keywords, the state is that of `tx`. With any, it is a `FusedState`; `tx` then
+    sees float32 parameters, gradients and state, and this does all the rounding.
+
+    Args:
+        tx: Any transformation. Its extra arguments are passed on.
+        backend: "auto"; "native", which raises `NoKernelError` for a leaf that stays in XLA; or
+            "reference", which never runs a kernel.
+        master_weights: Whether 16-bit parameters follow the float32 trajectory.
+        rounding: "nearest", "stochastic" or "truncate", for 16-bit parameters and state.
+        seed: The seed of the noise in stochastic rounding and in block-scaled state.
+        state_dtype: "float32", "bfloat16", "float16" or "int8"; or a prefix of the tree of the
+            state of `tx` that holds those, or None.
+
+    >>> tx, params = jk.fuse(optax.lars(0.1, trust_coefficient=1.0)), jnp.array([3.0, 4.0])
+    >>> step = jax.jit(lambda p, g: optax.apply_updates(p, tx.update(g, tx.init(p), p)[0]))
+    >>> print(step(params, jnp.array([1.0, 0.0])))
+    [2.5 4. ]
+    """
+    checked = [Options(state_dtype=own) for own in jax.tree.leaves(state_dtype)]
+    options = Options(
+        backend=backend,
+        master_weights=master_weights,
+        rounding=rounding,
+        seed=seed,
+        state_dtype=max(checked, key=lambda own: own.scaled, default=Options()).state_dtype,
+    )
+    definition = Definition(
+        name="fuse",
+        rule=lambda _: Taped(),  # type: ignore[arg-type, return-value]
+        state_class=optax.EmptyState,
+        learning_rate=None,
+        is_linear_in_rate=True,
+        options=options,
+    )
+    inner = optax.with_extra_args_support(check.transformation("tx", tx))
+    recipe = layout.Recipe(inner, definition, state_dtype, options.whole_steps or bool(checked))
+    with_state = dataclasses.replace(definition, slots=[Slot("any")])
+
+    def init(params: Tree) -> State:
+        with taking_tier(with_state) as tier:
+            return _init(recipe, tier, params)
+
+    def update(
+        updates: Tree, state: State, params: Tree = None, **extra: Any
+    ) -> tuple[Tree, State]:
+        with taking_tier(with_state) as tier:
+
+            def step(definition: Definition, params: Tree) -> tuple[Tree, State]:
+                own = dataclasses.replace(recipe, definition=definition)
+                return _update(own, tier, updates, state, params, extra)
+
+            if not any(map(is_staged, jax.tree.leaves(updates))):
+                return step(definition, params)
+            return Revision(step, definition, params, state).first()
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _init(recipe: layout.Recipe, tier: Tier, params: Tree) -> State:
+    if tier is DEVICE and not recipe.is_precise:
+        return recipe.tx.init(params)
+    if isinstance(tier, Disk):
+        return OnDisk(tier, recipe, params).init()
+    if tier is not DEVICE:
+        check_one_device(params)
+    make = Blank.array if tier is DEVICE else lambda blank: on_host(blank.array())
+    return layout.first_state(recipe, params, layout.blank_state(recipe, params), make)
+
+
+def _update(
+    recipe: layout.Recipe,
+    tier: Tier,
+    gradients: Tree,
+    state: State,
+    params: Tree,
+    extra: Mapping[str, Any],
+) -> tuple[Tree, State]:
+    files = OnDisk(tier, recipe, params) if isinstance(tier, Disk) else None
+    if files:
+        check.state(state, OffloadedState, "jk.offload with a directory")
+        state = files.opened(state)
+    _check_state(recipe, state, params)
+    may_tape = tier is not DEVICE or any(map(is_staged, jax.tree.leaves(gradients)))
+    if not (may_tape or recipe.is_precise):
+        return recipe.tx.update(gradients, state, params, **extra)
+    update = Update(recipe, gradients, state, params, extra)
+    found = update.analysed(may_tape)
+    if tier is not DEVICE:
+        update.check_elementwise(found)
+
+    def step_group(group: Group, tapes: Tapes) -> tuple[Tree, Mapping[str, Stored]]:
+        own = tier.serving(group.definition)
+        updates, new = own.update(group.running(tapes), group.gradients, group.state, group.params)
+        return updates, group.stored(new)
+
+    updates, state = update.run(found, files.step if files else step_group)
+    return updates, OffloadedState(files.handle, resident_of(state)) if files else state
+
+
+def _check_state(recipe: layout.Recipe, state: State, params: Tree) -> None:
+    options, is_fused = recipe.definition.options, isinstance(state, FusedState)
+    if options.whole_steps and params is None:
+        raise ValueError(
+            "fuse needs `params` for `master_weights` and `rounding`: call "
+            "`update(gradients, state, params)`."
+        )
+    has_masters = is_fused and not is_masked(state.precision.remainders)
+    if is_fused != recipe.is_precise or (has_masters and not options.master_weights):
+        raise ValueError(
+            "`state` was made with other precision keywords. Convert it with "
+            "`jk.convert_state(state, tx.init(params))`."
+        )
