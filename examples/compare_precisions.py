@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 import numpy as np
 from matplotlib.figure import Figure
 from precisions import PRECISIONS
-from train_lm import optimizer, start, tokenize, train
+from train_lm import FUSED, optimizer, start, tokenize, train
 
 import jaxopt_kernels as jk
 
@@ -18,6 +18,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("plot", type=Path, help="the image to write")
     parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--optimizer", choices=["adamw", *FUSED], default="adamw")
+    parser.add_argument(
+        "--modes", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="beside float32"
+    )
     args = parser.parse_args()
     if args.steps <= SMOOTHING:
         parser.error(f"--steps must be above {SMOOTHING}")
@@ -25,9 +29,10 @@ def main() -> None:
         parser.error(f"there is no folder {args.plot.parent}")
 
     tokens = tokenize("\n".join(topics.values()))
-    losses: dict[str, list[list[float]]] = {name: [] for name in PRECISIONS}
-    for name, (dtype, keywords) in PRECISIONS.items():
-        tx = optimizer(jk, args.steps, **keywords)
+    losses: dict[str, list[list[float]]] = {name: [] for name in ("float32", *args.modes)}
+    for name in losses:
+        dtype, keywords = PRECISIONS[name]
+        tx = optimizer(jk, args.steps, args.optimizer, **keywords)
         for seed in SEEDS:
             run = start(tokens, WIDTH, seed, dtype, tx)
             train({name: run}, tokens, args.steps, seed)

@@ -154,6 +154,7 @@ struct ThreadTeam {
 };
 
 using CpuTeam = ThreadTeam<false>;
+using FullTeam = ThreadTeam<true>;
 
 }  // namespace
 }  // namespace JK_TARGET
