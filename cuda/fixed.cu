@@ -11,7 +11,7 @@ namespace {
 // What is left of a leaf after some whole tiles. If it has scales, that must be one tile.
 Leaf after(Leaf leaf, int64_t count) {
   const auto advance = [](Stream& stream, int64_t elements) {
-    const int64_t bytes = elements * byte_width(stream.dtype);
+    const int64_t bytes = bytes_before(stream.dtype, elements, kTileWidth);
     if (stream.in != nullptr) stream.in = static_cast<const char*>(stream.in) + bytes;
     if (stream.out != nullptr) stream.out = static_cast<char*>(stream.out) + bytes;
   };
@@ -23,13 +23,22 @@ Leaf after(Leaf leaf, int64_t count) {
   return leaf;
 }
 
+bool is_aligned(const Leaf& leaf) {
+  bool all = true;
+  for (const Stream& own : {leaf.gradient, leaf.param, leaf.remainder})
+    all &= cuda::is_aligned(own);
+  for (const Stream& slot : leaf.state) all &= cuda::is_aligned(slot);
+  return all;
+}
+
 template <class Rule, class Format>
 void take(cudaStream_t stream, std::vector<Leaf>& leaves) {
   std::vector<Leaf> taken;
   std::vector<Leaf> left;
   for (const Leaf& leaf : leaves) {
-    const int64_t whole =
-        Format::fits(leaf, Rule::kSlots) ? leaf.size / kWarpTiles * kWarpTiles : 0;
+    const int64_t whole = Format::fits(leaf, Rule::kSlots) && is_aligned(leaf)
+                              ? leaf.size / kWarpTiles * kWarpTiles
+                              : 0;
     if (whole > 0) taken.emplace_back(leaf).size = whole;
     if (whole < leaf.size) left.push_back(whole > 0 ? after(leaf, whole) : leaf);
   }
@@ -37,18 +46,19 @@ void take(cudaStream_t stream, std::vector<Leaf>& leaves) {
   leaves = std::move(left);
 }
 
-// Every kernel lengthens the build, so the rules that train large models have the most.
 template <class Rule>
 void take_all(cudaStream_t stream, std::vector<Leaf>& leaves) {
-  constexpr bool kForLargeModels = std::is_same_v<Rule, Adam> || std::is_same_v<Rule, Lion>;
-  if constexpr (kForLargeModels || Rule::kSlots < 2) {
+  if constexpr (std::is_same_v<Rule, Average>) {
+    take<Rule, Stochastic>(stream, leaves);
+  } else if constexpr (kTrainsLargeModels<Rule> || Rule::kSlots < 2) {
     take<Rule, Float32>(stream, leaves);
     take<Rule, Bfloat16>(stream, leaves);
   }
-  if constexpr (kForLargeModels) {
+  if constexpr (kTrainsLargeModels<Rule>) {
     take<Rule, Master>(stream, leaves);
     take<Rule, Stochastic>(stream, leaves);
     take<Rule, EightBit>(stream, leaves);
+    take<Rule, FourBit>(stream, leaves);
   }
 }
 

@@ -2,7 +2,9 @@
 // leaf, but has no branches, so a thread has all its loads in flight before it computes.
 #pragma once
 
-#include "formats.cuh"
+#include "core/formats.h"
+#include "core/storage.h"
+#include "half_warp_team.cuh"
 
 namespace jk::cuda {
 
@@ -16,16 +18,16 @@ inline constexpr int64_t kWarpTiles = int64_t{2} * kTileWidth;
 template <class Rule, class Format, int kResident>
 __global__ void __launch_bounds__(kThreads, kResident)
     fixed_kernel(const __grid_constant__ FixedBatch batch, int block_turns) {
-  using Team = typename Format::Team;
+  // Eight float32 neighbours would take two accesses, each of half a memory sector.
+  using Team = HalfWarpTeam<true, Format::kState == Dtype::kFloat32 ? 4 : kGroup>;
   const int index = batch.leaf_of(blockIdx.x);
   Leaf leaf = batch.leaves[index];
   if (is_set(leaf.skip)) return;
-  Format::template assume<Rule::kSlots>(leaf);
+  uint32_t key[2];
+  Format::template assume<Rule::kSlots>(leaf, key);
   // As copies, which no store can change, these are read once and not in every turn.
   const float factor = leaf.scalars[0];
   const Rule rule = *reinterpret_cast<const Rule*>(leaf.scalars + 1);
-  const uint32_t key[] = {Format::kNoisy ? leaf.key[0] : 0, Format::kNoisy ? leaf.key[1] : 0};
-  leaf.key = Format::kNoisy ? key : nullptr;
 
   constexpr int kStride = kSpan;
   const int block_size = block_turns * kStride;

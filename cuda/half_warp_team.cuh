@@ -67,6 +67,22 @@ struct HalfWarpTeam {
     store(data, index, count, Words<Element>::of(value));
   }
 
+  // A lane's elements are one word.
+  template <class Visit>
+  static JK_DEVICE void read_packed(const uint32_t* words, int count, Visit visit) {
+    const uint32_t word = kWhole || element(0) < count ? words[threadIdx.x % kMembers] : 0U;
+#pragma unroll
+    for (int k = 0; k < kVectors; ++k) visit(k, word >> (4 * k) & 15U);
+  }
+
+  template <class Value>
+  static JK_DEVICE void write_packed(uint32_t* words, int count, Value value) {
+    uint32_t word = 0;
+#pragma unroll
+    for (int k = 0; k < kVectors; ++k) word |= value(k) << (4 * k);
+    if (kWhole || element(0) < count) words[threadIdx.x % kMembers] = word;
+  }
+
   static JK_DEVICE uint32_t largest(uint32_t bits) {
 #pragma unroll
     for (int distance = kMembers / 2; distance > 0; distance /= 2) {

@@ -18,7 +18,8 @@ constexpr int kTilesPerBlock = kThreads / Team::kMembers;
 JK_DEVICE void prefetch(const Leaf& leaf, int64_t index) {
   const auto ask = [&](const Stream& stream) {
     if (stream.in != nullptr)
-      prefetch_line(static_cast<const char*>(stream.in) + index * byte_width(stream.dtype));
+      prefetch_line(static_cast<const char*>(stream.in) +
+                    bytes_before(stream.dtype, index, leaf.width));
   };
   ask(leaf.param);
   ask(leaf.remainder);

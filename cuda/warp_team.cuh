@@ -68,6 +68,28 @@ struct WarpTeam {
     }
   }
 
+  template <class Visit>
+  static JK_DEVICE void read_packed(const uint32_t* words, int count, Visit visit) {
+#pragma unroll
+    for (int k = 0; k < kVectors; ++k) {
+      const uint32_t word = element(k) < count ? words[element(k) / kCodesPerWord] : 0U;
+      visit(k, word >> (element(k) % kCodesPerWord * 4) & 15U);
+    }
+  }
+
+  // Eight lanes put a word together, and the first of them writes it.
+  template <class Value>
+  static JK_DEVICE void write_packed(uint32_t* words, int count, Value value) {
+#pragma unroll
+    for (int k = 0; k < kVectors; ++k) {
+      uint32_t word = value(k) << (element(k) % kCodesPerWord * 4);
+      for (int distance = 1; distance < kCodesPerWord; distance *= 2)
+        word |= __shfl_xor_sync(kWholeWarp, word, distance);
+      if (element(k) % kCodesPerWord == 0 && element(k) < count)
+        words[element(k) / kCodesPerWord] = word;
+    }
+  }
+
   static JK_DEVICE uint32_t places(int k) { return element(k); }
 
   static JK_DEVICE uint32_t largest(uint32_t bits) {

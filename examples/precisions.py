@@ -12,4 +12,5 @@ PRECISIONS: dict[str, tuple[Any, dict[str, Any]]] = {
     "stochastic": (jnp.bfloat16, {"rounding": "stochastic"}),
     "float16-state": (jnp.bfloat16, {"rounding": "stochastic", "state_dtype": "float16"}),
     "int8-state": (jnp.bfloat16, {"rounding": "stochastic", "state_dtype": "int8"}),
+    "int4-state": (jnp.bfloat16, {"rounding": "stochastic", "state_dtype": "int4"}),
 }

@@ -8,7 +8,6 @@ import statistics
 import time
 import unicodedata
 from pathlib import Path
-from pydoc_data.topics import topics
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +17,7 @@ import numpy as np
 import optax
 from flax.training.train_state import TrainState
 from precisions import PRECISIONS
+from texts import read_text
 from tqdm import trange
 from transformer import Transformer, matrices, train_step
 
@@ -52,7 +52,6 @@ def optimizer(
 
 def tokenize(text: str) -> np.ndarray:
     """Words and punctuation, numbered by frequency. The rarest share id 0."""
-    text = unicodedata.normalize("NFC", text)
     # `\w` leaves out the accents and vowel signs that have no composed form.
     marks = "".join(c for c in set(text) if unicodedata.category(c).startswith("M"))
     words = re.findall(rf"[\w{marks}]+|\S", text)
@@ -172,11 +171,7 @@ def main() -> None:
         args.plot.parent.is_dir() and args.plot.suffix in (".png", ".svg", ".pdf")
     ):
         parser.error(f"--plot must be a .png, .svg or .pdf file in an existing folder: {args.plot}")
-    try:
-        text = args.text.read_text("utf-8-sig") if args.text else "\n".join(topics.values())
-    except (OSError, UnicodeDecodeError) as error:
-        parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
-    tokens = tokenize(text)
+    tokens = tokenize(read_text(args.text, parser))
     if len(tokens) <= LENGTH:
         parser.error(f"{args.text} has {len(tokens)} words and marks, but needs {LENGTH + 1}")
 

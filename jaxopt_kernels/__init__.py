@@ -10,11 +10,14 @@ from jaxopt_kernels._common.states import (
     AccumulatedRows,
     FusedState,
     OffloadedState,
+    ParamsEmaState,
     PrecisionState,
 )
 from jaxopt_kernels._tables.sparse_gradient import DenseGradientWarning
+from jaxopt_kernels._xla.memory import Memory
 from jaxopt_kernels._xla.operation import NoKernelError
 from jaxopt_kernels.accumulation import MultiSteps
+from jaxopt_kernels.averaging import params_ema
 from jaxopt_kernels.checkpoints import restore_offloaded, save_offloaded
 from jaxopt_kernels.dense import FtrlState, adagrad, adam, adamw, ftrl, lion, rmsprop, sgd
 from jaxopt_kernels.embedding import embedding_bag, embedding_lookup, padded_rows, sparse_gradient
@@ -22,8 +25,9 @@ from jaxopt_kernels.explanation import Finding, Group, Report, explain
 from jaxopt_kernels.export import export_checks
 from jaxopt_kernels.fusing import fuse
 from jaxopt_kernels.gradients import value_and_grad
+from jaxopt_kernels.masters import master_params, set_master_params
 from jaxopt_kernels.offloading import offload, remove_offloaded
-from jaxopt_kernels.precision import convert_state, master_params
+from jaxopt_kernels.precision import convert_state
 from jaxopt_kernels.scaling import clip_by_global_norm, global_norm, scale
 from jaxopt_kernels.skipping import apply_if_finite
 from jaxopt_kernels.sparse import (
@@ -44,9 +48,11 @@ __all__ = [
     "FtrlState",
     "FusedState",
     "Group",
+    "Memory",
     "MultiSteps",
     "NoKernelError",
     "OffloadedState",
+    "ParamsEmaState",
     "PrecisionState",
     "Report",
     "RowwiseAdagradState",
@@ -69,12 +75,14 @@ __all__ = [
     "master_params",
     "offload",
     "padded_rows",
+    "params_ema",
     "remove_offloaded",
     "restore_offloaded",
     "rmsprop",
     "rowwise_adagrad",
     "save_offloaded",
     "scale",
+    "set_master_params",
     "sgd",
     "sparse_adagrad",
     "sparse_adam",

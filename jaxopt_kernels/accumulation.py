@@ -1,6 +1,7 @@
 """Accumulates gradients over several micro-steps."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +14,14 @@ from jaxopt_kernels._common.states import AccumulatedRows
 from jaxopt_kernels._common.trees import Leaves, is_function, is_trainable
 from jaxopt_kernels._common.types import Prefix, Rate, Shaped, State, Tree
 from jaxopt_kernels._dense.clear import ClearIf
-from jaxopt_kernels._optimizer import windows
+from jaxopt_kernels._optimizer import averages, windows
 from jaxopt_kernels._optimizer.revision import settled
 from jaxopt_kernels._tables import row_buffer
 from jaxopt_kernels._xla import guards, notes, primitive
 from jaxopt_kernels._xla.operation import BACKENDS, KERNEL_DTYPES, Backend, require_reference
 from jaxopt_kernels._xla.ordering import copy_after
+from jaxopt_kernels.reference.rounding import is_16_bit
+from jaxopt_kernels.reference.rules import Average, Scalar
 
 Total = Shaped  # A leaf's gradients so far: an array, or `AccumulatedRows`.
 
@@ -41,6 +44,9 @@ class MultiSteps(optax.MultiSteps):
             a whole window, padding and duplicates included, and for any other leaf None. It needs
             an integer k.
         backend: "auto", "native" or "reference", as for the optimizers.
+        rounding: "nearest" or "stochastic", for 16-bit totals. To nearest, a long window rounds its
+            later gradients away.
+        seed: The seed of the noise in stochastic rounding.
 
     >>> tx, params = jk.MultiSteps(jk.sgd(1.0), 2), jnp.ones(1)
     >>> first, state = tx.update(jnp.array([1.0]), tx.init(params))
@@ -59,6 +65,8 @@ class MultiSteps(optax.MultiSteps):
         *,
         sparse_rows: Prefix = None,
         backend: Backend = "auto",
+        rounding: Literal["nearest", "stochastic"] = "nearest",
+        seed: Scalar = None,
     ) -> None:
         self._k: Rate = every_k_schedule
         if not callable(self._k):
@@ -70,6 +78,17 @@ class MultiSteps(optax.MultiSteps):
         self._dtype = check.optional_dtype("accumulator_dtype", accumulator_dtype)
         self._sparse_rows = sparse_rows
         self._backend = check.option("backend", backend, BACKENDS)
+        self._is_stochastic = (
+            check.option("rounding", rounding, ("nearest", "stochastic")) != "nearest"
+        )
+        self._seed = averages.checked_seed(seed)
+        if seed is not None and not self._is_stochastic:
+            raise ValueError('`seed` does nothing here: it needs rounding="stochastic".')
+        if self._is_stochastic and self._dtype is not None and not is_16_bit(self._dtype):
+            raise ValueError(
+                f"`rounding` does nothing to totals in {self._dtype}: pass "
+                "`accumulator_dtype=jnp.bfloat16`."
+            )
         super().__init__(check.transformation("opt", opt), self._k)
 
     def init(self, params: Tree) -> optax.MultiStepsState:
@@ -111,15 +130,19 @@ class MultiSteps(optax.MultiSteps):
             values = gradients.unflatten([window.get(index) for index in range(len(olds))])
             return self.inner_opt.update(values, state.inner_opt_state, params, **extra_args)
 
+        with guards.guarding(rejected) as taking:
+            exact = self._rounded_totals(gradients, arrays, olds, state)
+            for index, gradient in arrays.items():
+                if index in exact:
+                    totals[index] = exact[index] = taking.state(exact[index], olds[index])
+                else:
+                    totals[index], exact[index] = self._added(
+                        gradients, index, olds[index], gradient, state.mini_step, taking.skip
+                    )
         with (
-            guards.guarding(rejected) as taking,
+            guards.resumed(taking),
             guards.guarding(state.mini_step != k - 1, idle=True, absent=absent) as stepping,
         ):
-            exact = {}
-            for index, gradient in arrays.items():
-                totals[index], exact[index] = self._added(
-                    gradients, index, olds[index], gradient, state.mini_step, taking.skip
-                )
 
             def window(dtypes: dict[int, np.dtype]) -> dict[int, jax.Array]:
                 return {
@@ -180,6 +203,30 @@ class MultiSteps(optax.MultiSteps):
                 f"{jax.typeof(rejected)}."
             )
         return jnp.asarray(rejected), skip_state
+
+    def _rounded_totals(
+        self,
+        gradients: Leaves,
+        arrays: dict[int, jax.Array],
+        olds: list[Total],
+        state: optax.MultiStepsState,
+    ) -> dict[int, Total]:
+        """The new totals of the leaves that are rounded stochastically."""
+        indices = {
+            gradients.short_names[i]: i
+            for i in (arrays if self._is_stochastic else ())
+            if not isinstance(olds[i], AccumulatedRows) and is_16_bit(jnp.result_type(olds[i]))
+        }
+        share = 1 / (state.mini_step + 1).astype(jnp.float32)
+        new = averages.advanced(
+            {name: gradients.array(i, olds[i], "state's acc_grads") for name, i in indices.items()},
+            {name: arrays[i] for name, i in indices.items()},
+            Average(share, share) if self._mean else Average(1.0, 0.0),
+            (self._seed, state.mini_step),
+            state.gradient_step,
+            self._backend,
+        )
+        return {indices[name]: total for name, total in new.items()}
 
     def _added(
         self,

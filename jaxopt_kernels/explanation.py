@@ -12,6 +12,7 @@ from jaxopt_kernels._dense.dense_step import NOT_ADDED, OLD_VALUES_READ
 from jaxopt_kernels._tables.sparse_gradient import ALSO_BUILT_DENSE
 from jaxopt_kernels._xla import native, records
 from jaxopt_kernels._xla.copies import Copy, Program
+from jaxopt_kernels._xla.memory import Memory, memory_of
 from jaxopt_kernels._xla.records import LeafRecord, Record
 
 _SMALLEST_COPY = 1024  # Elements. XLA copies counts and other small arrays as a matter of course.
@@ -100,6 +101,8 @@ class Finding:
 class Report:
     """What `explain` returns. It is `ok`, and true, if it has groups and no findings.
 
+    Its `memory` is the step's peak.
+
     >>> report = jk.explain(jax.jit(jnp.sin), 1.0)
     >>> report.ok, report
     (False, No optimizer of jaxopt_kernels runs in this program.)
@@ -107,6 +110,7 @@ class Report:
 
     groups: tuple[Group, ...]
     findings: tuple[Finding, ...]
+    memory: Memory = dataclasses.field(default_factory=Memory, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -116,8 +120,10 @@ class Report:
         return self.ok
 
     def __repr__(self) -> str:
-        nothing = ["No optimizer of jaxopt_kernels runs in this program."] * (not self.groups)
-        return "\n".join(map(str, (*nothing, *self.groups, *self.findings)))
+        summary = (
+            self.memory if self.groups else "No optimizer of jaxopt_kernels runs in this program."
+        )
+        return "\n".join(map(str, (*self.groups, summary, *self.findings)))
 
 
 def explain(fn: Any, /, *args: Tree, **kwargs: Tree) -> Report:
@@ -148,7 +154,8 @@ def explain(fn: Any, /, *args: Tree, **kwargs: Tree) -> Report:
     lowered = fn.lower(*args, **kwargs)
     lowered = getattr(lowered, "lowered", lowered)  # NNX and Equinox wrap JAX's.
     found = records.found_in(lowered.as_text(debug_info=True))
-    program = Program(lowered.compile().as_text())
+    compiled = lowered.compile()
+    program = Program(compiled.as_text())
     leaves = [leaf for record in found for leaf in record.leaves]
     copies = [
         copy
@@ -163,6 +170,7 @@ def explain(fn: Any, /, *args: Tree, **kwargs: Tree) -> Report:
     return Report(
         tuple(_groups(found, copies, program)),
         tuple(Finding(*key, tuple(dict.fromkeys(own))) for key, own in findings.items()),
+        memory_of(compiled, found),
     )
 
 

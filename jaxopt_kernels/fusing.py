@@ -56,8 +56,8 @@ def fuse(
         master_weights: Whether 16-bit parameters follow the float32 trajectory.
         rounding: "nearest", "stochastic" or "truncate", for 16-bit parameters and state.
         seed: The seed of the noise in stochastic rounding and in block-scaled state.
-        state_dtype: "float32", "bfloat16", "float16" or "int8"; or a prefix of the tree of the
-            state of `tx` that holds those, or None.
+        state_dtype: "float32", "bfloat16", "float16", "int8" or "int4"; or a prefix of the tree
+            of the state of `tx` that holds those, or None.
 
     >>> tx, params = jk.fuse(optax.lars(0.1, trust_coefficient=1.0)), jnp.array([3.0, 4.0])
     >>> step = jax.jit(lambda p, g: optax.apply_updates(p, tx.update(g, tx.init(p), p)[0]))

@@ -1,61 +1,20 @@
-"""Reading and converting the state of the low-precision modes."""
+"""Converts a state from one precision mode to another."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_kernels._common.states import FusedState, OffloadedState, PrecisionState
-from jaxopt_kernels._common.trees import is_masked, leaf_name, leaves_with_path
-from jaxopt_kernels._common.types import KeyPath, Shaped, State, Tree
+from jaxopt_kernels._common.states import FusedState, PrecisionState, ends_in_precision
+from jaxopt_kernels._common.trees import by_path, leaf_name, leaves_with_path
+from jaxopt_kernels._common.types import Shaped, State, Tree
 from jaxopt_kernels._offload import opened
 from jaxopt_kernels._offload.host_step import on_host
 from jaxopt_kernels._optimizer.state import field_of
+from jaxopt_kernels.masters import master_params as master_params  # Programs import it from here.
 from jaxopt_kernels.reference import blocks, rounding
-
-
-def master_params(state: State, params: Tree) -> Tree:
-    """The float32 weights behind the 16-bit parameters of `master_weights=True`.
-
-    A 16-bit leaf with no master is only widened, and any other leaf is returned as it is.
-
-    Args:
-        state: The optimizer's, or that of a whole chain or partition, wherever it is kept. One on
-            disk can be read only outside `jit`.
-        params: The parameters that belong to this state.
-
-    >>> tx, params = jk.sgd(2.0**-10, master_weights=True), jnp.ones(1, jnp.bfloat16)
-    >>> updates, state = tx.update(params, tx.init(params), params)
-    >>> params = optax.apply_updates(params, updates)
-    >>> print(params, jk.master_params(state, params))
-    [1] [0.999]
-    """
-    remainders: dict[str, Shaped] = {}
-    for tree in _remainders_in(state, params):
-        remainders |= _by_path(opened.loaded(tree))
-
-    def master(path: KeyPath, param: Shaped) -> Shaped:
-        if not rounding.is_16_bit(getattr(param, "dtype", np.dtype(object))):
-            return param
-        remainder = remainders.pop(name := jax.tree_util.keystr(path), None)
-        if remainder is None:
-            return jnp.astype(param, jnp.float32)
-        if remainder.shape != param.shape or (remainder.dtype == jnp.float32) != (
-            param.dtype == jnp.float16
-        ):
-            raise ValueError(
-                f"The state's remainder for leaf {name} belongs to another shape or dtype."
-            )
-        return rounding.join_master(jnp.asarray(param), jnp.asarray(remainder))
-
-    masters = jax.tree.map_with_path(master, params)
-    if remainders:
-        raise ValueError(
-            f"The state has a master for leaf {next(iter(remainders))}, but `params` has no such 16-bit leaf."
-        )
-    return masters
 
 
 def convert_state(state: State, like: State) -> State:
@@ -88,7 +47,7 @@ def convert_state(state: State, like: State) -> State:
 def _convert(state: State, like: State) -> State:
     if isinstance(state, FusedState) or isinstance(like, FusedState):
         return _convert_fused(state, like)
-    if _ends_in_precision(state) or _ends_in_precision(like):
+    if ends_in_precision(state) or ends_in_precision(like):
         return _convert_optimizer(state, like)
     if jax.tree_util.all_leaves([state, like]):
         if np.shape(state) != np.shape(like):
@@ -112,25 +71,30 @@ def _convert_optimizer(state: State, like: State) -> State:
             f"`state` and `like` are of different optimizers: ({kinds[0]}) is not ({kinds[1]})."
         )
 
-    def decoded(field: str, values: Tree) -> Tree:
-        old_scales = _by_path(old.scales.get(field) if old else None)
-        return _map_with(lambda x, s: x if s is None else _decode(x, s), values, old_scales)
+    def decoded(field: str, values: Tree, target: Tree) -> Tree:
+        old_scales, targets = by_path(old.scales.get(field) if old else None), by_path(target)
+        wide = {
+            p: _decoded(x, old_scales[p], targets.get(p))
+            for p, x in by_path(values).items()
+            if p in old_scales
+        }
+        return _map_with(lambda x, own: x if own is None else own, values, wide)
 
-    entries = [type(entry)(*map(decoded, entry._fields, entry)) for entry in entries]
-    coded_fields = [_by_path(field_of(entries, field)) for field in (new.scales if new else ())]
+    entries = [
+        type(entry)(*map(decoded, entry._fields, entry, target))
+        for entry, target in zip(entries, wanted, strict=True)
+    ]
+    coded_fields = [by_path(field_of(entries, field)) for field in (new.scales if new else ())]
     scales: dict[str, Tree] = {}
 
     def convert_field(field: str, values: Tree, target: Tree) -> Tree:
-        new_scales = _by_path(new.scales.get(field) if new else None)
-        wide = _map_with(
-            lambda x, s: x if s is None else jax.ShapeDtypeStruct(x.shape, jnp.float32),
-            target,
-            new_scales,
-        )
-        values, targets = _convert(values, wide), _by_path(target)
+        new_scales = by_path(new.scales.get(field) if new else None)
+        sources, targets = by_path(values), by_path(target)
+        wide = {p: _before_encoding(targets[p], sources.get(p)) for p in new_scales}
+        values = _convert(values, _map_with(lambda x, own: x if own is None else own, target, wide))
         coded = {
             p: _encode(x, [own[p] for own in coded_fields], targets[p].dtype)
-            for p, x in _by_path(values).items()
+            for p, x in by_path(values).items()
             if p in new_scales
         }
         if new and field in new.scales:
@@ -145,7 +109,7 @@ def _convert_optimizer(state: State, like: State) -> State:
         return converted
     step = jnp.array(old.step if old else converted[0]._asdict().get("count", 0), jnp.int32)
     remainders = _map_with(
-        _kept_remainder, new.remainders, _by_path(old.remainders if old else None)
+        _kept_remainder, new.remainders, by_path(old.remainders if old else None)
     )
     return (*converted, PrecisionState(step, remainders, scales))
 
@@ -169,9 +133,12 @@ def _convert_fused(state: State, like: State) -> State:
 
     arrays, targets = by_name(inner), by_name(wanted)
     decoded = {
-        at: _decode(arrays[at], old.scales[f][name]) for (f, name), at in places(old).items() if old
+        at: _decoded(arrays[at], old.scales[f][name], targets.get(at))
+        for (f, name), at in places(old).items()
+        if old
     }
-    wide = {at: jax.ShapeDtypeStruct(targets[at].shape, jnp.float32) for at in places(new).values()}
+    sources = arrays | decoded
+    wide = {at: _before_encoding(targets[at], sources.get(at)) for at in places(new).values()}
     inner = _convert(with_arrays(inner, decoded), with_arrays(wanted, wide))
     if new is None:
         return inner
@@ -181,7 +148,7 @@ def _convert_fused(state: State, like: State) -> State:
         others = [arrays[coded[own, name]] for own in new.scales if (own, name) in coded]
         codes[at], scales[field][name] = _encode(arrays[at], others, targets[at].dtype)
     remainders = _map_with(
-        _kept_remainder, new.remainders, _by_path(old.remainders if old else None)
+        _kept_remainder, new.remainders, by_path(old.remainders if old else None)
     )
     step = jnp.array(old.step if old else 0, jnp.int32)
     return FusedState(with_arrays(inner, codes), PrecisionState(step, remainders, scales))
@@ -193,7 +160,27 @@ def _kept_remainder(like: Shaped, old: jax.Array | None) -> jax.Array:
     return jnp.zeros_like(like)
 
 
-_decode = jax.jit(blocks.decode)
+def _shape_of_values(codes: Shaped, other: Shaped | None) -> tuple[int, ...]:
+    """Packed codes do not tell how much of a row's last word is used, but the other state may."""
+    if (
+        other is not None
+        and other.dtype not in blocks.PACKED
+        and np.ndim(other) == len(codes.shape)
+        and blocks.codes_shape(other.shape, codes.dtype) == codes.shape
+    ):
+        return other.shape
+    return (*codes.shape[:-1], codes.shape[-1] * (8 if codes.dtype in blocks.PACKED else 1))
+
+
+def _decoded(codes: jax.Array, scales: jax.Array, target: Shaped | None) -> jax.Array:
+    return _decode(codes, scales, _shape_of_values(codes, target)[-1])
+
+
+def _before_encoding(codes: Shaped, source: Shaped | None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(_shape_of_values(codes, source), jnp.float32)
+
+
+_decode = jax.jit(blocks.decode, static_argnums=2)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -203,49 +190,16 @@ def _encode(
     return blocks.encode(blocks.finite_only([slot, *all_slots])[0], dtype, rounding.HALF)
 
 
-def _remainders_in(state: State, params: Tree) -> Iterator[Tree]:
-    """Each optimizer's tree of them. It opens no files that cannot hold any."""
-    # On disk, the remainder of one bare array looks like no remainders at all: both are masked.
-    is_bare = jax.tree_util.all_leaves([params])
-
-    def has_remainders(node: State) -> bool:
-        """`nnx.state`, and a restore without a target, turn a named tuple into a mapping."""
-        return isinstance(node, Mapping) and {"step", "remainders"} <= set(node)
-
-    def is_whole(node: State) -> bool:
-        return isinstance(node, PrecisionState | OffloadedState) or has_remainders(node)
-
-    for node in jax.tree.leaves(state, is_whole):
-        if isinstance(node, PrecisionState):
-            yield node.remainders
-        elif has_remainders(node):
-            yield node["remainders"]
-        elif (
-            isinstance(node, OffloadedState)
-            and (_ends_in_precision(node.resident) or isinstance(node.resident, FusedState))
-            and (is_bare or not is_masked(node.resident[-1].remainders))
-        ):
-            yield opened.Opened(node, "state").tree[-1].remainders
-
-
-def _ends_in_precision(state: State) -> bool:
-    return type(state) is tuple and len(state) > 0 and isinstance(state[-1], PrecisionState)
-
-
 def _split(state: State) -> tuple[State, PrecisionState | None]:
     if type(state) is not tuple or not state:
         raise ValueError(
             f"Only one of `state` and `like` has an optimizer where the other has {type(state).__name__}."
         )
-    return (state[:-1], state[-1]) if _ends_in_precision(state) else (state, None)
+    return (state[:-1], state[-1]) if ends_in_precision(state) else (state, None)
 
 
 def _children(node: Tree) -> tuple[list[State], jax.tree_util.PyTreeDef]:
     return jax.tree.flatten(node, is_leaf=lambda child: child is not node)
-
-
-def _by_path(tree: Tree) -> dict[str, Shaped]:
-    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def _map_with(

@@ -83,6 +83,13 @@ JK_INLINE V sign(V x) {
 template <class V>
 JK_INLINE V square_root(V x);
 
+// True only if no lane is below `least`. It serves to skip work, so an instruction set defines it
+// for its own vector only if that is fast.
+template <class Bits>
+JK_INLINE bool none_below(Bits /*x*/, uint32_t /*least*/) {
+  return false;
+}
+
 template <class V>
 JK_INLINE V quotient(V x, V divisor) {
   return x / divisor;

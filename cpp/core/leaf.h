@@ -7,7 +7,20 @@
 namespace jk {
 
 // The integers are the remainders of master weights, and the codes of block-scaled state.
-enum class Dtype : uint8_t { kFloat32, kBfloat16, kFloat16, kInt16, kUint16, kInt8, kUint8 };
+enum class Dtype : uint8_t {
+  kFloat32,
+  kBfloat16,
+  kFloat16,
+  kInt16,
+  kUint16,
+  kInt8,
+  kUint8,
+  kInt4,
+  kUint4,
+};
+
+// 4-bit codes fill 32-bit words from the low end, and each row starts a new word.
+inline constexpr int kCodesPerWord = 8;
 
 enum class Rounding : uint8_t { kNearest, kStochastic, kTruncate };
 

@@ -4,12 +4,14 @@
 #ifdef __CUDACC__
 #define JK_INLINE __device__ __forceinline__
 #define JK_ANYWHERE __host__ JK_INLINE
-#define JK_OUTLINE JK_INLINE  // A call would move the tiles from registers to memory.
+#define JK_ASSUME(condition) __builtin_assume(condition)
+#define JK_UNROLL_SLOTS JK_UNROLL
 #define JK_UNROLL _Pragma("unroll")
 #else
 #define JK_INLINE inline __attribute__((always_inline))
 #define JK_ANYWHERE JK_INLINE
-#define JK_OUTLINE __attribute__((noinline))  // One copy for all rules.
+#define JK_ASSUME(condition) ((condition) ? void() : __builtin_unreachable())
+#define JK_UNROLL_SLOTS _Pragma("GCC unroll 5")
 #define JK_UNROLL
 #endif
 

@@ -54,6 +54,9 @@ JK_INLINE V with_sign_of(V x, V size) {
 template <class V>
 JK_INLINE V on_float16_grid(V size, BitsOf<V> noise) {
   const V normal = bit_cast<V>((bits_of(size) + (noise >> 3)) & 0xFFFFE000U);
+  // Zero is right either way, and other subnormals are rare.
+  const bool is_usual = none_below(bits_of(size) - 1U, bits_of(kSmallestNormalFloat16) - 1U);
+  if (__builtin_expect(is_usual, true)) return normal;
   const V units = size * 0x1p24F;
   const V whole = round_down(units);
   const V subnormal = (units - whole + uniform<V>(noise) >= 1.0F ? whole + 1.0F : whole) * 0x1p-24F;
@@ -109,17 +112,21 @@ struct Float16Code {
   }
 };
 
-// A byte is bits 19 and up of the float32 `1 + share * kSpan`: 16 even steps to each doubling.
-template <bool kSigned>
-struct ByteCode {
-  static constexpr int kShift = 19;
-  static constexpr uint32_t kTop = kSigned ? 127 : 255;
-  static constexpr float kSpan = (kSigned ? 248.0F : 63488.0F) - 1;
+// The code is the bits from kShift up of the float32 `1 + share * kSpan`, so it has even steps
+// within each doubling. A signed code's top bit is the sign.
+template <int kBits, bool kSigned, int kShift>
+struct IntegerCode {
+  static constexpr uint32_t kSign = 1U << (kBits - 1);
+  static constexpr uint32_t kTop = kSigned ? kSign - 1 : 2 * kSign - 1;
+  static constexpr uint32_t kSteps = 1U << (23 - kShift);
+  static constexpr float kSpan =
+      static_cast<float>((kSteps + kTop % kSteps) << (kTop / kSteps)) / kSteps - 1;
 
   template <class V>
   static JK_INLINE V decode(BitsOf<V> code, float scale) {
     const V size = (bit_cast<V>(((code & kTop) << kShift) + bits_of(1.0F)) - 1.0F) * (1 / kSpan);
-    return (kSigned ? bit_cast<V>(bits_of(size) | ((code << 24) & kSignBit)) : size) * scale;
+    return (kSigned ? bit_cast<V>(bits_of(size) | ((code << (32 - kBits)) & kSignBit)) : size) *
+           scale;
   }
 
   template <class V>
@@ -127,12 +134,17 @@ struct ByteCode {
     const V point = share * kSpan + 1.0F;
     const auto code = (bits_of(point) - bits_of(1.0F) + (noise << (kShift - 16))) >> kShift;
     if constexpr (kSigned) {
-      return x < 0.0F ? code | 0x80U : code;
+      return x < 0.0F ? code | kSign : code;
     } else {
       return x != 0.0F ? (code > 1U ? code : splat<BitsOf<V>>(1U)) : code;
     }
   }
 };
+
+using Int8Code = IntegerCode<8, true, 19>;
+using Uint8Code = IntegerCode<8, false, 19>;
+using Int4Code = IntegerCode<4, true, 22>;
+using Uint4Code = IntegerCode<4, false, 23>;
 
 }  // namespace JK_TARGET
 }  // namespace jk

@@ -148,9 +148,11 @@ JK_INLINE void step_rowwise(const Rule& rule, const SparseCall& call, int64_t ro
 template <class Team>
 JK_INLINE void prefetch_row(const Stream& stream, int64_t row, int64_t width) {
   if (stream.in == nullptr) return;
+  const int64_t count =
+      is_packed(stream.dtype) ? (width + kCodesPerWord - 1) / kCodesPerWord : width;
   const int64_t bytes = byte_width(stream.dtype);
-  Team::prefetch(static_cast<const char*>(stream.in) + row * width * bytes,
-                 tile_count(width, 0) * bytes);
+  Team::prefetch(static_cast<const char*>(stream.in) + row * count * bytes,
+                 tile_count(count, 0) * bytes);
 }
 
 // Asks for all that `step_row` reads of the table and its state.

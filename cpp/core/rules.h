@@ -127,6 +127,18 @@ struct Ftrl {
   }
 };
 
+// Its "parameter" is a running average or total, and its "gradient" the next value.
+struct Average {
+  static constexpr const char* kName = "average";
+  static constexpr int kSlots = 0;
+  float added, dropped;
+
+  template <class V>
+  JK_INLINE V step(V g, V p, V* /*state*/) const {
+    return add_decay(added * g, p, -dropped);
+  }
+};
+
 // With an eps of 0, an element that has never had a gradient must stay where it is.
 template <class V>
 JK_INLINE V over_root(V x, V sum, float eps) {
@@ -191,7 +203,7 @@ struct RuleList {};
 
 // Each back end lists its kernels in this order, so a rule's position is its kernel's index.
 using DenseRules =
-    RuleList<Sgd, Momentum, Adam, Lion, Adagrad, Ftrl, Rmsprop<1>, Rmsprop<2>, Rmsprop<3>>;
+    RuleList<Sgd, Momentum, Adam, Lion, Adagrad, Ftrl, Rmsprop<1>, Rmsprop<2>, Rmsprop<3>, Average>;
 using SparseRules = RuleList<Sgd, SparseAdam, SparseAdagrad, Ftrl, RowwiseAdagrad>;
 
 }  // namespace JK_TARGET

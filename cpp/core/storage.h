@@ -17,6 +17,7 @@ class PlainTile {
       : leaf_(leaf), index_(index), count_(count) {}
 
   JK_INLINE void draw_noise(int /*k*/) const {}
+  JK_INLINE void write_scale(int /*slot*/, const Tile<Team>& /*x*/) const {}
   template <int kSlots>
   JK_INLINE void keep_finite(typename Team::V* /*slots*/) const {}
   JK_INLINE void read_param(Tile<Team>& p) const {
@@ -52,7 +53,7 @@ class PreciseTile {
  public:
   JK_INLINE PreciseTile(const Leaf& leaf, int64_t index, int count)
       : leaf_(leaf), plain_(leaf, index, count), index_(index), count_(count) {
-    if (leaf.scaled) block_ = block_at(index, leaf.width);
+    if (leaf.scaled) block_ = groups_before<kTileWidth>(index, leaf.width);
     if (leaf.key == nullptr) return;
     key_ = mix(leaf.key[0] ^ leaf.salt);
     first_ = leaf.key[1] + leaf.first + static_cast<uint32_t>(index);
@@ -78,7 +79,7 @@ class PreciseTile {
     for (int slot = 0; slot < kSlots; ++slot) slots[slot] = finite ? slots[slot] : V{};
   }
 
-  JK_OUTLINE void read_param(Tile<Team>& p) {
+  JK_INLINE void read_param(Tile<Team>& p) {
     plain_.read_param(old_);
     const Stream& remainder = leaf_.remainder;
     if (remainder.in == nullptr) {
@@ -93,7 +94,7 @@ class PreciseTile {
     }
   }
 
-  JK_OUTLINE void read_slot(int slot, Tile<Team>& x) const {
+  JK_INLINE void read_slot(int slot, Tile<Team>& x) const {
     if (!leaf_.scaled) {
       plain_.read_slot(slot, x);
       return;
@@ -103,18 +104,43 @@ class PreciseTile {
     if (codes.dtype == Dtype::kFloat16) {
       Team::read(codes.in, Dtype::kFloat16, index_, count_,
                  [&](int k, V code) { x[k] = Float16Code::decode(code, scale); });
-    } else if (codes.dtype == Dtype::kInt8) {
-      Team::template read_bits<uint8_t>(codes.in, index_, count_, [&](int k, Bits code) {
-        x[k] = ByteCode<true>::decode<V>(code, scale);
-      });
+      return;
+    }
+    const auto decoder = [&](auto kind) {
+      return [&](int k, Bits code) { x[k] = decltype(kind)::template decode<V>(code, scale); };
+    };
+    if (codes.dtype == Dtype::kInt8) {
+      Team::template read_bits<uint8_t>(codes.in, index_, count_, decoder(Int8Code{}));
+    } else if (codes.dtype == Dtype::kUint8) {
+      Team::template read_bits<uint8_t>(codes.in, index_, count_, decoder(Uint8Code{}));
     } else {
-      Team::template read_bits<uint8_t>(codes.in, index_, count_, [&](int k, Bits code) {
-        x[k] = ByteCode<false>::decode<V>(code, scale);
-      });
+      Team::read_packed(static_cast<const uint32_t*>(codes.in) + first_word(), count_,
+                        [&](int k, Bits code) {
+                          // A row's last word may have codes to spare.
+                          if (count_ < kTileWidth)
+                            code = Team::places(k) < static_cast<uint32_t>(count_) ? code : Bits{};
+                          codes.dtype == Dtype::kInt4 ? decoder(Int4Code{})(k, code)
+                                                      : decoder(Uint4Code{})(k, code);
+                        });
     }
   }
 
-  JK_OUTLINE void write_slot(int slot, Tile<Team>& x) const {
+  // Must be called before `write_slot`. It ends in a long wait, which the slots can share.
+  JK_INLINE void write_scale(int slot, const Tile<Team>& x) {
+    if (!leaf_.scaled) return;
+    // Magnitudes order as their bits do. Lanes past the tile's end hold zeros.
+    Bits sizes{};
+    each([&](int k) {
+      const Bits size = bits_of(magnitude(x[k]));
+      sizes = size > sizes ? size : sizes;
+    });
+    const auto largest = bit_cast<float>(Team::largest(sizes));
+    const float scale = largest > 0x1p126F ? 0x1p126F : largest;
+    inverses_[slot] = 1.0F / (scale > 0.0F ? scale : 1.0F);
+    if (Team::leads()) static_cast<float*>(leaf_.scales[slot].out)[block_] = scale;
+  }
+
+  JK_INLINE void write_slot(int slot, Tile<Team>& x) const {
     if (leaf_.scaled) {
       write_codes(slot, x);
       return;
@@ -126,7 +152,7 @@ class PreciseTile {
     }
   }
 
-  JK_OUTLINE void apply(Tile<Team>& p, Tile<Team>& update) const {
+  JK_INLINE void apply(Tile<Team>& p, Tile<Team>& update) const {
     const Dtype dtype = leaf_.param.dtype;
     const Stream& remainder = leaf_.remainder;
     if (dtype == Dtype::kFloat32 ||
@@ -178,17 +204,7 @@ class PreciseTile {
   }
 
   JK_INLINE void write_codes(int slot, const Tile<Team>& x) const {
-    // Magnitudes order as their bits do. Lanes past the tile's end hold zeros.
-    Bits sizes{};
-    each([&](int k) {
-      const Bits size = bits_of(magnitude(x[k]));
-      sizes = size > sizes ? size : sizes;
-    });
-    const auto largest = bit_cast<float>(Team::largest(sizes));
-    const float scale = largest > 0x1p126F ? 0x1p126F : largest;
-    const float inverse = 1.0F / (scale > 0.0F ? scale : 1.0F);
-    if (Team::leads()) static_cast<float*>(leaf_.scales[slot].out)[block_] = scale;
-
+    const float inverse = inverses_[slot];
     const Stream& codes = leaf_.state[slot];
     const auto encoder = [&](auto code) {
       return [&](int k) {
@@ -199,15 +215,18 @@ class PreciseTile {
     if (codes.dtype == Dtype::kFloat16) {
       Team::write(codes.out, Dtype::kFloat16, index_, count_, encoder(Float16Code{}));
     } else if (codes.dtype == Dtype::kInt8) {
-      Team::template write_bits<uint8_t>(codes.out, index_, count_, encoder(ByteCode<true>{}));
+      Team::template write_bits<uint8_t>(codes.out, index_, count_, encoder(Int8Code{}));
+    } else if (codes.dtype == Dtype::kUint8) {
+      Team::template write_bits<uint8_t>(codes.out, index_, count_, encoder(Uint8Code{}));
     } else {
-      Team::template write_bits<uint8_t>(codes.out, index_, count_, encoder(ByteCode<false>{}));
+      Team::write_packed(static_cast<uint32_t*>(codes.out) + first_word(), count_, [&](int k) {
+        return codes.dtype == Dtype::kInt4 ? encoder(Int4Code{})(k) : encoder(Uint4Code{})(k);
+      });
     }
   }
 
-  static JK_INLINE int64_t block_at(int64_t index, int64_t width) {
-    if (width % kTileWidth == 0) return index / kTileWidth;  // Spares a slow division.
-    return index / width * (width / kTileWidth + 1) + index % width / kTileWidth;
+  [[nodiscard]] JK_INLINE int64_t first_word() const {
+    return groups_before<kCodesPerWord>(index_, leaf_.width);
   }
 
   const Leaf& leaf_;
@@ -217,6 +236,7 @@ class PreciseTile {
   int64_t block_ = 0;
   uint32_t key_ = 0;
   uint32_t first_ = 0;
+  float inverses_[kMaxSlots];  // Of the new scales.
   Bits hashes_[Team::kVectors];
   Tile<Team> old_;
 };
@@ -234,7 +254,7 @@ JK_INLINE void step_tile(const Rule& rule, const Leaf& leaf, int64_t index, int 
   Tile<Team> p;
   Tile<Team> state[kMaxSlots];
   stored.read_param(p);
-  JK_UNROLL
+  JK_UNROLL_SLOTS
   for (int slot = 0; slot < Rule::kSlots; ++slot) stored.read_slot(slot, state[slot]);
   // All members read a scale, which one overwrites. It also keeps a GPU's loads in flight together.
   Team::sync();
@@ -248,7 +268,9 @@ JK_INLINE void step_tile(const Rule& rule, const Leaf& leaf, int64_t index, int 
     stored.draw_noise(k);
     beside(k);
   }
-  JK_UNROLL
+  JK_UNROLL_SLOTS
+  for (int slot = 0; slot < Rule::kSlots; ++slot) stored.write_scale(slot, state[slot]);
+  JK_UNROLL_SLOTS
   for (int slot = 0; slot < Rule::kSlots; ++slot) stored.write_slot(slot, state[slot]);
   stored.apply(p, g);
 }

@@ -9,6 +9,7 @@
 //   any(tile, count)                   whether any element is other than zero
 //   kSums, total(sums)                 32 partial sums, and their total in one fixed order
 //   read_bits<Element>, write_bits<Element>  the same for 8- and 16-bit integers, unsigned
+//   read_packed, write_packed          the same for 4-bit codes, from the tile's first word
 //   places(k)                          the place in the tile of each lane of value k
 //   largest(bits)                      the largest of all lanes
 //   leads()                            true for just one member of the team
@@ -50,9 +51,26 @@ JK_INLINE float saturated(double norm) {
   return static_cast<float>(norm > 0x1.FFFFFEp127 && norm < 0x1p1023 ? 0x1.FFFFFEp127 : norm);
 }
 
+JK_ANYWHERE bool is_packed(Dtype dtype) { return dtype == Dtype::kInt4 || dtype == Dtype::kUint4; }
+
+// Of an element, or of a word of packed codes.
 JK_ANYWHERE int64_t byte_width(Dtype dtype) {
-  if (dtype == Dtype::kFloat32) return 4;
+  if (dtype == Dtype::kFloat32 || is_packed(dtype)) return 4;
   return dtype == Dtype::kInt8 || dtype == Dtype::kUint8 ? 1 : 2;
+}
+
+// How many groups of kGroup lie before `index`, which must be where one ends. Each row of `width`
+// starts a new one.
+template <int kGroup>
+JK_ANYWHERE int64_t groups_before(int64_t index, int64_t width) {
+  if (width % kGroup == 0) return index / kGroup;  // Spares a slow division.
+  return index / width * (width / kGroup + 1) + (index % width + kGroup - 1) / kGroup;
+}
+
+// What an array with rows of `width` takes before an element.
+JK_ANYWHERE int64_t bytes_before(Dtype dtype, int64_t index, int64_t width) {
+  return byte_width(dtype) *
+         (is_packed(dtype) ? groups_before<kCodesPerWord>(index, width) : index);
 }
 
 // The elements of a row of `width` that are in the tile at `column`.

@@ -22,7 +22,7 @@ namespace {
 void prepare_new_results(const Leaf& leaf) {
   constexpr int64_t kWorthASystemCall = int64_t{1} << 19;
   const auto prepare = [&](const Stream& stream) {
-    const int64_t bytes = leaf.size * byte_width(stream.dtype);
+    const int64_t bytes = bytes_before(stream.dtype, leaf.size, leaf.width);
     if (stream.out != nullptr && stream.out != stream.in && stream.out != leaf.gradient.in &&
         bytes >= kWorthASystemCall) {
       prefer_huge_pages(stream.out, bytes);

@@ -1,7 +1,8 @@
 #include "ffi/cursor.h"
 
-#include <algorithm>
 #include <optional>
+
+#include "core/tile.h"
 
 namespace jk {
 namespace {
@@ -20,22 +21,25 @@ constexpr uint32_t kAllFlags = 255;
 constexpr std::pair<ffi::DataType, Dtype> kDtypes[] = {
     {ffi::F32, Dtype::kFloat32}, {ffi::BF16, Dtype::kBfloat16}, {ffi::F16, Dtype::kFloat16},
     {ffi::S16, Dtype::kInt16},   {ffi::U16, Dtype::kUint16},    {ffi::S8, Dtype::kInt8},
-    {ffi::U8, Dtype::kUint8},
+    {ffi::U8, Dtype::kUint8},    {ffi::S32, Dtype::kInt4},      {ffi::U32, Dtype::kUint4},
 };
 
-constexpr DtypeSet kFloats{{Dtype::kFloat32, Dtype::kBfloat16, Dtype::kFloat16},
+template <Dtype... kMembers>
+constexpr uint32_t kSet = ((1U << static_cast<unsigned>(kMembers)) | ...);
+
+constexpr DtypeSet kFloats{kSet<Dtype::kFloat32, Dtype::kBfloat16, Dtype::kFloat16>,
                            "an array is not float32, bfloat16 or float16"};
-constexpr DtypeSet kFloat32{{Dtype::kFloat32, Dtype::kFloat32, Dtype::kFloat32},
-                            "an array is not float32"};
-constexpr DtypeSet kCodes{{Dtype::kFloat16, Dtype::kInt8, Dtype::kUint8},
-                          "the codes are not float16, int8 or uint8"};
-constexpr DtypeSet kRemainders{{Dtype::kFloat32, Dtype::kInt16, Dtype::kUint16},
+constexpr DtypeSet kFloat32{kSet<Dtype::kFloat32>, "an array is not float32"};
+constexpr DtypeSet kCodes{
+    kSet<Dtype::kFloat16, Dtype::kInt8, Dtype::kUint8, Dtype::kInt4, Dtype::kUint4>,
+    "the codes are not float16, int8 or uint8, nor packed in int32 or uint32"};
+constexpr DtypeSet kRemainders{kSet<Dtype::kFloat32, Dtype::kInt16, Dtype::kUint16>,
                                "a remainder is not float32, int16 or uint16"};
 
 constexpr const char* kDtypeDiffers = "a result's dtype differs from its operand's";
 
 Dtype checked(Dtype dtype, const DtypeSet& allowed) {
-  require(std::count(allowed.members.begin(), allowed.members.end(), dtype) > 0, allowed.problem);
+  require((allowed.members >> static_cast<unsigned>(dtype) & 1U) != 0, allowed.problem);
   return dtype;
 }
 
@@ -123,7 +127,7 @@ Leaf Cursor::leaf(LeafAttributes attributes, int64_t rows, const ffi::AnyBuffer&
   if (has(kGuarded)) leaf.skip = data_of<ffi::PRED>(operand(), 1);
   size_t arrays = 0;
   const auto state = [&](int64_t size, const DtypeSet& allowed) {
-    if (stored == nullptr) return stream(size, allowed, true, writes_state_, partly);
+    if (stored == nullptr) return stream(size, allowed, true, writes_state_, partly, leaf.width);
     require(arrays < stored->size(), "a leaf has too few stored arrays");
     return Stream{nullptr, nullptr, checked((*stored)[arrays++], allowed)};
   };
@@ -132,8 +136,7 @@ Leaf Cursor::leaf(LeafAttributes attributes, int64_t rows, const ffi::AnyBuffer&
         rule_.rowwise ? state(rows, kFloat32) : state(leaf.size, leaf.scaled ? kCodes : kFloats);
   }
   for (int slot = 0; slot < rule_.slots && leaf.scaled; ++slot) {
-    leaf.scales[slot] =
-        state(leaf.size / leaf.width * ((leaf.width + kTileWidth - 1) / kTileWidth), kFloat32);
+    leaf.scales[slot] = state(groups_before<kTileWidth>(leaf.size, leaf.width), kFloat32);
   }
   if (has(kMaster)) leaf.remainder = state(leaf.size, kRemainders);
   require(stored == nullptr || arrays == stored->size(), "a leaf has too many stored arrays");
@@ -158,12 +161,15 @@ Leaf Cursor::dense_leaf(LeafAttributes attributes, const std::vector<Dtype>* sto
   return whole;
 }
 
-Stream Cursor::stream(int64_t size, const DtypeSet& allowed, bool reads, bool writes, bool partly) {
+Stream Cursor::stream(int64_t size, const DtypeSet& allowed, bool reads, bool writes, bool partly,
+                      int64_t width) {
   Stream stream{};
   std::optional<ffi::AnyBuffer> old;
   if (reads) {
-    old = sized(operand(), size);
+    old = operand();
     stream = {old->untyped_data(), nullptr, dtype_of(*old, allowed)};
+    if (is_packed(stream.dtype)) size = groups_before<kCodesPerWord>(size, width);
+    sized(*old, size);
   }
   if (writes) {
     const ffi::AnyBuffer buffer = sized(result(), size);

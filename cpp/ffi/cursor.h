@@ -68,7 +68,7 @@ RuleShape find_rule(std::string_view name, List rules) {
 }
 
 struct DtypeSet {
-  std::array<Dtype, 3> members;
+  uint32_t members;  // A bit for each.
   const char* problem;
 };
 
@@ -116,7 +116,8 @@ class Cursor {
   }
 
  private:
-  Stream stream(int64_t size, const DtypeSet& allowed, bool reads, bool writes, bool partly);
+  Stream stream(int64_t size, const DtypeSet& allowed, bool reads, bool writes, bool partly,
+                int64_t width = 1);
 
   ffi::RemainingArgs operands_;
   ffi::RemainingRets results_;

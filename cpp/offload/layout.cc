@@ -30,9 +30,8 @@ int64_t elements_that_fit(const StoredLeaf& leaf, int64_t first, int64_t room) {
 int64_t StoredLeaf::bytes(int array, int64_t elements) const {
   const std::optional<Dtype> dtype = dtypes[array];
   if (!dtype) return 0;
-  const auto tiles = [](int64_t count) { return (count + kTileWidth - 1) / kTileWidth; };
-  if (is_scales(array)) elements = elements / width * tiles(width) + tiles(elements % width);
-  return elements * byte_width(*dtype);
+  if (is_scales(array)) elements = groups_before<kTileWidth>(elements, width);
+  return bytes_before(*dtype, elements, width);
 }
 
 Layout::Layout(const int64_t* numbers, size_t count) {
@@ -43,12 +42,12 @@ Layout::Layout(const int64_t* numbers, size_t count) {
     StoredLeaf leaf{numbers[start], numbers[start + 1], numbers[start + 2], {}};
     for (int array = 0; array < kArrays; ++array) {
       const int64_t code = numbers[start + 3 + array];
-      require(code <= static_cast<int64_t>(Dtype::kUint8), "the layout has an unknown dtype");
+      require(code <= static_cast<int64_t>(Dtype::kUint4), "the layout has an unknown dtype");
       // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): it is checked above.
       if (code >= 0) leaf.dtypes[array] = static_cast<Dtype>(code);
     }
     require(leaf.size > 0 && leaf.size < kMostElements && leaf.width > 0 &&
-                leaf.size % leaf.width == 0 && total_bytes(leaf, 1) > 0,
+                leaf.size % leaf.width == 0 && total_bytes(leaf, leaf.width) > 0,
             "the layout has a leaf that cannot be stored");
     leaves.push_back(leaf);
   }

@@ -59,6 +59,22 @@ class AccumulatedRows(NamedTuple):
     values: jax.Array
 
 
+class ParamsEmaState(NamedTuple):
+    """The state of `params_ema`.
+
+    >>> state = jk.params_ema(0.9).init(jnp.ones(2, jnp.bfloat16))
+    >>> isinstance(state, jk.ParamsEmaState), state.ema.dtype
+    (True, dtype(bfloat16))
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    ema: Tree
+
+
+def ends_in_precision(state: State) -> bool:
+    return type(state) is tuple and len(state) > 0 and isinstance(state[-1], PrecisionState)
+
+
 # A pickle names a class by its module, so name the one that can never move.
-for _class in (PrecisionState, FusedState, OffloadedState, AccumulatedRows):
+for _class in (PrecisionState, FusedState, OffloadedState, AccumulatedRows, ParamsEmaState):
     _class.__module__ = "jaxopt_kernels"

@@ -180,3 +180,7 @@ class Leaves:
                 detail = f"leaf {path} is only in the {owner}"
                 break
         return ValueError(f"The trees of the {self._what} and the {what} differ: {detail}.")
+
+
+def by_path(tree: Tree) -> dict[str, Shaped]:
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -13,9 +13,9 @@ from jaxopt_kernels._common.trees import present
 from jaxopt_kernels._common.types import ArrayType, Shaped
 from jaxopt_kernels._dense import kernels
 from jaxopt_kernels._dense.global_norm import summed_once
-from jaxopt_kernels._dense.step import Inputs, LeafPlan, Step, flat, row_of
+from jaxopt_kernels._dense.step import Inputs, LeafPlan, Outputs, Step, flat, row_of
 from jaxopt_kernels._dense.taping import as_text
-from jaxopt_kernels._xla import shards
+from jaxopt_kernels._xla import shards, turns
 from jaxopt_kernels._xla.operation import (
     LEAVES_PER_CALL,
     Lowering,
@@ -26,7 +26,7 @@ from jaxopt_kernels._xla.operation import (
 )
 from jaxopt_kernels._xla.ordering import CopyAfter, copy_after
 from jaxopt_kernels._xla.surroundings import Surroundings
-from jaxopt_kernels.reference.blocks import BLOCK
+from jaxopt_kernels.reference.blocks import BLOCK, has_each_element
 from jaxopt_kernels.reference.norm import global_norm
 from jaxopt_kernels.reference.rules import Lion
 from jaxopt_kernels.reference.storage import Storage
@@ -84,10 +84,19 @@ class DenseStep(Step):
             return self._measured_afterwards(DenseStep.reference, operands)
         scalars, *arrays = operands
         rows = {row: row_of(scalars, row) for row in {leaf.row for leaf in self.leaves}}
-        return flat(
-            self.reference_leaf(leaf, rows[leaf.row], inputs)
-            for leaf, inputs in zip(self.leaves, self.inputs(arrays), strict=True)
-        )
+        inputs, outputs = dict(enumerate(self.inputs(arrays))), dict[int, Outputs[jax.Array]]()
+        last: list[int] = []
+        for part, awaited in self._calls():
+            if any(leaf.turn for leaf in self.leaves):
+                own, done = jax.lax.optimization_barrier(
+                    ({i: inputs[i] for i in (*part, *awaited)}, {i: outputs[i] for i in last})
+                )
+                inputs, outputs = inputs | own, outputs | done
+            for i in (last := part):
+                outputs[i] = self.reference_leaf(
+                    self.leaves[i], rows[self.leaves[i].row], inputs[i]
+                )
+        return flat(outputs[i] for i in sorted(outputs))
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
         if any(self.measures) and lowering.platform != "cpu":
@@ -97,26 +106,67 @@ class DenseStep(Step):
         scalars, *arrays = operands
         inputs = list(self.inputs(arrays))
         overwritable = list(self.inputs(lowering.overwritable[1:]))
-        if len(self.leaves) > LEAVES_PER_CALL:
-            scalars = self.after_gradients(lowering, scalars, inputs)
-        results, norms, more = [], [], dict[str, Any]()
+        outputs, norms, more = dict[int, Outputs[jax.Array]](), [], dict[str, Any]()
         if any(self.measures):
             more["measures"] = np.array(self.measures, np.int32)
-        for start in range(0, len(self.leaves), LEAVES_PER_CALL):
-            part = slice(start, start + LEAVES_PER_CALL)
-            step = dataclasses.replace(self, leaves=self.leaves[part])
+        for part, awaited in self._calls():
+            if awaited:
+                # In the order in which they should be made. Without a result of the call before,
+                # XLA may make all gradients before it runs any call.
+                before = flat(list(outputs.values())[-1:])[:1]
+                gradients = [inputs[i].gradient for i in awaited]
+                scalars = self.after(lowering, operands[0], [*before, *gradients])
+            step = dataclasses.replace(self, leaves=tuple(self.leaves[i] for i in part))
             own = step.call(
                 lowering,
                 "measured_step" if any(self.measures) else "dense_step",
-                [scalars, *flat(inputs[part])],
-                [Overwritable.NO, *flat(overwritable[part])],
-                cuts=step._cuts([own.gradient.shape for own in inputs[part]]),
+                [scalars, *flat(inputs[i] for i in part)],
+                [Overwritable.NO, *flat(overwritable[i] for i in part)],
+                cuts=step._cuts([inputs[i].gradient.shape for i in part]),
                 **more,
             )
-            count = len(own) - sum(self.measures)
-            results += own[:count]
-            norms.append(own[count:])
-        return results + [jnp.concatenate(parts) for parts in zip(*norms, strict=True)]
+            outputs.update(zip(part, step.outputs(own), strict=True))
+            norms.append(own[len(own) - sum(self.measures) :])
+        places = np.argsort(list(outputs))
+        return flat(outputs[i] for i in sorted(outputs)) + [
+            jnp.concatenate(parts)[places] for parts in zip(*norms, strict=True)
+        ]
+
+    def _calls(self) -> Iterator[tuple[list[int], list[int]]]:
+        """Each call's leaves, and the leaves for whose gradients it is the first to wait."""
+        places = {leaf.about.name: i for i, leaf in enumerate(self.leaves)}
+        numbers = sorted({leaf.turn for leaf in self.leaves})
+        for number in numbers:
+            own = [i for i, leaf in enumerate(self.leaves) if leaf.turn == number]
+            others = (places[name] for i in own for name in self.leaves[i].awaits if name in places)
+            awaited = sorted({i for i in others if self.leaves[i].turn > number}) + own
+            must_wait = len(numbers) > 1 or len(own) > LEAVES_PER_CALL
+            for start in range(0, len(own), LEAVES_PER_CALL):
+                yield own[start : start + LEAVES_PER_CALL], awaited * (must_wait and start == 0)
+
+    def scheduled(
+        self, types: Sequence[ArrayType], around: Surroundings, runs_kernel: bool
+    ) -> Operation:
+        # XLA orders the reference well, unless that takes several fusions for a leaf.
+        if not (runs_kernel or any(leaf.storage.scaled for leaf in self.leaves)):
+            return self
+        places = list(self.inputs(range(1, len(types))))
+        sizes = [types[own.gradient].size for own in places]
+        flow = all(isinstance(size, int) for size in sizes) and around.flow()
+        operands = [
+            turns.Operands(own.gradient, own.param if leaf.writes_param else None, size)
+            for leaf, own, size in zip(self.leaves, places, sizes, strict=True)
+        ]
+        found = flow and turns.planned(flow, operands, [0, *present(own.skip for own in places)])
+        if not found:
+            return self
+        leaves = (
+            leaf._replace(
+                turn=own.number, awaits=tuple(self.leaves[i].about.name for i in own.awaits)
+            )
+            for leaf, own in zip(self.leaves, found, strict=True)
+        )
+        return dataclasses.replace(self, leaves=tuple(leaves))
 
     def _measured_afterwards(self, run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
         """Runs a step that writes whatever is to be measured, and leaves the norms to XLA."""
@@ -175,19 +225,20 @@ class DenseStep(Step):
             return NOT_ADDED
         return MEASURED_ON_A_GPU if platform != "cpu" and any(self.measures) else None
 
-    def after_gradients(
-        self, lowering: Lowering, scalars: jax.Array, inputs: Sequence[Inputs[jax.Array]]
-    ) -> jax.Array:
-        """The scalars for a step of several calls, which make each call wait for every gradient.
+    def after(self, lowering: Lowering, scalars: jax.Array, awaited: list[jax.Array]) -> jax.Array:
+        """The scalars for a step of several calls, through which a call waits for these arrays.
 
         XLA would otherwise copy the weights that the rest of the backward pass still reads.
         """
-        awaited = [leaf.gradient for leaf in inputs]
         if lowering.platform == "cpu":
             # XLA runs a program that it rates at under 1,000 operations on the caller's thread, and
             # rates a custom call at none. This filler sends the step to another thread, so that
             # JAX's bookkeeping for so many leaves overlaps with the kernels.
-            awaited.append(jnp.arange(1024, dtype=jnp.float32) * 2)
+            filler = jnp.arange(1024, dtype=jnp.float32) * 2
+            awaited = [
+                filler,
+                *reversed(awaited),
+            ]  # A CPU's scheduler starts with the last operand.
         return CopyAfter(self.backend).kernel(lowering, scalars, *awaited)[0]
 
     def call(
@@ -282,7 +333,7 @@ class DenseStep(Step):
         """A leaf is stepped where its state is, which under ZeRO-1 is not where its parameter is."""
         leaves = list(self.inputs(range(1, len(types))))
         arrays = [present((*own.state, own.param, own.gradient)) for own in leaves]
-        shaped = [[i for i in own if types[i].shape == types[own[-1]].shape] for own in arrays]
+        shaped = [[i for i in own if has_each_element(types[i], types[own[-1]])] for own in arrays]
         specs = {
             i: spec for own, spec in zip(arrays, placing.specs(shaped), strict=True) for i in own
         }

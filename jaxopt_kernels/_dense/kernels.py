@@ -13,6 +13,7 @@ names: dict[RuleClass, str] = {
     rules.Adagrad: "adagrad",
     rules.Rmsprop: "rmsprop",
     rules.Ftrl: "ftrl",
+    rules.Average: "average",
     rules.SparseAdam: "sparseadam",
     rules.SparseAdagrad: "sparseadagrad",
     rules.RowwiseAdagrad: "rowwiseadagrad",

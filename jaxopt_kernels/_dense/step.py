@@ -15,7 +15,7 @@ from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._xla import shards
 from jaxopt_kernels._xla.notes import ROUNDED_AWAY
 from jaxopt_kernels._xla.operation import Operation, Overwritable
-from jaxopt_kernels._xla.records import About, LeafRecord, Record
+from jaxopt_kernels._xla.records import About, Kept, LeafRecord, Record
 from jaxopt_kernels._xla.surroundings import Surroundings
 from jaxopt_kernels.reference import rounding
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype
@@ -71,6 +71,8 @@ class LeafPlan(NamedTuple):
     about: About = About()
     stored: int = 0  # If its state is in files: which of the leaves there it is.
     tape: Tape | None = None  # What a kernel runs, if none is compiled for the rule.
+    turn: int = 0  # See _xla/turns.py.
+    awaits: tuple[str, ...] = ()  # The leaves whose gradients come before its turn.
 
     @property
     def reads_param(self) -> bool:
@@ -169,6 +171,8 @@ class Step(Operation):
                 writes_update=leaf.update_dtype is not None,
                 whole_step=own.param is not None and leaf.storage.whole_step(own.param.dtype),
                 donated=all(free.state) and not (leaf.writes_param and not free.param),
+                param=None if own.param is None else Kept.of(own.param),
+                state=tuple(map(Kept.of, own.state)),
             )
             for leaf, own, free in zip(
                 self.leaves, self.inputs(types[1:]), self.inputs(overwritable[1:]), strict=True

@@ -23,6 +23,7 @@ from jaxopt_kernels._xla.graph import Graph
 from jaxopt_kernels.reference import blocks, rounding
 
 _F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
+_INTEGERS = np.dtype(jnp.int8), np.dtype(jnp.int4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +64,7 @@ def blank_state(recipe: Recipe, params: Tree) -> State:
     for node in start.nodes:
         from_params.update(node.outputs if from_params.intersection(node.inputs) else ())
     wanted = _state_dtypes(recipe.state_dtypes, inner)
-    signs = _signs(recipe, params, inner, slots, values) if jnp.int8 in wanted else {}
+    signs = _signs(recipe, params, inner, slots, values) if set(_INTEGERS) & set(wanted) else {}
 
     scales: dict[str, dict[str, Blank]] = {}
     for index, (place, field) in ((i, slot) for i, own in slots.items() for slot in own):
@@ -72,12 +73,13 @@ def blank_state(recipe: Recipe, params: Tree) -> State:
             pass  # The transformation's own choice stands.
         elif start.outputs[place] in from_params:  # A copy of the weights is stored as they are.
             dtype = _F32 if recipe.definition.options.master_weights else jnp.result_type(param)
-        elif wanted[place] in (jnp.int8, _F16) and initial.is_worth_scales(param):
+        elif wanted[place] in (*_INTEGERS, _F16) and initial.is_worth_scales(param):
             dtype = _codes(np.dtype(wanted[place]), signs.get(place, _Sign()))
             size = None if value is None else abs(value)
             own = Blank(param, size, _F32, blocks.scales_shape(param.shape))
             scales.setdefault(field, {})[leaves.short_names[index]] = own
-            value = None if value is None or value < 0 else (value != 0) * blocks.TOP[dtype]
+            arrays[place] = initial.first_codes(param, size if size == value else None, dtype)
+            continue
         else:
             options = dataclasses.replace(
                 recipe.definition.options, state_dtype=wanted[place], seed=None
@@ -105,10 +107,10 @@ def _state_dtypes(prefix: Prefix, inner: State) -> list[np.dtype | None]:
 
 
 def _codes(wanted: np.dtype, sign: _Sign) -> np.dtype:
-    """int8 can round a value to zero. uint8 and float16 never do."""
-    if wanted == jnp.int8 and sign.is_non_negative:
-        return np.dtype(np.uint8)
-    return _F16 if sign.is_divisor else wanted
+    """Signed integers can round a value to zero. The other codes never do."""
+    if sign.is_divisor and not sign.is_non_negative:
+        return _F16
+    return blocks.codes_dtype(wanted, sign.is_non_negative)
 
 
 def _signs(

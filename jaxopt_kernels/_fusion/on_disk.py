@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from jaxopt_kernels._common.states import FusedState, OffloadedState
@@ -15,6 +14,7 @@ from jaxopt_kernels._fusion.tapes import Group, Tapes, with_slots
 from jaxopt_kernels._offload import catalog, disk
 from jaxopt_kernels._optimizer.definition import Slot
 from jaxopt_kernels._optimizer.initial import Blank
+from jaxopt_kernels.reference import blocks
 from jaxopt_kernels.reference.storage import Stored
 
 _UNEVEN = (
@@ -39,7 +39,7 @@ class OnDisk:
             scales = precision and precision.scales.get(field, {}).get(name)
             dtype = None if recipe.is_precise else arrays[place].dtype
             return Slot(
-                "", dtype, (scales or arrays[place]).value, arrays[place].dtype == jnp.uint8
+                "", dtype, (scales or arrays[place]).value, arrays[place].dtype in blocks.UNSIGNED
             )
 
         largest = max(slots, key=lambda index: leaves.values[index].size)

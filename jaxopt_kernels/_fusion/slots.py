@@ -9,6 +9,7 @@ import numpy as np
 from jaxopt_kernels._common.states import FusedState
 from jaxopt_kernels._common.trees import Leaves, is_trainable, leaves_with_path, owner_of
 from jaxopt_kernels._common.types import Shaped, State
+from jaxopt_kernels.reference import blocks
 
 
 class SlotAt(NamedTuple):
@@ -29,13 +30,12 @@ def slots_of(state: State, leaves: Leaves) -> dict[int, list[SlotAt]]:
     slots: dict[int, list[SlotAt]] = {index: [] for index in indices.values()}
     for place, (path, array) in enumerate(leaves_with_path(inner)):
         field, name = owner_of(path, indices) or ("", None)
-        if name is not None and getattr(array, "shape", None) == np.shape(
-            leaves.values[indices[name]]
-        ):
-            is_real = jnp.issubdtype(array.dtype, jnp.floating)
-            # Beside a 0-d parameter, a slot cannot be told from a hyperparameter.
-            if array.shape and (is_real or name in scales.get(field, ())):
-                slots[indices[name]].append(SlotAt(place, field))
+        if name is None or not getattr(array, "shape", None):
+            continue  # Beside a 0-d parameter, a slot cannot be told from a hyperparameter.
+        shape, has_scales = np.shape(leaves.values[indices[name]]), name in scales.get(field, ())
+        is_real = jnp.issubdtype(array.dtype, jnp.floating)
+        if (is_real or has_scales) and array.shape == blocks.codes_shape(shape, array.dtype):
+            slots[indices[name]].append(SlotAt(place, field))
     return slots
 
 

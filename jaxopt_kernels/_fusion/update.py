@@ -230,9 +230,17 @@ class Update:
                     f"for {self._leaves.name(index)}, {why}",
                 )
             about = records.About(self._names[index], to_tape=cause, passes=0)
-            size = bytes_in(self._stored[index].state)
+            param, state = self._stored[index].param, self._stored[index].state
             leaves.append(
-                records.LeafRecord(about, jnp.shape(gradient), size, False, False, False, True)
+                records.LeafRecord(
+                    *(about, jnp.shape(gradient), bytes_in(state)),
+                    writes_param=False,
+                    writes_update=False,
+                    whole_step=False,
+                    donated=True,
+                    param=None if param is None else records.Kept.of(param),
+                    state=tuple(map(records.Kept.of, state)),
+                )
             )
         return records.naming(records.Record("fuse", None, None, tuple(leaves)))
 

@@ -94,20 +94,23 @@ class Disk(Tier):
         blank, leaves = initial.blank_state(definition, params), Leaves(params, "params")
         unpacked, slots = UnpackedState(definition, leaves, blank), len(definition.slots)
         locations: dict[Blank, Location] = {}
-        first = 0
+        shapes: list[tuple[int, ...]] = []
         for index, param in leaves.types():
             storage, arrays = unpacked.of_leaf(index, param)
             for array in filter(is_trainable, (param, *arrays)):
                 _check_dtype(leaves, index, array)
             if arrays and param.size:
-                locations.update(zip(arrays, locations_of(first, slots, storage), strict=True))
-                first += stored_leaves_for(slots)
+                locations.update(
+                    zip(arrays, locations_of(len(shapes), slots, storage), strict=True)
+                )
+                shapes += [param.shape] * stored_leaves_for(slots)
         place = Place(
             self.directory,
             self.budget,
             definition.state_class.__name__,
             tuple(slot.field for slot in definition.slots),
             tuple((location, StoredArray.like(array)) for array, location in locations.items()),
+            tuple(shapes),
         )
         return blank, locations, listing_of(place, blank, locations)
 

@@ -51,7 +51,7 @@ class DiskStep(OffloadedStep):
         inputs = list(self.inputs(arrays))
         overwritable = list(self.inputs(lowering.overwritable[1:]))
         if len(inputs) > _LEAVES_PER_CALL:
-            scalars = self.after_gradients(lowering, scalars, inputs)
+            scalars = self.after(lowering, scalars, [own.gradient for own in inputs])
         skip = all_skipped(inputs)
         scratch = [jax.ShapeDtypeStruct((self.place.piece_bytes,), jnp.uint8)]
         starts = range(0, len(inputs), _LEAVES_PER_CALL)

@@ -44,6 +44,11 @@ class OffloadedStep(DenseStep):
     ) -> None:
         return None
 
+    def scheduled(
+        self, types: Sequence[ArrayType], around: Surroundings, runs_kernel: bool
+    ) -> DenseStep:
+        return self
+
     def ordered(self, around: Surroundings, *operands: jax.Array) -> Sequence[jax.Array]:
         return operands
 

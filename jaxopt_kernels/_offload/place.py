@@ -19,8 +19,8 @@ from jaxopt_kernels._xla import native
 from jaxopt_kernels.reference.rules import Scalar
 from jaxopt_kernels.reference.storage import Storage
 
-# As Dtype in cpp/core/leaf.h.
-_DTYPES = ("float32", "bfloat16", "float16", "int16", "uint16", "int8", "uint8")
+# As Dtype in cpp/core/leaf.h. The last two hold packed codes.
+_DTYPES = ("float32", "bfloat16", "float16", "int16", "uint16", "int8", "uint8", "int32", "uint32")
 
 # A stored leaf has seven positions for arrays: three slots, their scales, and a remainder. A
 # parameter with more slots takes several stored leaves in a row.
@@ -63,6 +63,7 @@ class Place:
     state_class: str
     fields: tuple[str, ...]
     contents: tuple[tuple[Location, StoredArray], ...]
+    shapes: tuple[tuple[int, ...], ...]  # Of each stored leaf's parameter.
 
     @functools.cached_property
     def arrays(self) -> dict[Location, StoredArray]:
@@ -107,8 +108,7 @@ class Place:
     def layout(self) -> list[int]:
         """The numbers from which cpp/offload/layout.h makes its `Layout`."""
         kinds, numbers = list(dict.fromkeys(self._kinds)), [self.fingerprint]
-        for leaf, kind in zip(self._leaves, self._kinds, strict=True):
-            shape = next(array.shape for array in leaf if array)
+        for leaf, kind, shape in zip(self._leaves, self._kinds, self.shapes, strict=True):
             size = math.prod(shape)
             numbers += [size, shape[-1] if leaf[_SLOTS] else size, kinds.index(kind)]
             numbers += [_DTYPES.index(array.dtype) if array else -1 for array in leaf]

@@ -23,7 +23,7 @@ class Slot(NamedTuple):
         dtype: Its dtype. By default that follows the parameter and the precision keywords.
         initial_value: Every element's value before the first step.
         squares: Whether it sums or averages squares. Such a slot is never negative and spans a
-            wide range, so it gets unsigned 8-bit codes, which never round a value to zero.
+            wide range, so it gets unsigned codes, which never round a value to zero.
         per_row: Whether it has one number for each row. Only `rowwise_adagrad` does.
 
     >>> jk.extend.Slot("nu", squares=True).initial_value
@@ -47,9 +47,9 @@ class StepInfo(NamedTuple):
         learning_rate: This step's, from a schedule or not, times the leaf's `lr_ratio`.
         weight_decay: This step's, and 0 for a leaf that the `mask` leaves out.
         number: The step's, counted from 1; or None if the state has no field `count`.
-        resolution: The widest relative gap between two values that the leaf's slots can store: 2^-4
-            in 8 bits, 2^-7 in bfloat16, 2^-10 in float16, and otherwise 0. A rule that subtracts one
-            slot from another needs it.
+        resolution: The widest relative gap between two values that the leaf's slots can store: 1
+            in 4 bits, 2^-4 in 8 bits, 2^-7 in bfloat16, 2^-10 in float16, and otherwise 0. A rule that
+            subtracts one slot from another needs it.
 
     >>> jk.extend.StepInfo(0.1, 0.0, None).learning_rate
     0.1

@@ -101,12 +101,22 @@ def _slot(definition: Definition, slot: Slot, param: Shaped) -> Blank:
         dtype = real_dtype(arithmetic_dtype([own]))
         return Blank(param, slot.initial_value, dtype, np.shape(param)[:1])
     if _is_scaled(definition, param):
-        unsigned = slot.squares and options.state_dtype == jnp.int8
-        codes = np.dtype(np.uint8) if unsigned else options.state_dtype
-        # The scales hold the initial value, and each code says "as large as the scale".
-        return Blank(param, (slot.initial_value != 0) * blocks.TOP[codes], codes)
+        return first_codes(
+            param, slot.initial_value, blocks.codes_dtype(options.state_dtype, slot.squares)
+        )
     dtype = plain_dtype(options, own) if slot.dtype is None else slot.dtype
     return Blank(param, slot.initial_value, dtype)
+
+
+def first_codes(param: Shaped, value: Scalar, dtype: np.dtype) -> Blank:
+    """The scales hold the initial value, and each code says "as large as the scale"."""
+    code = None if value is None else (value != 0) * blocks.top(dtype)
+    return Blank(
+        param,
+        code,
+        dtype,
+        blocks.codes_shape(param.shape, dtype) if dtype in blocks.PACKED else None,
+    )
 
 
 def plain_dtype(options: Options, param_dtype: np.dtype) -> np.dtype:

@@ -21,7 +21,7 @@ from jaxopt_kernels.reference.rules import Scalar
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
-_STATE_DTYPES = ("float32", "bfloat16", "float16", "int8")
+_STATE_DTYPES = ("float32", "bfloat16", "float16", "int8", "int4")
 
 _DESCRIPTIONS = """\
 lr_ratio: Multiplies each leaf's learning rate, and so its weight decay. A prefix of the
@@ -33,7 +33,8 @@ rounding: "nearest", "stochastic" or "truncate", for 16-bit parameters and state
 seed: The seed of the noise in stochastic rounding and in block-scaled state.
 master_weights: Whether 16-bit parameters follow the float32 trajectory. If so, this must be
     the last transformation that changes the updates.
-state_dtype: "float32" or "bfloat16"; or with a scale for each block, "float16" or "int8"."""
+state_dtype: "float32" or "bfloat16"; or with a scale for each block, "float16", "int8" or
+    "int4"."""
 
 
 class Keywords(TypedDict, total=False):
@@ -75,7 +76,7 @@ class Options:
 
     @property
     def scaled(self) -> bool:
-        return self.state_dtype in (jnp.float16, jnp.int8)
+        return self.state_dtype in (jnp.float16, jnp.int8, jnp.int4)
 
     @property
     def noisy(self) -> bool:
@@ -98,7 +99,7 @@ class Options:
         if not self.noisy:
             raise ValueError(
                 '`seed` does nothing here: it needs rounding="stochastic", or a `state_dtype` of '
-                '"float16" or "int8".'
+                '"float16", "int8" or "int4".'
             )
 
 

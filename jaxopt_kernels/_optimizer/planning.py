@@ -4,6 +4,7 @@ import warnings
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_kernels._common.trees import present
@@ -17,6 +18,7 @@ from jaxopt_kernels._tables.sparse_gradient import CAUSES_OF_DENSE_GRADIENTS, De
 from jaxopt_kernels._xla import notes, primitive, shards
 from jaxopt_kernels._xla.operation import KERNEL_DTYPES, Backend, require_reference
 from jaxopt_kernels._xla.records import About
+from jaxopt_kernels.reference.blocks import has_each_element
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
 from jaxopt_kernels.reference.rounding import is_16_bit
 from jaxopt_kernels.reference.tape import Tape
@@ -118,7 +120,7 @@ def _whole_arrays(leaf: Leaf) -> list[jax.Array]:
     return [
         x
         for x in present((leaf.gradient, leaf.param, *leaf.state))
-        if x.shape == leaf.gradient.shape and not isinstance(x, Blank)
+        if has_each_element(x, leaf.gradient) and not isinstance(x, Blank)
     ]
 
 
@@ -127,7 +129,14 @@ def _common_spec(leaf: Leaf) -> shards.Spec | None:
     arrays = _whole_arrays(leaf)
     if len(set(map(shards.spec_of, arrays))) == 1:
         return None
-    return shards.spec_of(jax.eval_shape(lambda *xs: sum(x.astype(float) for x in xs), *arrays))
+
+    def total(*arrays: jax.Array) -> jax.Array | int:
+        return sum(
+            jnp.zeros_like(x, float, leaf.gradient.shape, out_sharding=jax.typeof(x).sharding)
+            for x in arrays
+        )
+
+    return shards.spec_of(jax.eval_shape(total, *arrays))
 
 
 def _obstacle(leaf: Leaf, dtypes: set[np.dtype], common_spec: shards.Spec | None) -> str | None:

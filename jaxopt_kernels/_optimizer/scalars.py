@@ -11,10 +11,12 @@ import numpy as np
 from jaxopt_kernels._dense import kernels, taping
 from jaxopt_kernels._optimizer.definition import StepInfo
 from jaxopt_kernels._optimizer.request import Leaf, Request
+from jaxopt_kernels.reference import blocks
 from jaxopt_kernels.reference.rules import RuleClass, Scalar
 from jaxopt_kernels.reference.tape import Tape, Taped
 
 _RESOLUTIONS = {"int8": 2.0**-4, "uint8": 2.0**-4, "bfloat16": 2.0**-7, "float16": 2.0**-10}
+_RESOLUTIONS |= dict.fromkeys(map(str, blocks.PACKED), 1.0)
 
 
 class Scalars:

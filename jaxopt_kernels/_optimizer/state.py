@@ -94,11 +94,14 @@ class UnpackedState:
                 "without their scales. Restore the checkpoint into the state of the optimizer that "
                 "saved it, and convert that with `jk.convert_state(state, tx.init(params))`."
             )
-        codes = blocks.TOP if scaled else None
-        arrays = [
-            self._checked(index, column, s.field, shape[:1] if s.per_row else shape, codes)
-            for s, column in zip(self._definition.slots, self._slots.values(), strict=True)
-        ]
+        arrays = []
+        for slot, column in zip(self._definition.slots, self._slots.values(), strict=True):
+            own = shape[:1] if slot.per_row else shape
+            if scaled:
+                own = blocks.codes_shape(shape, getattr(column[index], "dtype", np.dtype(object)))
+            arrays.append(
+                self._checked(index, column, slot.field, own, blocks.CODES if scaled else None)
+            )
         for column in self._scales.values() if scaled else ():
             own = blocks.scales_shape(shape)
             arrays.append(self._checked(index, column, "scales", own, [jnp.float32]))
@@ -114,7 +117,7 @@ class UnpackedState:
         """A restore into another optimizer's state may keep the codes and drop their scales."""
         like = self._leaves.values[index] if param is None else param
         dtypes = {str(getattr(column[index], "dtype", None)) for column in self._slots.values()}
-        if not dtypes or not dtypes <= {"float16", "int8", "uint8"}:
+        if not dtypes or not dtypes <= set(map(str, blocks.CODES)):
             return False
         # Optax's own state is float16 if the parameter is, or if the user asked for it.
         is_plain = jnp.result_type(like) == jnp.float16 or all(

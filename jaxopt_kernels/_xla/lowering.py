@@ -107,6 +107,7 @@ class _Site:
         if operation.backend == "auto" and has_kernel and not obstacle:
             slower = operation.loses_to_reference(platform, types, self.around)
         runs_kernel = has_kernel and not (obstacle or slower)
+        operation = operation.scheduled(types, self.around, runs_kernel)
         placed = self._placed(operation, may_guess=runs_kernel)
         if not runs_kernel:
             return self._whole(operation, types, placed, overwritable, None, obstacle, slower)

@@ -161,6 +161,12 @@ class Operation(abc.ABC):
         """Why XLA's fusion of the reference beats the kernel in this program, with the mend."""
         return None
 
+    def scheduled(
+        self, types: Sequence[ArrayType], around: Surroundings, runs_kernel: bool
+    ) -> "Operation":
+        """The same operation, with the order of its parts fitted to the program around it."""
+        return self
+
     def ordered(self, around: Surroundings, *operands: jax.Array) -> Sequence[jax.Array]:
         """Operands that make the kernel wait for whatever else reads those that it overwrites."""
         return operands

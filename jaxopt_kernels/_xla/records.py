@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxopt_kernels._common.types import Shaped
+
 
 class About(NamedTuple):
     """A leaf's name, and what keeps it from a kernel, one pass, a sparse step or a precision mode.
@@ -26,6 +28,17 @@ class About(NamedTuple):
     passes: int = 1
 
 
+class Kept(NamedTuple):
+    """An array that lasts from step to step."""
+
+    size: int
+    dtype: str
+
+    @classmethod
+    def of(cls, array: Shaped) -> "Kept":
+        return cls(array.size, array.dtype.name)
+
+
 class LeafRecord(NamedTuple):
     about: About
     shape: tuple[int, ...]
@@ -34,6 +47,8 @@ class LeafRecord(NamedTuple):
     writes_update: bool
     whole_step: bool
     donated: bool
+    param: Kept | None = None
+    state: tuple[Kept, ...] = ()
 
 
 class Record(NamedTuple):
@@ -43,9 +58,8 @@ class Record(NamedTuple):
     leaves: tuple[LeafRecord, ...] = ()
     sparse: bool = False
     state_in: str = "device"
-    slower: str | None = (
-        None  # Why the kernel would have been slower, if the reference runs for that.
-    )
+    # Why the kernel would have been slower, if the reference runs for that.
+    slower: str | None = None
 
 
 _records: dict[str, Record] = {}

@@ -7,6 +7,7 @@ tests/xla/test_habits.py and test_auto_meshes.py would notice.
 
 import functools
 import inspect
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jaxopt_kernels._xla import jaxprs
+from jaxopt_kernels._xla.turns import Flow
 
 Atom = Var | Literal
 _CALLS = ("jit", "closed_call", "remat2", "shard_map")
@@ -146,6 +148,13 @@ class Surroundings:
                 read = [x.val if isinstance(x, Literal) else values[x] for x in eqn.invars]
                 values.update(zip(eqn.outvars, jaxprs.bind(eqn, read), strict=True))
         return [values[var] for var in wanted]
+
+    def flow(self) -> Flow | None:
+        """Of the outermost function, or of the loop or branch that the operation is in."""
+        if not self._levels:
+            return None
+        calls = itertools.takewhile(lambda own: own.eqn.primitive.name in _CALLS, self._levels[1:])
+        return Flow([self._levels[0], *calls][-1].jaxpr, self._levels[0].eqn)
 
     def other_readers(self, operand: int) -> list[JaxprEqn]:
         """The other equations that take an operand, or the arrays that it is put together from."""

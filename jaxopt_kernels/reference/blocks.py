@@ -5,6 +5,7 @@ A block is up to BLOCK neighbours along the last axis, and its scale is their la
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +17,55 @@ BLOCK = 128
 
 _LARGEST_SCALE = 2.0**126  # Its inverse is still a normal number.
 
-# The code of an element as large as its scale.
-TOP = {np.dtype(np.float16): 2.0**15, np.dtype(np.int8): 127, np.dtype(np.uint8): 255}
-
-# A byte is bits 19 and up of the float32 `1 + span * |x| / scale`, so each doubling has 16 even
-# steps, as in the mu-law. An int8's top bit is its sign. Unlike a power or a logarithm, this takes
-# only a shift, and rounds without bias.
-_SHIFT = 19
-_SPAN = {np.dtype(np.int8): 247.0, np.dtype(np.uint8): 63487.0}
 _ONE = np.float32(1).view(np.uint32)
+
+
+class _Grid(NamedTuple):
+    """A code is the bits from `shift` up of the float32 `1 + span * |x| / scale`.
+
+    So it has even steps within each doubling, as in the mu-law. Unlike a power or a logarithm, this
+    takes only a shift, and rounds without bias.
+    """
+
+    shift: int
+    span: float
+    top: int  # The code of an element as large as its scale.
+    sign: int = 0  # The bit of a negative element.
+
+
+_INT8, _UINT8, _INT4, _UINT4 = map(np.dtype, ("int8", "uint8", "int32", "uint32"))
+_GRIDS = {
+    _INT8: _Grid(19, 247.0, 127, 128),
+    _UINT8: _Grid(19, 63487.0, 255),
+    _INT4: _Grid(22, 11.0, 7, 8),
+    _UINT4: _Grid(23, 32767.0, 15),
+}
+_FLOAT16_TOP = 2.0**15
+CODES = (np.dtype(np.float16), *_GRIDS)
+PACKED = (_INT4, _UINT4)  # Eight 4-bit codes, from the low end. Each row starts a new word.
+UNSIGNED = (_UINT8, _UINT4)
+_SHIFTS = np.arange(0, 32, 4, dtype=np.uint32)
+
+
+def codes_dtype(state_dtype: np.dtype, unsigned: bool) -> np.dtype:
+    pairs = {"int8": (_INT8, _UINT8), "int4": (_INT4, _UINT4)}
+    return pairs[state_dtype.name][unsigned] if state_dtype.name in pairs else state_dtype
+
+
+def codes_shape(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
+    return (*shape[:-1], -(-shape[-1] // 8)) if dtype in PACKED else shape
+
+
+def has_each_element(array: jax.Array, leaf: jax.Array) -> bool:
+    """Whether an array of a leaf's state has a value or a code for each of its elements."""
+    return array.shape == leaf.shape or array.dtype in PACKED
+
+
+def top(dtype: np.dtype) -> np.generic:
+    """What an array of codes is filled with if every element is as large as its scale."""
+    if dtype not in _GRIDS:
+        return dtype.type(_FLOAT16_TOP)
+    return dtype.type(_GRIDS[dtype].top * (0x11111111 if dtype in PACKED else 1))
 
 
 def scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -36,14 +77,27 @@ def _spread(scales: jax.Array, width: int) -> jax.Array:
     return repeated.reshape(*scales.shape[:-1], -1)[..., :width]
 
 
-def decode(codes: jax.Array, scales: jax.Array) -> jax.Array:
+def _unpacked(words: jax.Array, width: int) -> jax.Array:
+    return (words[..., None] >> _SHIFTS).reshape(*words.shape[:-1], -1)[..., :width] & 15
+
+
+def _packed(codes: jax.Array) -> jax.Array:
+    *outer, width = codes.shape
+    padded = jnp.pad(codes, [(0, 0)] * len(outer) + [(0, -width % 8)])
+    return (padded.reshape(*outer, -1, 8) << _SHIFTS).sum(-1, jnp.uint32)
+
+
+def decode(codes: jax.Array, scales: jax.Array, width: int | None = None) -> jax.Array:
+    """Packed codes need the `width` of the leaf's last axis."""
+    width = width or codes.shape[-1]
     if codes.dtype == jnp.float16:
-        shares = codes.astype(jnp.float32) / TOP[codes.dtype]
+        shares = codes.astype(jnp.float32) / _FLOAT16_TOP
     else:
-        point = from_bits(((codes & TOP[codes.dtype]).astype(jnp.uint32) << _SHIFT) + _ONE)
-        sizes = (point - 1) * (1 / _SPAN[codes.dtype])
-        shares = jnp.where(codes < 0, -sizes, sizes)
-    return shares * _spread(scales, codes.shape[-1])
+        grid, bits = _GRIDS[codes.dtype], codes.astype(jnp.uint32)
+        bits = _unpacked(bits, width) if codes.dtype in PACKED else bits
+        sizes = (from_bits(((bits & grid.top) << grid.shift) + _ONE) - 1) * (1 / grid.span)
+        shares = jnp.where(bits & grid.sign != 0, -sizes, sizes)
+    return shares * _spread(scales, width)
 
 
 def finite_only(slots: Sequence[jax.Array]) -> list[jax.Array]:
@@ -71,10 +125,10 @@ def encode(
     share = jnp.where(share < 1, share, 1)
     # Only zero may get the code 0: a second moment rounded to zero would make the step huge.
     if dtype == jnp.float16:
-        code = jnp.maximum(to_grid(share * TOP[dtype], dtype, noise), (x != 0) * 2.0**-24)
+        code = jnp.maximum(to_grid(share * _FLOAT16_TOP, dtype, noise), (x != 0) * 2.0**-24)
         return jnp.where(x < 0, -code, code).astype(dtype), scales
-    point = bits_of(share * _SPAN[dtype] + 1) - _ONE
-    code = ((point + (jnp.asarray(noise, jnp.uint32) << _SHIFT - 16)) >> _SHIFT).astype(dtype)
-    if dtype == jnp.int8:
-        return jnp.where(x < 0, code | np.int8(-128), code), scales
-    return jnp.maximum(code, x != 0), scales
+    grid = _GRIDS[dtype]
+    point = bits_of(share * grid.span + 1) - _ONE
+    code = (point + (jnp.asarray(noise, jnp.uint32) << grid.shift - 16)) >> grid.shift
+    code = jnp.where(x < 0, code | grid.sign, code) if grid.sign else jnp.maximum(code, x != 0)
+    return (_packed(code) if dtype in PACKED else code).astype(dtype), scales

@@ -46,6 +46,16 @@ class Sgd(NamedTuple):
         return (-self.learning_rate * g,)
 
 
+class Average(NamedTuple):
+    """Its "parameter" is a running average or total, and its "gradient" the next value."""
+
+    added: Scalar
+    dropped: Scalar
+
+    def step(self, g: jax.Array, p: jax.Array) -> Arrays:
+        return (add_decay(self.added * g, p, -self.dropped),)
+
+
 class Momentum(NamedTuple):
     learning_rate: Scalar
     momentum: Scalar

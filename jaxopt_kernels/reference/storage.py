@@ -58,7 +58,9 @@ class Stored(NamedTuple):
         if self.param is not None and self.remainder is not None:
             p = rounding.join_master(self.param, self.remainder)
         pairs = zip(self.slots, self.scales, strict=True)
-        slots = (x if scales is None else blocks.decode(x, scales) for x, scales in pairs)
+        slots = (
+            x if scales is None else blocks.decode(x, scales, like.shape[-1]) for x, scales in pairs
+        )
         return [x.astype(like.dtype) for x in (p, *slots)]
 
     def after(

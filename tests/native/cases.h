@@ -99,9 +99,11 @@ inline void make_precise(Leaf& leaf, Arrays& arrays, int slots, int64_t width, i
   if (variant % 7 == 1) leaf.cuts[0] = {width, 3 * width};
   leaf.width = leaf.scaled || leaf.cuts[0].run > 0 ? width : leaf.size;
   for (int slot = 0; slot < slots && leaf.scaled; ++slot) {
-    leaf.state[slot] = in_place(leaf.size, variant % 4 == 2                        ? Dtype::kFloat16
-                                           : slot == slots - 1 || variant % 8 == 3 ? Dtype::kUint8
-                                                                                   : Dtype::kInt8);
+    const Dtype integers[] = {Dtype::kInt8, Dtype::kUint8, Dtype::kInt4, Dtype::kUint4};
+    const bool is_unsigned = slot == slots - 1 || variant % 8 == 3;
+    const Dtype codes =
+        variant % 4 == 2 ? Dtype::kFloat16 : integers[variant / 8 % 2 * 2 + is_unsigned];
+    leaf.state[slot] = in_place(bytes_before(codes, leaf.size, width) / byte_width(codes), codes);
     leaf.scales[slot] =
         in_place(leaf.size / width * ((width + kTileWidth - 1) / kTileWidth), Dtype::kFloat32);
   }
@@ -135,17 +137,18 @@ inline std::vector<Leaf> precise_leaves(Arrays& arrays, int slots) {
   return leaves;
 }
 
-// Leaves in each format that has a CUDA kernel of its own, with and without elements left over.
+// Leaves in each format that has a loop of its own, with and without elements left over.
 inline std::vector<Leaf> usual_leaves(Arrays& arrays, int slots) {
   static const uint32_t key[] = {12345, 678};
   const float* scalars = arrays.scalars(
       {0.7F, 0.01F, 0.1F, 0.9F, 0.3F, 0.99F, 0.01F, 1e-8F, 1e-9F, 1.5F, 0.2F, 9.0F, 0.0F});
-  enum Format { kFloat32, kBfloat16, kMaster, kStochastic, kEightBit };
+  enum Format { kFloat32, kBfloat16, kMaster, kStochastic, kFloat16State, kEightBit, kFourBit };
   std::vector<Leaf> leaves;
-  for (const Format format : {kFloat32, kBfloat16, kMaster, kStochastic, kEightBit}) {
+  for (const Format format :
+       {kFloat32, kBfloat16, kMaster, kStochastic, kFloat16State, kEightBit, kFourBit}) {
     for (const int64_t tiles : {2, 19}) {
       Leaf leaf{};
-      leaf.scaled = format == kEightBit && slots > 0;
+      leaf.scaled = format > kStochastic && slots > 0;
       leaf.size = leaf.width = tiles * kTileWidth + (leaf.scaled ? 0 : tiles % 2 * 5);
       const auto stream = [&](Dtype dtype, int64_t size) {
         void* data = arrays.random(size, dtype, true, format > kBfloat16);
@@ -160,11 +163,13 @@ inline std::vector<Leaf> usual_leaves(Arrays& arrays, int slots) {
       leaf.rounding = format > kMaster ? Rounding::kStochastic : Rounding::kNearest;
       if (format == kMaster) leaf.remainder = stream(Dtype::kInt16, leaf.size);
       for (int slot = 0; slot < slots; ++slot) {
-        const Dtype codes = slot == 0 ? Dtype::kInt8 : Dtype::kUint8;
+        const Dtype integers[] = {Dtype::kInt8, Dtype::kUint8, Dtype::kInt4, Dtype::kUint4};
+        const Dtype codes =
+            format < kEightBit ? Dtype::kFloat16 : integers[(format == kFourBit) * 2 + (slot > 0)];
         leaf.state[slot] = stream(leaf.scaled         ? codes
                                   : format == kMaster ? Dtype::kFloat32
                                                       : dtype,
-                                  leaf.size);
+                                  format == kFourBit ? leaf.size / kCodesPerWord : leaf.size);
         if (leaf.scaled) leaf.scales[slot] = stream(Dtype::kFloat32, tiles);
       }
       leaves.push_back(leaf);

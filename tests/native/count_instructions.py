@@ -17,7 +17,14 @@ from pathlib import Path
 
 import nvidia
 
-LIMITS = {"Float32": 55, "Bfloat16": 55, "Master": 75, "Stochastic": 90, "EightBit": 125}
+LIMITS = {
+    "Float32": 55,
+    "Bfloat16": 55,
+    "Master": 75,
+    "Stochastic": 90,
+    "EightBit": 125,
+    "FourBit": 130,
+}
 MOST_REGISTERS = 64
 TURNS, ELEMENTS_PER_TURN = 8, 8  # Of a large step: see cuda/fixed.cuh.
 
@@ -42,7 +49,7 @@ def instructions_of(listing):
     ]
 
 
-def count(code):
+def count(code, single_words):
     loops = [(to, at) for at, (_, _, to) in enumerate(code) if to is not None and to < at]
     first, last = next(
         (to, at) for to, at in loops if any(name.startswith("STG") for _, name, _ in code[to:at])
@@ -61,7 +68,7 @@ def count(code):
 
     names = [name for _, name, _ in code[first:last]]
     assert not any("LDG" in name for name in names[names.index("MUFU.RSQ") :]), "A load comes late"
-    assert names.count("STG.E") <= 2, "Only the two scales may be stored as single words"
+    assert names.count("STG.E") <= single_words, "A store of a whole run was split"
     return (longest(0, first) + TURNS * longest(first, last)) / (TURNS * ELEMENTS_PER_TURN)
 
 
@@ -72,7 +79,8 @@ def main():
     for listing in dump(sys.argv[1], "-sass").split("Function : ")[1:]:
         name = listing.split()[0]
         if found := re.search(rf"fixed_kernel.*Adam.*?\d({'|'.join(LIMITS)})ELi", name):
-            each = count(instructions_of(listing))
+            # The two scales are single words, and so is a lane's run of each 4-bit slot.
+            each = count(instructions_of(listing), 4 if found[1] == "FourBit" else 2)
             print(f"{found[1]:<12}{each:6.1f} instructions, {registers[name]} registers")
             if each <= LIMITS[found[1]] and int(registers[name]) <= MOST_REGISTERS:
                 problems.remove(found[1])

@@ -35,6 +35,8 @@ ALL_MODES = MODES | {"float32": (F32, {}), "bfloat16": (BF16, {}), "plain_float1
 WRAPPERS = ["clip", "scale", "mean", "sum", "finite", "masked", "partition", "jit"]
 FIELDS = ("mu", "nu", "trace", "sum_of_squares", "linear")
 RESOLUTIONS = {"int8": 2**-4, "uint8": 2**-4, "bfloat16": 2**-7, "float16": 2**-10}
+RESOLUTIONS |= {"int32": 1, "uint32": 1}  # Packed 4-bit codes.
+SPANS = {"int8": 247, "uint8": 63487, "int32": 11, "uint32": 32767, "float16": 2**28}
 
 
 @dataclasses.dataclass
@@ -188,9 +190,11 @@ def stored(run):
         for field in FIELDS:
             if scales := find(f"scales/{field}/{name}"):
                 (codes,) = (x for x in find(f"{field}/{name}") if x is not scales[0])
-                values = wide(jax.jit(blocks.decode)(codes, scales[0]))
+                values = wide(
+                    jax.jit(blocks.decode, static_argnums=2)(codes, scales[0], SHAPES[name][1])
+                )
                 assert np.isfinite(values).all()
-                span = {"int8": 247, "uint8": 63487, "float16": 2**28}[codes.dtype.name]
+                span = SPANS[codes.dtype.name]
                 own[field] = values, codes.dtype, scales[0].max(1, keepdims=True) / span
             elif found := find(f"{field}/{name}"):
                 own[field] = wide(found[0]), found[0].dtype, 0

@@ -124,6 +124,8 @@ def test_seven_slots_in_every_precision_mode(mode):
         want -= 0.01 * ((decay * first + g) * (1 + decay) + g)
     # One step of bfloat16, at the size of the weights.
     tolerance = 2**-5 if "rounding" in keywords else 2e-4
+    if mode == "int4":  # And in each slot, up to a step of the codes: 4 / 11 of the largest.
+        tolerance += 0.01 * 4 / 11 * np.abs(g).max() * sum(decay for decay, _ in SEVEN.values())
     errors = wide(jk.master_params(state, got)["w"]) - want
     assert np.abs(errors).max() < tolerance
     assert abs(errors.mean()) < tolerance / 50

@@ -273,7 +273,7 @@ def test_norms_and_accumulation_do_not_warn():
     ("keywords", "message"),
     [
         ({"rounding": "up"}, "`rounding` must be one of"),
-        ({"state_dtype": "int4"}, "`state_dtype` must be one of"),
+        ({"state_dtype": "int2"}, "`state_dtype` must be one of"),
         ({"state_dtype": "int8", "mu_dtype": BF16}, "`state_dtype` and `mu_dtype`"),
         ({"master_weights": "yes"}, "`master_weights`"),
         ({"seed": 1}, "`seed` does nothing"),
@@ -319,8 +319,8 @@ def test_an_optax_state_converts_to_each_mode_and_back(mode):
     for got, want in zip(
         *map(jax.tree.leaves, (jk.convert_state(compact, plain), plain)), strict=True
     ):
-        # Half of int8's widest step, which is 8 / 247 of the scale.
-        share = 4 / 247 if mode == "int8" else 0.008
+        # Half of the codes' widest step, as a share of the scale.
+        share = {"int8": 4 / 247, "int4": 8192 / 32767}.get(mode, 0.008)
         assert_close(got, want, rtol=0, atol=share * np.abs(want).max())
     with pytest.raises(ValueError, match=r"`state`.*`like`"):
         jk.convert_state(compact, optax.chain(optax.identity(), optax.lion(schedule)).init(params))

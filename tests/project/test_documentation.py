@@ -61,4 +61,6 @@ def test_every_link_leads_to_a_page_and_heading():
             assert target.exists(), (page, name)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-                assert anchor in [heading.replace(" ", "-") for heading in headings], (page, anchor)
+                assert anchor in [
+                    heading.replace(" ", "-").replace("`", "") for heading in headings
+                ], (page, anchor)

@@ -68,6 +68,7 @@ MODES = {
     ),
     "float16_master": (F16, {"master_weights": True}),
     "int8": (BF16, {"rounding": "stochastic", "state_dtype": "int8"}),
+    "int4": (BF16, {"rounding": "stochastic", "state_dtype": "int4"}),
     "float16": (F32, {"state_dtype": "float16"}),
 }
 OPTAX_RECIPES = [name for name, (factory, _) in RECIPES.items() if hasattr(optax, factory)]

@@ -47,9 +47,9 @@ def test_a_good_step():
     group = jk.Group("adam", *where, True, False, "device", 8 * (SIZE + 128), ("b", "w"))
     assert report == jk.Report((group,), ())
     assert report
-    assert str(report).endswith(
-        "in place, dense gradient, 66,560 bytes of state on the device: b, w"
-    )
+    steps, memory = str(report).splitlines()
+    assert steps.endswith("in place, dense gradient, 66,560 bytes of state on the device: b, w")
+    assert "bytes: 33,280 of weights, 66,560 of state" in memory
 
 
 def test_nothing_runs_or_is_donated_and_a_cached_step_is_explained_too():
@@ -63,7 +63,7 @@ def test_nothing_runs_or_is_donated_and_a_cached_step_is_explained_too():
 def test_shapes_are_enough_and_a_thousand_leaves_print_briefly():
     tx, params = jk.sgd(0.1), [jax.ShapeDtypeStruct((4,), BF16)] * 1000
     step = jax.jit(step_of(tx), donate_argnums=0)
-    assert str(jk.explain(step, params, tx.init(params), params)).endswith(": 0, 1, 2 and 997 more")
+    assert ": 0, 1, 2 and 997 more\n" in str(jk.explain(step, params, tx.init(params), params))
 
 
 def test_groups_follow_rules_and_precision():

@@ -95,7 +95,7 @@ def test_the_backward_pass_causes_no_copy_across_calls():
     params = [jax.ShapeDtypeStruct((256, 256), F32)] * 70
     jitted = jax.jit(step, donate_argnums=(0, 1))
     program = Program(jitted, params, jax.eval_shape(tx.init, params), jnp.ones((4, 256)))
-    assert len(program.calls("dense_step")) == 2
+    assert len(program.calls("dense_step")) == 5
     assert program.copies(at_least=SIZE) == []
 
 

@@ -86,6 +86,28 @@ struct ThreadTeam {
     }
   }
 
+  template <class Visit>
+  static JK_INLINE void read_packed(const uint32_t* words, int count, Visit visit) {
+    for (int k = 0; k < vectors(count); ++k) {
+      const auto word = [&](int lane) {
+        const int element = k * kLanes + lane;
+        return splat<Bits>(kFull || element < count ? words[element / kCodesPerWord] : 0U);
+      };
+      const Bits own = kLanes > kCodesPerWord ? (places(0) < 8U ? word(0) : word(8)) : word(0);
+      visit(k, own >> (places(k) % 8U * 4U) & 15U);
+    }
+  }
+
+  template <class Value>
+  static JK_INLINE void write_packed(uint32_t* words, int count, Value value) {
+    Nibbles all[kVectors];
+    for (int k = 0; k < vectors(count); ++k) {
+      all[k] = narrow_to_nibbles(value(k));
+      if (kFull) store(reinterpret_cast<Nibbles*>(words) + k, all[k]);
+    }
+    if (!kFull) memcpy(words, all, sizeof *words * ((count + kCodesPerWord - 1) / kCodesPerWord));
+  }
+
   static JK_INLINE Bits places(int k) {
     static constexpr uint32_t kPlaces[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return load<Bits>(kPlaces) + static_cast<uint32_t>(k * kLanes);
@@ -98,7 +120,8 @@ struct ThreadTeam {
     store(quads, bits);
     Quad quad = quads[0];
     for (const Quad other : quads) quad = larger(quad, other);
-    return larger(larger(quad[0], quad[1]), larger(quad[2], quad[3]));
+    quad = larger(quad, Quad{quad[2], quad[3], quad[0], quad[1]});
+    return larger(quad, Quad{quad[1], quad[0], quad[3], quad[2]})[0];
   }
 
   static JK_INLINE bool any(const V* tile, int count) {

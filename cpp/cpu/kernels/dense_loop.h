@@ -1,10 +1,10 @@
 // Runs a rule over a range of one leaf.
 #pragma once
 
-#include "core/leaf.h"
-#include "core/storage.h"
+#include "core/formats.h"
 #include "cpu/kernels/access.h"
 #include "cpu/kernels/cpu_team.h"
+#include "cpu/kernels/shared_tile.h"
 
 namespace jk {
 inline namespace JK_TARGET {
@@ -50,20 +50,20 @@ class LookAhead {
       const Stream& own = i < 3 ? *others[i] : leaf.state[i - 3];
       const Stream& stream = own.in != nullptr ? own : leaf.gradient;
       starts_[i] = reinterpret_cast<intptr_t>(stream.in);
-      bytes_[i] = byte_width(stream.dtype);
+      eighths_[i] = bytes_before(stream.dtype, 8, kTileWidth);
     }
   }
 
   JK_INLINE void operator()(int64_t index) const {
     for (int i = 0; i < kStreams; ++i) {
-      prefetch_line(starts_[i] + (index + int64_t{2} * kTileWidth) * bytes_[i]);
+      prefetch_line(starts_[i] + (index / 8 + kTileWidth / 4) * eighths_[i]);
     }
   }
 
  private:
   static constexpr int kStreams = 3 + kSlots;
   intptr_t starts_[kStreams];
-  int64_t bytes_[kStreams];
+  int64_t eighths_[kStreams];  // The bytes of eight elements.
 };
 
 // Calls visit(index, count) on each tile that starts in the range.
@@ -88,11 +88,46 @@ static void step_precisely(const Leaf& leaf, int64_t begin, int64_t end) {
       if (k * kLanes % 16 == 0) look_ahead(index + int64_t{k} * kLanes);
     };
     if (count == kTileWidth && kLanes >= 8) {
-      step_dense_tile<ThreadTeam<true>, PreciseTile>(rule, factor, leaf, index, kTileWidth, beside);
+      step_dense_tile<ThreadTeam<true>, SharedTile>(rule, factor, leaf, index, kTileWidth, beside);
     } else {
-      step_dense_tile<CpuTeam, PreciseTile>(rule, factor, leaf, index, count, beside);
+      step_dense_tile<CpuTeam, SharedTile>(rule, factor, leaf, index, count, beside);
     }
   });
+}
+
+// Steps the whole tiles that start in the range, if the leaf has the format. Says where it ended.
+template <class Rule, class Format>
+[[gnu::noinline]] static int64_t step_fixed(const Leaf& given, int64_t begin, int64_t end) {
+  if (!Format::fits(given, Rule::kSlots)) return begin;
+  Leaf leaf = given;
+  uint32_t key[2];
+  Format::template assume<Rule::kSlots>(leaf, key);
+  const auto factor = load_scalars<float>(leaf.scalars);
+  const auto rule = load_scalars<Rule>(leaf.scalars + 1);
+  int64_t index = (begin + kTileWidth - 1) / kTileWidth * kTileWidth;
+  for (; index < end && index + kTileWidth <= leaf.size; index += kTileWidth) {
+    JK_ASSUME(index >= 0);
+    const auto beside = [&](int k) __attribute__((always_inline)) {
+      const auto ask = [&](const Stream& stream) __attribute__((always_inline)) {
+        const int64_t offset = bytes_before(stream.dtype, int64_t{k} * kLanes, kTileWidth);
+        if (stream.in == nullptr || offset % kCacheLine != 0) return;
+        const int64_t ahead =
+            bytes_before(stream.dtype, index + int64_t{4} * kTileWidth, kTileWidth);
+        prefetch_line<Cache::kL1>(reinterpret_cast<intptr_t>(stream.in) + ahead + offset);
+      };
+      ask(leaf.gradient), ask(leaf.param), ask(leaf.remainder);
+      JK_UNROLL_SLOTS
+      for (int slot = 0; slot < Rule::kSlots; ++slot) ask(leaf.state[slot]);
+    };
+    step_dense_tile<FullTeam, PreciseTile>(rule, factor, leaf, index, kTileWidth, beside);
+  }
+  return index;
+}
+
+template <class Rule, class... Formats>
+static int64_t step_any_fixed(const Leaf& leaf, int64_t begin, int64_t end) {
+  ((begin = step_fixed<Rule, Formats>(leaf, begin, end)), ...);
+  return begin;
 }
 
 static bool has_only(Dtype dtype, const Leaf& leaf) {
@@ -108,6 +143,12 @@ template <class Rule>
 static void step_range(const Leaf& leaf, int64_t begin, int64_t end) {
   if (is_set(leaf.skip)) return;
   if (leaf.precise) {
+    if constexpr (kLanes >= 8 && kTrainsLargeModels<Rule>) {
+      begin = step_any_fixed<Rule, Master, Stochastic, Float16State, EightBit, FourBit>(leaf, begin,
+                                                                                        end);
+    } else if constexpr (kLanes >= 8 && std::is_same_v<Rule, Average>) {
+      begin = step_fixed<Rule, Stochastic>(leaf, begin, end);
+    }
     step_precisely<Rule>(leaf, begin, end);
     return;
   }

@@ -99,7 +99,9 @@ class Machine {
     const Stream* streams[kFirstNumber + 1];
     int count = 0;
     for (int input = 0; input < kFirstSlot + tape_.slots; ++input) {
-      if ((reads_ >> input & 1U) != 0 && stream(input).in != nullptr)
+      // The CPU's own prefetcher keeps up with packed codes.
+      if ((reads_ >> input & 1U) != 0 && stream(input).in != nullptr &&
+          !is_packed(stream(input).dtype))
         streams[count++] = &stream(input);
     }
     if (leaf_.remainder.in != nullptr) streams[count++] = &leaf_.remainder;

@@ -5,6 +5,7 @@
 #include "core/rows.h"
 #include "cpu/kernels/cpu_team.h"
 #include "cpu/kernels/norm_loop.h"
+#include "cpu/kernels/shared_tile.h"
 
 namespace jk {
 inline namespace JK_TARGET {
@@ -113,7 +114,7 @@ template <class Rule>
 static void step_rows(const SparseCall& call, int64_t begin, int64_t end) {
   if (is_set(call.leaf.skip)) return;
   if (call.leaf.precise) {
-    step_rows_of_width<Rule, PreciseTile>(call, call.gradient.width, begin, end);
+    step_rows_of_width<Rule, SharedTile>(call, call.gradient.width, begin, end);
     return;
   }
   // The other rules have whole rows of state, and wait on memory in any case.

@@ -43,8 +43,8 @@ JK_INLINE void step_whole_tile(Machine& machine, const Leaf& leaf, int64_t index
 }
 
 template <class Team>
-JK_OUTLINE void step_any_tile(Machine& machine, const Leaf& leaf, int64_t index, int count) {
-  PreciseTile<Team> stored(leaf, index, count);
+[[gnu::noinline]] void step_any_tile(Machine& machine, const Leaf& leaf, int64_t index, int count) {
+  SharedTile<Team> stored(leaf, index, count);
   run_tile<Team>(machine, leaf, stored, index, count);
   // A result may be a scalar or be used twice, and a precise tile rounds its values in place.
   Tile<Team> results[1 + kMaxSlots];
@@ -57,8 +57,9 @@ JK_OUTLINE void step_any_tile(Machine& machine, const Leaf& leaf, int64_t index,
     results[0][k] = machine.result(0)[k];
     stored.draw_noise(k);
   }
-  for (int i = 0; i < slots; ++i) stored.write_slot(i, results[1 + i]);
+  for (int i = 0; i < slots; ++i) stored.write_scale(i, results[1 + i]);
   stored.apply(machine.tile(1), results[0]);
+  for (int i = 0; i < slots; ++i) stored.write_slot(i, results[1 + i]);
 }
 
 void step_tape(const Leaf& given, int64_t begin, int64_t end) {
@@ -105,7 +106,7 @@ void sum_tape(const Leaf& leaf, int64_t begin, int64_t end, double* sums) {
       add(kTileWidth);
     } else {
       if (!leaf.precise) machine.link(false);
-      PreciseTile<CpuTeam> stored(leaf, index, count);
+      SharedTile<CpuTeam> stored(leaf, index, count);
       run_tile<CpuTeam>(machine, leaf, stored, index, count);
       add(count);
     }

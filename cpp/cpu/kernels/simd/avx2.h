@@ -13,6 +13,11 @@ JK_INLINE Floats square_root(Floats x) {
   return _mm256_sqrt_ps(x);
 }
 
+template <>
+JK_INLINE bool none_below(Bits x, uint32_t least) {
+  return _mm256_movemask_epi8(bit_cast<__m256i>(x < least)) == 0;
+}
+
 JK_INLINE Bits widen(Halves x) {
   return bit_cast<Bits>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(x)));
 }

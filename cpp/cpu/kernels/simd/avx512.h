@@ -11,11 +11,24 @@
 namespace jk {
 inline namespace JK_TARGET {
 
+using Pairs = uint64_t __attribute__((vector_size(64)));
+
 inline constexpr __mmask16 kAllLanes = 0xFFFF;
 
 template <>
 JK_INLINE Floats square_root(Floats x) {
   return _mm512_maskz_sqrt_ps(kAllLanes, x);
+}
+
+template <>
+JK_INLINE bool none_below(Bits x, uint32_t least) {
+  return _mm512_cmplt_epu32_mask(bit_cast<__m512i>(x), bit_cast<__m512i>(splat<Bits>(least))) == 0;
+}
+
+JK_INLINE Nibbles narrow_to_nibbles(Bits x) {
+  const auto pairs = bit_cast<Pairs>(x);
+  const __m128i bytes = _mm512_maskz_cvtepi64_epi8(0xFF, bit_cast<__m512i>(pairs | pairs >> 28));
+  return _mm_cvtsi128_si64(bytes);
 }
 
 JK_INLINE Bits widen(Halves x) {

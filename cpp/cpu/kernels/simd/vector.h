@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "core/lanes.h"
 
@@ -15,6 +16,8 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Bits = BitsOf<Floats>;
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+using Nibbles =
+    std::conditional_t<kLanes == 16, uint64_t, std::conditional_t<kLanes == 8, uint32_t, uint16_t>>;
 using Doubles = double __attribute__((vector_size(4 * kLanes)));
 
 template <class T>
