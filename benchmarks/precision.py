@@ -74,7 +74,7 @@ def dense_modes(rounds: int, shapes: Sequence[tuple[int, ...]]) -> Iterator[Resu
         master_weights=True,
     )
     others = {"Optax float32": workloads.stepping(ADAMW, *_in_float32((params, gradients)))}
-    for dtype in ("float16", "int8"):
+    for dtype in ("float16", "int8", "int4"):
         yield compare(
             f"AdamW, stochastic, {dtype} state", others, rounding="stochastic", state_dtype=dtype
         )
