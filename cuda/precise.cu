@@ -27,8 +27,9 @@ JK_DEVICE void prefetch(const Leaf& leaf, int64_t index) {
   for (const Stream& slot : leaf.state) ask(slot);
 }
 
+// With two slots in any format, a thread needs more registers than kResidentBlocks leave it.
 template <class Rule>
-__global__ void __launch_bounds__(kThreads, kResidentBlocksFor<Rule>)
+__global__ void __launch_bounds__(kThreads, Rule::kSlots > 1 ? 2 : kResidentBlocks)
     precise_kernel(const __grid_constant__ PreciseBatch batch) {
   const int index = batch.leaf_of(blockIdx.x);
   const Leaf& leaf = batch.leaves[index];

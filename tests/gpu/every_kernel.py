@@ -14,6 +14,7 @@ MODES = [
     (jnp.bfloat16, {"master_weights": True}),
     (jnp.bfloat16, {"rounding": "stochastic"}),
     (jnp.bfloat16, {"rounding": "stochastic", "state_dtype": "int8"}),
+    (jnp.bfloat16, {"rounding": "stochastic", "state_dtype": "int4"}),
     (jnp.float16, {"master_weights": True, "state_dtype": "float16"}),
 ]
 # One id fills several segments, and some are padding.
