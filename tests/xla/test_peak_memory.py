@@ -101,7 +101,9 @@ class TestOnAnH100:
             jk.adamw(0.1, **MODES["int4"][1]), "remat", BF16, width=WIDTH, depth=3
         )
         plan = h100.compiled(donated(step), *args).compiled.memory_analysis()
-        assert plan.argument_size_in_bytes + plan.temp_size_in_bytes < 4 * optax.tree.size(args[0])
+        assert plan.argument_size_in_bytes + plan.temp_size_in_bytes < 4 * sum(
+            x.size for x in jax.tree.leaves(args[0])
+        )
 
     def test_on_a_mesh(self):
         mesh = jax.sharding.Mesh(np.array(h100.devices(4)), "x")
