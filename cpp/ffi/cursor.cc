@@ -24,8 +24,10 @@ constexpr std::pair<ffi::DataType, Dtype> kDtypes[] = {
     {ffi::U8, Dtype::kUint8},    {ffi::S32, Dtype::kInt4},      {ffi::U32, Dtype::kUint4},
 };
 
+constexpr uint32_t bit_of(Dtype dtype) { return 1U << static_cast<unsigned>(dtype); }
+
 template <Dtype... kMembers>
-constexpr uint32_t kSet = ((1U << static_cast<unsigned>(kMembers)) | ...);
+constexpr uint32_t kSet = (bit_of(kMembers) | ...);
 
 constexpr DtypeSet kFloats{kSet<Dtype::kFloat32, Dtype::kBfloat16, Dtype::kFloat16>,
                            "an array is not float32, bfloat16 or float16"};
@@ -39,7 +41,7 @@ constexpr DtypeSet kRemainders{kSet<Dtype::kFloat32, Dtype::kInt16, Dtype::kUint
 constexpr const char* kDtypeDiffers = "a result's dtype differs from its operand's";
 
 Dtype checked(Dtype dtype, const DtypeSet& allowed) {
-  require((allowed.members >> static_cast<unsigned>(dtype) & 1U) != 0, allowed.problem);
+  require((allowed.members & bit_of(dtype)) != 0, allowed.problem);
   return dtype;
 }
 

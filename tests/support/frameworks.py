@@ -6,6 +6,7 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import pytest
 from flax.training.train_state import TrainState
 
 import jaxopt_kernels as jk
@@ -46,7 +47,7 @@ class Nnx:
     takes_none = False
 
     def __init__(self, tx, params, gradients_of, jit):
-        from flax import nnx
+        nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # See conftest.py.
 
         def step(model, optimizer, batch):
             own = nnx.state(model)

@@ -160,7 +160,7 @@ class Machine {
   const Leaf& leaf_;
   Place places_[kValues];
   Linked linked_[kMaxInstructions];
-  Place lines_[(kFirstNumber + 1) * kTileWidth * 4 / kCacheLine];
+  Place lines_[int64_t{kFirstNumber + 1} * kTileWidth * 4 / kCacheLine];
   uint32_t reads_;
   uint32_t copied_ = 0;
 };
