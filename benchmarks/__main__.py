@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import dense, fused, gpu, habits, offload, precision, report, sparse
+from benchmarks import dense, fused, gpu, habits, many_tables, offload, precision, report, sparse
 from benchmarks.timing import Result
 from jaxopt_kernels.__main__ import main as describe_machine
 
@@ -22,12 +22,14 @@ CPU_SUITES = {
     "train": dense.train_steps,
     "precision": precision.modes,
     "sparse": sparse.tables,
+    "tables": many_tables.steps,
     "offload": offload.to_disk,
 }
 GPU_SUITES = {
     "gpu": gpu.optimizers,
     "precision": gpu.precision_modes,
     "sparse": gpu.tables,
+    "tables": many_tables.steps,
     "small": gpu.small_leaves,
     "train": gpu.train_steps,
     "offload": offload.from_a_gpu,

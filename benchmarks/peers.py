@@ -109,19 +109,38 @@ def _backward_only(
     return _settling(run)
 
 
-def fbgemm(
-    rows: int, batches: np.ndarray, upstream: np.ndarray, half: bool = False
-) -> tuple[dict[str, Contender], dict[str, Contender]]:
-    """FBGEMM's forward pass, and its backward pass with exact row-wise Adagrad."""
-    if (torch := _cpu_torch()) is None or installed("fbgemm_gpu") is None:
-        return {}, {}
+def _fbgemm_module(rows: Sequence[int], width: int, half: bool = False) -> Any:
+    if _cpu_torch() is None or installed("fbgemm_gpu") is None:
+        return None
     ops = importlib.import_module("fbgemm_gpu.split_table_batched_embeddings_ops_training")
-    module = ops.SplitTableBatchedEmbeddingBagsCodegen(
-        [(rows, upstream.shape[1], ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)],
+    return ops.SplitTableBatchedEmbeddingBagsCodegen(
+        [(own, width, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for own in rows],
         optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD,
         weights_precision=ops.SparseType.FP16 if half else ops.SparseType.FP32,
         stochastic_rounding=half,
     )
+
+
+def fbgemm_tables(
+    rows: Sequence[int], batches: Sequence[Sequence[np.ndarray]], upstream: np.ndarray
+) -> dict[str, Contender]:
+    """Both passes of FBGEMM's batched tables. A batch has each table's ids, a row for each bag."""
+    if (module := _fbgemm_module(rows, upstream.shape[1] // len(rows))) is None:
+        return {}
+    torch = _cpu_torch()
+    ids = cycle([torch.from_numpy(np.concatenate(own, axis=None)).long() for own in batches])
+    lengths = np.repeat([own.shape[1] for own in batches[0]], len(upstream))
+    offsets, gradient = map(torch.from_numpy, (np.cumsum([0, *lengths]), upstream))
+    return {"FBGEMM": _settling(lambda: module(next(ids), offsets).backward(gradient))}
+
+
+def fbgemm(
+    rows: int, batches: np.ndarray, upstream: np.ndarray, half: bool = False
+) -> tuple[dict[str, Contender], dict[str, Contender]]:
+    """FBGEMM's forward pass, and its backward pass with exact row-wise Adagrad."""
+    if (module := _fbgemm_module([rows], upstream.shape[1], half)) is None:
+        return {}, {}
+    torch = _cpu_torch()
     ids = cycle([torch.from_numpy(batch.ravel()).long() for batch in batches])
     offsets = torch.arange(0, batches[0].size + 1, batches.shape[2])
 

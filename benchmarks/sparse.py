@@ -109,3 +109,10 @@ def tables(rounds: int) -> Iterator[Result]:
         }
         yield race(f"Scaling, {name}", ours | larger, rounds)
         del larger
+    few, many = (Workload(False, bags=bags) for bags in (BAGS, 10 * BAGS))
+    few.batches[:], many.batches[:] = 7, 7
+    yield race(
+        "Scaling, equal ids",
+        {OURS: few.stepping(rowwise), "10x ids": many.stepping(rowwise)},
+        rounds,
+    )

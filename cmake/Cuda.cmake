@@ -74,7 +74,7 @@ target_compile_definitions(cuda_options INTERFACE JK_HAS_PTX=$<BOOL:${with_ptx}>
 
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
-add_library(cuda_kernels STATIC cuda/clear.cu cuda/dense.cu cuda/fixed.cu cuda/norm.cu
+add_library(cuda_kernels STATIC cuda/clear.cu cuda/dense.cu cuda/fixed.cu cuda/ids.cu cuda/norm.cu
   cuda/precise.cu cuda/sparse.cu)
 target_link_libraries(cuda_kernels PUBLIC cuda_options)
 

@@ -37,13 +37,28 @@ std::vector<int> compiled_capabilities();
 
 void enqueue_clear(cudaStream_t stream, const bool* flag, const std::vector<Values>& leaves);
 
-// For each position: its id, or `table_rows` if that is outside the table or in no bag; and its
-// bag.
-void enqueue_entries(cudaStream_t stream, const Bags& bags, int64_t table_rows, int32_t* rows,
-                     int32_t* sources);
-void enqueue_bags(cudaStream_t stream, const BagCall& call);
-void enqueue_sparse_norm(cudaStream_t stream, const SortedRows& rows, double* partials,
-                         float* norm);
-void enqueue_sparse(cudaStream_t stream, const SparseCall& call);
+// XLA sorts the entries of many tables at once, as if they were one table. In that one, each has a
+// row more, for its padding.
+struct JoinedFeature {
+  Bags bags;
+  int64_t table_rows, first_row, first_entry;
+};
+
+struct JoinedTable {
+  Entries own;
+  int64_t entries, first_row, first_entry;
+};
+
+void enqueue_bounds(cudaStream_t stream, const std::vector<Lengths>& features);
+void enqueue_join(cudaStream_t stream, const std::vector<JoinedFeature>& features, Entries joined);
+// The rows of `joined` are sorted. So is the rest of it, or else `order` says where to read that.
+void enqueue_split(cudaStream_t stream, const std::vector<JoinedTable>& tables, Entries joined,
+                   const int32_t* order);
+
+void enqueue_bags(cudaStream_t stream, const std::vector<BagCall>& calls);
+void enqueue_sparse_norm(cudaStream_t stream, const std::vector<SortedRows>& gradients,
+                         double* partials, float* norm);
+// All calls have one rule.
+void enqueue_sparse(cudaStream_t stream, const std::vector<SparseCall>& calls);
 
 }  // namespace jk::cuda

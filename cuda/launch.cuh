@@ -111,6 +111,19 @@ void for_each_batch(const std::vector<AnyLeaf>& leaves, Place place, Visit visit
   }
 }
 
+// The leaf that a chunk belongs to, and which of that leaf's chunks it is.
+template <class AnyLeaf>
+struct Share {
+  const AnyLeaf& leaf;
+  int64_t chunk;
+};
+
+template <class AnyLeaf, int kCapacity>
+JK_DEVICE Share<AnyLeaf> share_of(const Batch<AnyLeaf, kCapacity>& batch, int64_t chunk) {
+  const int index = batch.leaf_of(chunk);
+  return {batch.leaves[index], chunk - batch.first_chunk[index]};
+}
+
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), int64_t blocks, cudaStream_t stream,
             const Arguments&... arguments) {
@@ -121,6 +134,15 @@ void launch(void (*kernel)(Parameters...), int64_t blocks, cudaStream_t stream,
   config.blockDim = dim3(kThreads);
   config.stream = stream;
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+// Gives each leaf `blocks(leaf)` blocks of a kernel that takes a batch, and then the arguments.
+template <class AnyBatch, class... Parameters, class AnyLeaf, class Blocks, class... Arguments>
+void launch_batches(void (*kernel)(AnyBatch, Parameters...), const std::vector<AnyLeaf>& leaves,
+                    Blocks blocks, cudaStream_t stream, const Arguments&... arguments) {
+  for_each_batch<AnyBatch>(
+      leaves, [&](const AnyLeaf& leaf) { return Placement{blocks(leaf), Grouping::kUnaligned}; },
+      [&](const AnyBatch& batch) { launch(kernel, batch.chunks, stream, batch, arguments...); });
 }
 
 }  // namespace jk::cuda

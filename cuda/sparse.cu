@@ -14,41 +14,24 @@ namespace {
 using SummingTeam = WarpTeam<8>;
 using SteppingTeam = WarpTeam<4>;
 
-// A thread for each position.
-__global__ void __launch_bounds__(kThreads)
-    entries_kernel(const __grid_constant__ Bags bags, int64_t table_rows, int32_t* rows,
-                   int32_t* sources) {
-  const int64_t position = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (position >= bags.positions) return;
-  const auto holds = [&](int64_t bag) {
-    return bags.starts[bag] <= position && position < bags.ends[bag];
-  };
-  // The first guess is right if all bags are of one size.
-  int64_t bag = position * bags.count / bags.positions;
-  if (!holds(bag)) {
-    bag = 0;
-    for (int64_t high = bags.count - 1; bag < high;) {
-      const int64_t middle = (bag + high) / 2;
-      if (bags.ends[middle] <= position) {
-        bag = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
-  }
-  const int64_t id = id_at(bags, position);
-  rows[position] = static_cast<int32_t>(holds(bag) && is_below(id, table_rows) ? id : table_rows);
-  sources[position] = static_cast<int32_t>(bag);
+// Each is as many as fit a kernel's arguments.
+using BagBatch = Batch<BagCall, 208>;
+using GradientBatch = Batch<SortedRows, 256>;
+using StepBatch = Batch<SparseCall, 52>;
+
+// Of this warp, among those that a feature or table has.
+JK_DEVICE int64_t warp_in(int64_t block) { return block * kWarpsPerBlock + threadIdx.x / kWarp; }
+
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    bag_kernel(const __grid_constant__ BagBatch batch) {
+  const auto [call, block] = share_of(batch, blockIdx.x);
+  if (warp_in(block) < call.bags.count) sum_bag<SummingTeam>(call, warp_in(block));
 }
 
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    bag_kernel(const __grid_constant__ BagCall call) {
-  if (warp_index() < call.bags.count) sum_bag<SummingTeam>(call, warp_index());
-}
-
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    segment_kernel(const __grid_constant__ SortedRows rows) {
-  if (warp_index() < rows.entries / kSegment) sum_segment<SummingTeam>(rows, warp_index());
+    segment_kernel(const __grid_constant__ GradientBatch batch) {
+  const auto [rows, block] = share_of(batch, blockIdx.x);
+  if (warp_in(block) < rows.entries / kSegment) sum_segment<SummingTeam>(rows, warp_in(block));
 }
 
 JK_DEVICE Run run_at(const SortedRows& s, int64_t row, int64_t entry) {
@@ -56,11 +39,12 @@ JK_DEVICE Run run_at(const SortedRows& s, int64_t row, int64_t entry) {
 }
 
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    row_squares_kernel(const __grid_constant__ SortedRows s, double* partials) {
+    row_squares_kernel(const __grid_constant__ GradientBatch batch, double* partials) {
   double sum = 0;
-  for (int64_t entry = warp_index(); entry < s.entries;
-       entry += int64_t{gridDim.x} * kWarpsPerBlock) {
-    if (!starts_run(s, entry)) continue;
+  for (int64_t chunk = blockIdx.x; chunk < batch.chunks; chunk += gridDim.x) {
+    const auto [s, block] = share_of(batch, chunk);
+    const int64_t entry = warp_in(block);
+    if (entry >= s.entries || !starts_run(s, entry)) continue;
     const Run run = run_at(s, s.rows[entry], entry);
     for (int64_t column = 0; column < s.width; column += kTileWidth) {
       Tile<SteppingTeam> tile;
@@ -75,10 +59,11 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
 template <class Rule, bool kPrecise>
 __global__ void __launch_bounds__(kThreads, kPrecise ? 2 : kResidentBlocks)
-    sparse_kernel(const __grid_constant__ SparseCall call) {
+    sparse_kernel(const __grid_constant__ StepBatch batch) {
+  const auto [call, block] = share_of(batch, blockIdx.x);
   if (is_set(call.leaf.skip)) return;
   const SortedRows& s = call.gradient;
-  const int64_t index = warp_index();
+  const int64_t index = warp_in(block);
   if (call.every_row ? index >= s.table_rows : index >= s.entries || !starts_run(s, index)) return;
   const int64_t row = call.every_row ? index : s.rows[index];
   // The row is on its way while the gradient is merged.
@@ -98,41 +83,55 @@ template <class Rule>
 constexpr bool kHasPlainKernel = kIsRowwise<Rule> || Rule::kSlots == 0;
 
 template <class... Rules>
-auto kernel_for(const SparseCall& call, RuleList<Rules...> /*rules*/) {
-  using Kernels = std::array<void (*)(SparseCall), sizeof...(Rules)>;
-  return (call.leaf.precise ? Kernels{sparse_kernel<Rules, true>...}
-                            : Kernels{sparse_kernel<Rules, !kHasPlainKernel<Rules>>...})
-      .at(call.rule);
+auto kernel_for(int rule, bool precise, RuleList<Rules...> /*rules*/) {
+  using Kernels = std::array<void (*)(StepBatch), sizeof...(Rules)>;
+  return (precise ? Kernels{sparse_kernel<Rules, true>...}
+                  : Kernels{sparse_kernel<Rules, !kHasPlainKernel<Rules>>...})
+      .at(rule);
 }
 
-void enqueue_segments(cudaStream_t stream, const SortedRows& rows) {
-  launch(segment_kernel, blocks_for_warps(rows.entries / kSegment), stream, rows);
+void enqueue_segments(cudaStream_t stream, const std::vector<SortedRows>& gradients) {
+  const auto blocks = [](const SortedRows& s) { return blocks_for_warps(s.entries / kSegment); };
+  launch_batches(segment_kernel, gradients, blocks, stream);
 }
 
 }  // namespace
 
-void enqueue_entries(cudaStream_t stream, const Bags& bags, int64_t table_rows, int32_t* rows,
-                     int32_t* sources) {
-  launch(entries_kernel, pieces(bags.positions, kThreads), stream, bags, table_rows, rows, sources);
+void enqueue_bags(cudaStream_t stream, const std::vector<BagCall>& calls) {
+  const auto blocks = [](const BagCall& call) { return blocks_for_warps(call.bags.count); };
+  launch_batches(bag_kernel, calls, blocks, stream);
 }
 
-void enqueue_bags(cudaStream_t stream, const BagCall& call) {
-  launch(bag_kernel, blocks_for_warps(call.bags.count), stream, call);
-}
-
-void enqueue_sparse_norm(cudaStream_t stream, const SortedRows& rows, double* partials,
-                         float* norm) {
-  enqueue_segments(stream, rows);
+void enqueue_sparse_norm(cudaStream_t stream, const std::vector<SortedRows>& gradients,
+                         double* partials, float* norm) {
+  enqueue_segments(stream, gradients);
   begin_norm(stream, partials);
-  launch(row_squares_kernel, std::min<int64_t>(blocks_for_warps(rows.entries), kNormPartials),
-         stream, rows, partials);
+  const auto place = [](const SortedRows& s) {
+    return Placement{blocks_for_warps(s.entries), Grouping::kUnaligned};
+  };
+  for_each_batch<GradientBatch>(gradients, place, [&](const GradientBatch& batch) {
+    launch(row_squares_kernel, std::min<int64_t>(batch.chunks, kNormPartials), stream, batch,
+           partials);
+  });
   finish_norm(stream, partials, norm);
 }
 
-void enqueue_sparse(cudaStream_t stream, const SparseCall& call) {
-  enqueue_segments(stream, call.gradient);
-  const int64_t warps = call.every_row ? call.gradient.table_rows : call.gradient.entries;
-  launch(kernel_for(call, SparseRules{}), blocks_for_warps(warps), stream, call);
+void enqueue_sparse(cudaStream_t stream, const std::vector<SparseCall>& calls) {
+  std::vector<SortedRows> gradients;
+  std::array<std::vector<SparseCall>, 2> plain_and_precise;
+  for (const SparseCall& call : calls) {
+    gradients.push_back(call.gradient);
+    plain_and_precise[call.leaf.precise ? 1 : 0].push_back(call);
+  }
+  enqueue_segments(stream, gradients);
+  const auto blocks = [](const SparseCall& call) {
+    return blocks_for_warps(call.every_row ? call.gradient.table_rows : call.gradient.entries);
+  };
+  for (const std::vector<SparseCall>& own : plain_and_precise) {
+    if (!own.empty())
+      launch_batches(kernel_for(own[0].rule, own[0].leaf.precise, SparseRules{}), own, blocks,
+                     stream);
+  }
 }
 
 }  // namespace jk::cuda

@@ -12,10 +12,6 @@ inline int64_t blocks_for_warps(int64_t warps) {
   return (warps + kWarpsPerBlock - 1) / kWarpsPerBlock;
 }
 
-JK_DEVICE int64_t warp_index() {
-  return int64_t{blockIdx.x} * kWarpsPerBlock + threadIdx.x / kWarp;
-}
-
 // More rows in flight shorten a long run, and take more registers.
 template <int kRowsInFlight>
 struct WarpTeam {
@@ -161,7 +157,7 @@ struct WarpTeam {
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
       const int32_t row = __shfl_sync(kWholeWarp, own.row, lane + i);
-      read_bits<Element>(rows.stream.in, row * rows.width + rows.first, row >= 0 ? count : 0,
+      read_bits<Element>(rows.stream.in, row * rows.stride + rows.first, row >= 0 ? count : 0,
                          [&](int k, uint32_t bits) { raw[i][k] = bits; });
     }
 #pragma unroll

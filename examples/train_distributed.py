@@ -1,4 +1,4 @@
-"""Trains the recommender in two processes that split its tables by rows, and then in one.
+"""Trains the recommender in two processes that split its large tables by rows, and then in one.
 
 With --process-id it is one of those processes. Run that way on each host to train on several.
 """
@@ -16,12 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 from flax.training.train_state import TrainState
-from recommender import Batch, Ratings, Recommender, labels, load_ratings, squared_error, train_step
+from recommender import Batch, Ratings, Recommender, load_ratings, squared_error, train_step
 from train_recommender import BATCH, sparse_optimizer
 
 import jaxopt_kernels as jk
 
 MOST_DEVICES = 64  # The tables are padded so that a checkpoint fits any mesh that divides this.
+LARGE = 1000  # A table with fewer rows is replicated.
 ROWS, REPLICATED = jax.P("devices"), jax.P()
 
 
@@ -42,15 +43,13 @@ def spread(columns: Batch, rows: np.ndarray) -> Batch:
 
 
 def start(data: Ratings) -> TrainState:
-    sizes = (jk.padded_rows(rows, MOST_DEVICES) for rows in (data.users, data.movies, data.genres))
-    model = Recommender(*sizes, float(data.train["rating"].mean()), jk.embedding_bag)
+    large = {k: jk.padded_rows(n, MOST_DEVICES) for k, n in data.sizes.items() if n >= LARGE}
+    model = Recommender(data.sizes | large, float(data.train["rating"].mean()), jk.embedding_bags)
 
     @jax.jit
     def create(batch: Batch) -> TrainState:
         params = model.init(jax.random.key(0), batch)["params"]
-        specs = {
-            name: REPLICATED if kind == "dense" else ROWS for name, kind in labels(params).items()
-        }
+        specs = {name: ROWS if name in large else REPLICATED for name in params}
         # The optimizer's state is sharded as the parameters are.
         return TrainState.create(
             apply_fn=model.apply, params=jax.reshard(params, specs), tx=sparse_optimizer()

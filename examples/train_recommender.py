@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.training.train_state import TrainState
-from recommender import Recommender, labels, load_ratings, squared_error, train_step
+from recommender import Batch, Recommender, labels, load_ratings, squared_error, train_step
 from tqdm import tqdm
 
 import jaxopt_kernels as jk
@@ -35,11 +35,16 @@ def dense_optimizer() -> optax.GradientTransformation:
     return optax.chain(optax.clip_by_global_norm(5.0), optax.partition(parts, labels))
 
 
-def plain_bag(table: jax.Array, ids: jax.Array, pooling: str = "sum") -> jax.Array:
-    weights = (ids >= 0).astype(table.dtype)
-    if pooling == "mean":
-        weights /= jnp.maximum(weights.sum(1, keepdims=True), 1)
-    return jnp.einsum("bs,bs...->b...", weights, table[ids])
+def plain_bags(
+    tables: Batch, ids: Batch, pooling: dict[str, str], table_of: dict[str, str]
+) -> dict[str, jax.Array]:
+    results = {}
+    for name, own in ids.items():
+        weights = (own >= 0).astype(jnp.float32)
+        if pooling.get(name) == "mean":
+            weights /= jnp.maximum(weights.sum(1, keepdims=True), 1)
+        results[name] = jnp.einsum("bs,bs...->b...", weights, tables[table_of.get(name, name)][own])
+    return results
 
 
 def main() -> None:
@@ -53,11 +58,11 @@ def main() -> None:
     print("MovieLens ratings by GroupLens Research, for non-commercial use.")
     mean, count = float(data.train["rating"].mean()), len(data.train["rating"])
     states = {}
-    for name, bag, tx in (
-        ("jaxopt_kernels", jk.embedding_bag, sparse_optimizer()),
-        ("optax", plain_bag, dense_optimizer()),
+    for name, bags, tx in (
+        ("jaxopt_kernels", jk.embedding_bags, sparse_optimizer()),
+        ("optax", plain_bags, dense_optimizer()),
     ):
-        model = Recommender(data.users, data.movies, data.genres, mean, bag)
+        model = Recommender(data.sizes, mean, bags)
         params = jax.jit(model.init)(jax.random.key(0), data.held_out)["params"]
         states[name] = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
 

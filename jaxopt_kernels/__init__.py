@@ -20,11 +20,18 @@ from jaxopt_kernels.accumulation import MultiSteps
 from jaxopt_kernels.averaging import params_ema
 from jaxopt_kernels.checkpoints import restore_offloaded, save_offloaded
 from jaxopt_kernels.dense import FtrlState, adagrad, adam, adamw, ftrl, lion, rmsprop, sgd
-from jaxopt_kernels.embedding import embedding_bag, embedding_lookup, padded_rows, sparse_gradient
+from jaxopt_kernels.embedding import (
+    embedding_bag,
+    embedding_bags,
+    embedding_lookup,
+    padded_rows,
+    sparse_gradient,
+)
 from jaxopt_kernels.explanation import Finding, Group, Report, explain
 from jaxopt_kernels.export import export_checks
 from jaxopt_kernels.fusing import fuse
 from jaxopt_kernels.gradients import value_and_grad
+from jaxopt_kernels.hashing import hash_ids
 from jaxopt_kernels.masters import master_params, set_master_params
 from jaxopt_kernels.offloading import offload, remove_offloaded
 from jaxopt_kernels.precision import convert_state
@@ -64,6 +71,7 @@ __all__ = [
     "clip_by_global_norm",
     "convert_state",
     "embedding_bag",
+    "embedding_bags",
     "embedding_lookup",
     "explain",
     "export_checks",
@@ -71,6 +79,7 @@ __all__ = [
     "ftrl",
     "fuse",
     "global_norm",
+    "hash_ids",
     "lion",
     "master_params",
     "offload",

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxopt_kernels._common.types import Shaped, Tree
 from jaxopt_kernels._tables import find_sparse
-from jaxopt_kernels._tables.sparse_gradient import even_bags, joined, table_gradient
+from jaxopt_kernels._tables.sparse_gradient import each_alone, joined, table_gradient
 from jaxopt_kernels._xla import jaxprs, notes, primitive
 from jaxopt_kernels._xla.ordering import copy_after
 
@@ -73,25 +73,25 @@ def value_and_grad(
 
 def _noted(values: list[find_sparse.Value]) -> list[Shaped]:
     sparse = {
-        index: joined(parts or [_no_rows(array)], len(array))
+        index: joined(parts or [_no_rows(array)], array.shape[1:])
         for index, (array, parts) in enumerate(values)
         if parts is not None and array.ndim > 0 and array.size != 0
     }
     arrays = [value.array for value in values]
-    for index, (bags, rows) in sparse.items():
+    for index, (features, rows) in sparse.items():
         if rows.dtype.itemsize < 4:
             # JAX sums a repeated id's rows in 16 bits, and would end far from the note's total.
-            arrays[index] = table_gradient(bags, rows, jax.typeof(arrays[index]))
+            arrays[index] = table_gradient(features, rows, jax.typeof(arrays[index]))
     if sparse:
         # Every read of a table feeds one of these results. Once they are done, it may be overwritten.
         results = [sparse[i][1] if i in sparse else array for i, array in enumerate(arrays)]
         done = copy_after(jnp.zeros((), jnp.float32), results, "auto")
-        for index, (bags, rows) in sparse.items():
-            notes.attach(arrays[index], notes.Sparse(bags, rows, (done,)))
+        for index, (features, rows) in sparse.items():
+            notes.attach(arrays[index], notes.Sparse(features, rows, (done,)))
     return arrays
 
 
 def _no_rows(table: jax.Array) -> notes.Sparse:
     return notes.Sparse(
-        even_bags(jnp.full(1, -1), 1), jnp.zeros((1, *table.shape[1:]), table.dtype)
+        each_alone(jnp.full(1, -1), len(table)), jnp.zeros((1, *table.shape[1:]), table.dtype)
     )

@@ -18,8 +18,27 @@ struct Positions {
 };
 
 JK_INLINE Positions positions_of(const Bags& bags, int64_t bag) {
+  if (bags.starts == nullptr) return {bag * bags.slots, (bag + 1) * bags.slots};
   return {bags.starts[bag] > 0 ? bags.starts[bag] : 0,
           bags.ends[bag] < bags.positions ? bags.ends[bag] : bags.positions};
+}
+
+JK_INLINE int32_t row_of_bag(const Bags& bags, int64_t bag) {
+  return static_cast<int32_t>(bags.first + bag * bags.step);
+}
+
+// For the bags [begin, end), after earlier ones of `total` ids. A negative length counts as 0, and
+// no bag reaches past the ids. Returns the new total.
+JK_INLINE int64_t write_bounds(const Lengths& own, int64_t begin, int64_t end, int64_t total) {
+  const auto bound = [&] {
+    return static_cast<int32_t>(total < own.positions ? total : own.positions);
+  };
+  for (int64_t bag = begin; bag < end; ++bag) {
+    if (own.starts != nullptr) own.starts[bag] = bound();
+    total += own.lengths[bag] > 0 ? own.lengths[bag] : 0;
+    own.ends[bag] = bound();
+  }
+  return total;
 }
 
 // Returns the largest id that this member saw, which the caller may want to report.
@@ -52,7 +71,8 @@ JK_INLINE int64_t sum_bag(const BagCall& call, int64_t bag) {
     };
     const int32_t members = Team::add_rows(sum, {call.table, call.width, column}, count,
                                            positions.begin, positions.end, term);
-    write_tile<Team>(sum, {nullptr, call.sums, Dtype::kFloat32}, bag * call.width + column, count);
+    write_tile<Team>(sum, {nullptr, call.sums, Dtype::kFloat32},
+                     row_of_bag(bags, bag) * call.stride + column, count);
     if (Team::leads()) call.members[bag] = members;
   }
   return largest;

@@ -33,7 +33,7 @@ JK_INLINE int64_t first_entry_from(const SortedRows& s, int64_t row) {
 template <class Team>
 JK_INLINE void add_entries(Tile<Team>& sum, const SortedRows& s, int64_t begin, int64_t end,
                            int64_t column, int count) {
-  Team::add_rows(sum, {s.values, s.width, column}, count, begin, end, [&](int64_t entry) {
+  Team::add_rows(sum, {s.values, s.stride, column}, count, begin, end, [&](int64_t entry) {
     const int32_t source = s.sources[entry];
     return Term{is_below(source, s.value_rows) ? source : -1,
                 s.weights != nullptr ? s.weights[entry] : 1.0F};

@@ -9,7 +9,9 @@ namespace jk {
 
 enum class IdType : uint8_t { kInt32, kUint32, kInt64, kUint64 };
 
-// Bag b holds the ids at positions [starts[b], ends[b]).
+// Bag b holds the ids at positions [starts[b], ends[b]), or without those its own `slots`.
+// Several features' sums lie side by side in one array, and so do their gradients: there, bag b's
+// begins at row `first + b * step`.
 struct Bags {
   const void* ids;
   IdType id_type;
@@ -17,7 +19,16 @@ struct Bags {
   const float* weights;  // One for each position, or null.
   const int32_t* starts;
   const int32_t* ends;
-  int64_t count;
+  int64_t count, slots;
+  int32_t first, step;
+};
+
+// The lengths of `runs` batches of `bags` each, which share out `positions` ids.
+struct Lengths {
+  const int32_t* lengths;
+  int32_t* starts;  // Or null.
+  int32_t* ends;
+  int64_t runs, bags, positions;
 };
 
 struct BagCall {
@@ -25,21 +36,29 @@ struct BagCall {
   Stream table;
   int64_t table_rows, width;
   float* sums;
+  int64_t stride;  // The elements in a row of `sums`. A bag's sum may fill several.
   int32_t* members;
+};
+
+// Where a table's ids go once they are sorted: the arrays of a SortedRows.
+struct Entries {
+  int32_t* rows;
+  int32_t* sources;
+  float* weights;  // Or null.
 };
 
 // As _SEGMENT in jaxopt_kernels/_tables/sorted_rows.py.
 inline constexpr int64_t kSegment = 128;
 
-// A sparse gradient: entry i adds weights[i] * values[sources[i]] to the row rows[i].
-// `rows` ascends, and padding comes last, as the row past the table.
+// A sparse gradient: entry i adds weights[i] times the `width` values from `sources[i] * stride` on
+// to the row rows[i]. `rows` ascends, and padding comes last, as the row past the table.
 struct SortedRows {
   const int32_t* rows;
   const int32_t* sources;
   const float* weights;  // Or null.
   int64_t entries;
   Stream values;
-  int64_t value_rows, table_rows, width;
+  int64_t stride, value_rows, table_rows, width;
   float* segment_sums;  // Scratch: a row for each whole segment.
 };
 

@@ -35,7 +35,7 @@ using Tile = typename Team::V[Team::kVectors];
 // A tile's worth of each row of a matrix.
 struct Columns {
   Stream stream;
-  int64_t width, first;
+  int64_t stride, first;
 };
 
 // A row of `Columns` times a weight.

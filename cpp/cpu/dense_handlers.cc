@@ -17,16 +17,10 @@
 namespace jk {
 namespace {
 
-// A result that overwrites no operand is in memory that XLA maps anew for each step. Faulting that
-// in, 4 KiB at a time, takes longer than the step itself.
 void prepare_new_results(const Leaf& leaf) {
-  constexpr int64_t kWorthASystemCall = int64_t{1} << 19;
   const auto prepare = [&](const Stream& stream) {
-    const int64_t bytes = bytes_before(stream.dtype, leaf.size, leaf.width);
-    if (stream.out != nullptr && stream.out != stream.in && stream.out != leaf.gradient.in &&
-        bytes >= kWorthASystemCall) {
-      prefer_huge_pages(stream.out, bytes);
-    }
+    if (stream.out != nullptr && stream.out != stream.in && stream.out != leaf.gradient.in)
+      prepare_new_memory(stream.out, bytes_before(stream.dtype, leaf.size, leaf.width));
   };
   for (const Stream& stream : {leaf.param, leaf.update, leaf.remainder}) prepare(stream);
   for (const Stream& slot : leaf.state) prepare(slot);

@@ -16,4 +16,11 @@ inline void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] in
 #endif
 }
 
+// A result that overwrites no operand is in memory that XLA maps anew for each step. Faulting that
+// in, 4 KiB at a time, takes longer than the step itself.
+inline void prepare_new_memory(void* memory, int64_t bytes) {
+  constexpr int64_t kWorthASystemCall = int64_t{1} << 19;
+  if (bytes >= kWorthASystemCall) prefer_huge_pages(memory, bytes);
+}
+
 }  // namespace jk

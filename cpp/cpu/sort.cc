@@ -1,66 +1,102 @@
 #include "cpu/sort.h"
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <numeric>
-#include <vector>
 
 #include "core/bags.h"
 
 namespace jk {
 namespace {
 
-// A pass writes to this many places at once, which should all stay in the cache.
-constexpr int kMaxDigitBits = 11;
+// A pass writes to 2^this places at once, which should all stay in the cache.
+constexpr int kMostDigitBits = 11;
+constexpr int kMostPasses = 3;
 
-// By the high half of each key.
-uint64_t* radix_sort(uint64_t* keys, uint64_t* spare, int64_t count, int bits) {
-  const int passes = (bits + kMaxDigitBits - 1) / kMaxDigitBits;
-  const int digit_bits = (bits + passes - 1) / passes;
-  const uint64_t mask = (uint64_t{1} << digit_bits) - 1;
-  std::vector<uint32_t> places(mask + 1);
-  for (int shift = 32; shift < 32 + bits; shift += digit_bits) {
-    std::fill(places.begin(), places.end(), 0);
-    for (int64_t i = 0; i < count; ++i) ++places[(keys[i] >> shift) & mask];
-    std::exclusive_scan(places.begin(), places.end(), places.begin(), uint32_t{0});
-    for (int64_t i = 0; i < count; ++i) spare[places[(keys[i] >> shift) & mask]++] = keys[i];
-    std::swap(keys, spare);
+struct Entry {
+  int32_t row, source;
+  float weight;
+};
+
+// Calls visit(entry) for each id that is in a bag and in the table. Returns the largest in any bag.
+template <class Visit>
+int64_t for_each_id(const std::vector<Bags>& features, int64_t table_rows, Visit visit) {
+  int64_t largest = -1;
+  for (const Bags& feature : features) {
+    const Bags bags = feature;  // A copy, which no store can change, stays in registers.
+    for (int64_t bag = 0, position = 0; bag < bags.count; ++bag) {
+      const Positions own = positions_of(bags, bag);
+      // Never backwards, so that no position is taken twice.
+      for (position = std::max(position, own.begin); position < own.end; ++position) {
+        const int64_t id = id_at(bags, position);
+        largest = std::max(largest, id);
+        if (!is_below(id, table_rows)) continue;
+        visit(Entry{static_cast<int32_t>(id), row_of_bag(bags, bag),
+                    bags.weights != nullptr ? bags.weights[position] : 1.0F});
+      }
+    }
   }
-  return keys;
+  return largest;
+}
+
+void put(Entries to, uint32_t place, Entry entry) {
+  to.rows[place] = entry.row;
+  to.sources[place] = entry.source;
+  if (to.weights != nullptr) to.weights[place] = entry.weight;
+}
+
+Entry get(Entries from, int64_t place) {
+  return {from.rows[place], from.sources[place], from.weights != nullptr ? from.weights[place] : 1};
+}
+
+// A radix sort, from the lowest digit. The first pass reads the ids, and the last writes `sorted`.
+// Returns the number of entries, and sets `largest`.
+template <int kPasses>
+int64_t radix_sort(const std::vector<Bags>& features, int64_t table_rows, int bits, Entries sorted,
+                   int64_t& largest) {
+  const int digit_bits = (bits + kPasses - 1) / kPasses;
+  const int32_t digits = 1 << digit_bits;
+  const auto digit = [=](int32_t row, int pass) {
+    return pass * digits + (row >> (pass * digit_bits) & (digits - 1));
+  };
+  std::array<uint32_t, kPasses << kMostDigitBits> places;
+  std::fill_n(places.begin(), kPasses * digits, 0);
+  largest = for_each_id(features, table_rows, [&](Entry entry) {
+    for (int pass = 0; pass < kPasses; ++pass) ++places[digit(entry.row, pass)];
+  });
+  const int64_t count = std::accumulate(places.begin(), places.begin() + digits, int64_t{0});
+  for (uint32_t* own = places.data(); own < places.data() + kPasses * digits; own += digits)
+    std::exclusive_scan(own, own + digits, own, uint32_t{0});
+
+  const std::unique_ptr<Entry[]> spare(kPasses > 1 ? new Entry[count] : nullptr);
+  const auto to_spare = [&](Entry entry, int pass) {
+    spare[places[digit(entry.row, pass)]++] = entry;
+  };
+  const auto to_sorted = [&](Entry entry, int pass) {
+    put(sorted, places[digit(entry.row, pass)]++, entry);
+  };
+  for_each_id(features, table_rows,
+              [&](Entry entry) { kPasses == 2 ? to_spare(entry, 0) : to_sorted(entry, 0); });
+  if constexpr (kPasses == kMostPasses) {
+    for (int64_t i = 0; i < count; ++i) to_spare(get(sorted, i), 1);
+  }
+  if constexpr (kPasses > 1) {
+    for (int64_t i = 0; i < count; ++i) to_sorted(spare[i], kPasses - 1);
+  }
+  return count;
 }
 
 }  // namespace
 
-int64_t sort_ids(const Bags& bags, int64_t table_rows, int32_t* rows, int32_t* sources,
-                 float* weights) {
-  // A key is a row and a bag; or with weights a row and a position, whose bag waits in `rows`.
-  const std::unique_ptr<uint64_t[]> keys(new uint64_t[2 * bags.positions]);
-  const bool weighted = bags.weights != nullptr;
-  int64_t count = 0;
+int64_t sort_ids(const std::vector<Bags>& features, int64_t table_rows, Entries sorted) {
+  constexpr std::array kSorts{radix_sort<1>, radix_sort<2>, radix_sort<kMostPasses>};
+  const int bits = 64 - __builtin_clzll(static_cast<uint64_t>(table_rows - 1) | 1U);
   int64_t largest = -1;
-  for (int64_t bag = 0, position = 0; bag < bags.count; ++bag) {
-    const Positions own = positions_of(bags, bag);
-    // Never backwards, so that no position is taken twice.
-    for (position = std::max(position, own.begin); position < own.end; ++position) {
-      const int64_t id = id_at(bags, position);
-      largest = std::max(largest, id);
-      if (!is_below(id, table_rows)) continue;
-      keys[count++] = static_cast<uint64_t>(id << 32 | (weighted ? position : bag));
-      if (weighted) rows[position] = static_cast<int32_t>(bag);
-    }
-  }
-
-  const int bits = 64 - __builtin_clzll(static_cast<uint64_t>(table_rows));
-  const uint64_t* sorted = radix_sort(keys.get(), keys.get() + bags.positions, count, bits);
-  for (int64_t i = 0; i < count; ++i) {
-    const auto low = static_cast<int32_t>(sorted[i] & UINT32_MAX);
-    sources[i] = weighted ? rows[low] : low;
-    if (weighted) weights[i] = bags.weights[low];
-  }
-  for (int64_t i = 0; i < count; ++i) rows[i] = static_cast<int32_t>(sorted[i] >> 32);
-  std::fill(rows + count, rows + bags.positions, static_cast<int32_t>(table_rows));
-  std::fill(sources + count, sources + bags.positions, 0);
-  if (weighted) std::fill(weights + count, weights + bags.positions, 0.0F);
+  int64_t place = kSorts[(bits - 1) / kMostDigitBits](features, table_rows, bits, sorted, largest);
+  int64_t positions = 0;
+  for (const Bags& bags : features) positions += bags.positions;
+  for (; place < positions; ++place) put(sorted, place, {static_cast<int32_t>(table_rows), 0, 0});
   return largest;
 }
 

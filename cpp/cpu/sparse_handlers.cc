@@ -6,11 +6,13 @@
 #include <cstdio>
 #include <numeric>
 
-#include "core/tile.h"
+#include "core/bags.h"
 #include "cpu/dispatch.h"
+#include "cpu/huge_pages.h"
 #include "cpu/parallel.h"
 #include "cpu/sort.h"
 #include "ffi/handlers.h"
+#include "ffi/one_table.h"
 #include "ffi/sparse_operands.h"
 
 namespace jk {
@@ -34,129 +36,201 @@ void report_id(int64_t largest, int64_t table_rows) {
     report_once(reported, "the id", largest, "rows in the table", table_rows);
 }
 
-// Cuts `count` items into ranges, each of about as many elements as repay waking a thread.
+struct Range {
+  size_t table;
+  int64_t begin, end;
+};
+
+// Cuts the items of many tables into ranges, and gathers those into tasks that repay waking a
+// thread. The cuts depend on the sizes alone, never on the number of threads.
 class Ranges {
  public:
-  Ranges(int64_t count, int64_t rows_per_item, int64_t width)
-      : count_(count),
-        step_(std::max<int64_t>(
-            kElements / std::max(width, kCheapestRow) / std::max<int64_t>(rows_per_item, 1), 1)) {}
+  // The next table's.
+  void add(int64_t items, int64_t rows_per_item, int64_t width) {
+    const int64_t cost = std::max(width, kCheapestRow) * std::max<int64_t>(rows_per_item, 1);
+    const int64_t step = std::max<int64_t>(kElements / cost, 1);
+    for (int64_t begin = 0; begin < items; begin += step) {
+      if (filled_ >= kElements / 2) {
+        task_starts_.push_back(ranges_.size());
+        filled_ = 0;
+      }
+      ranges_.push_back({tables_, begin, std::min(begin + step, items)});
+      filled_ += (ranges_.back().end - begin) * cost;
+    }
+    ++tables_;
+  }
 
-  [[nodiscard]] int64_t size() const { return (count_ + step_ - 1) / step_; }
+  [[nodiscard]] size_t size() const { return ranges_.size(); }
 
+  // Calls visit(number, range).
   template <class Visit>
   void run(ffi::ThreadPool& pool, Visit visit) const {
-    parallel_for(pool, size(),
-                 [&](int64_t i) { visit(i, i * step_, std::min((i + 1) * step_, count_)); });
+    parallel_for(pool, static_cast<int64_t>(task_starts_.size()), [&](size_t task) {
+      const size_t end = task + 1 < task_starts_.size() ? task_starts_[task + 1] : size();
+      for (size_t i = task_starts_[task]; i < end; ++i) visit(i, ranges_[i]);
+    });
   }
 
  private:
   static constexpr int64_t kElements = int64_t{1} << 17;
   static constexpr int64_t kCheapestRow = 64;  // A narrower row still costs its cache misses.
-  int64_t count_, step_;
+  std::vector<Range> ranges_;
+  std::vector<size_t> task_starts_{0};
+  size_t tables_ = 0;
+  int64_t filled_ = 0;
 };
 
-ffi::Error bag_ends(ffi::AnyBuffer lengths, ffi::Result<ffi::AnyBuffer> ends, int64_t positions) {
+void prepare_new_results(ffi::RemainingRets results) {
+  for (size_t i = 0; i < results.size(); ++i) {
+    const ffi::AnyBuffer own = **results.get<ffi::AnyBuffer>(i);
+    prepare_new_memory(own.untyped_data(), static_cast<int64_t>(own.size_bytes()));
+  }
+}
+
+void find_bounds(const Lengths& own) {
   static std::atomic<bool> reported{false};
+  for (int64_t begin = 0; begin < own.runs * own.bags; begin += own.bags) {
+    const int32_t least = *std::min_element(own.lengths + begin, own.lengths + begin + own.bags);
+    if (least < 0) report_once(reported, "the bag length", least, "ids", own.positions);
+    const int64_t total = write_bounds(own, begin, begin + own.bags, 0);
+    if (total > own.positions)
+      report_once(reported, "the sum of the bag lengths", total, "ids", own.positions);
+  }
+}
+
+ffi::Error feature_bounds(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                          RecordNumbers numbers) {
   return catching_errors([&] {
-    require(lengths.dimensions().size() > 0, "the lengths have no axis");
-    require(positions >= 0 && positions <= INT32_MAX, "there are too many ids or bags");
-    const int64_t count = size_of(lengths);
-    const int32_t* in = data_of<ffi::S32>(lengths, count);
-    int32_t* out = data_of<ffi::S32>(*ends, count);
-    const int64_t bags = lengths.dimensions().back();
-    for (int64_t first = 0; first < count; first += bags) {
-      int64_t total = 0;
-      for (int64_t i = first; i < first + bags; ++i) {
-        if (in[i] < 0) report_once(reported, "the bag length", in[i], "ids", positions);
-        total += std::max(in[i], 0);
-        out[i] = static_cast<int32_t>(std::min(total, positions));
-      }
-      if (total > positions)
-        report_once(reported, "the sum of the bag lengths", total, "ids", positions);
-    }
+    for (const Lengths& own : decode_lengths({operands, results}, numbers)) find_bounds(own);
   });
 }
 
-ffi::Error bag_sums(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                    bool weighted) {
+ffi::Error feature_sums(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                        ffi::RemainingRets results, RecordNumbers numbers) {
   return catching_errors([&] {
-    const BagCall call = decode_bag_sums({operands, results}, weighted);
-    const Ranges ranges(call.bags.count,
-                        call.bags.positions / std::max<int64_t>(call.bags.count, 1), call.width);
-    ranges.run(pool, [&](int64_t /*range*/, int64_t begin, int64_t end) {
-      report_id(active_kernels().sum_bags(call, begin, end), call.table_rows);
+    const std::vector<BagCall> calls = decode_sums({operands, results}, numbers);
+    Ranges ranges;
+    for (const BagCall& call : calls)
+      ranges.add(call.bags.count, call.bags.positions / call.bags.count, call.width);
+    prepare_new_results(results);
+    ranges.run(pool, [&](size_t /*number*/, Range own) {
+      const BagCall& call = calls[own.table];
+      report_id(active_kernels().sum_bags(call, own.begin, own.end), call.table_rows);
     });
   });
 }
 
-ffi::Error sort_rows(ffi::RemainingArgs operands, ffi::RemainingRets results, bool weighted,
-                     int64_t table_rows) {
+ffi::Error table_sort(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                      RecordNumbers numbers) {
   return catching_errors([&] {
-    require(table_rows > 0 && table_rows <= INT32_MAX, "the table has too few or too many rows");
     Cursor cursor(operands, results);
-    const Bags bags = decode_bags(cursor, weighted);
-    int32_t* rows = data_of<ffi::S32>(cursor.result(), bags.positions);
-    int32_t* sources = data_of<ffi::S32>(cursor.result(), bags.positions);
-    float* weights = weighted ? data_of<ffi::F32>(cursor.result(), bags.positions) : nullptr;
+    const std::vector<Unsorted> tables = decode_unsorted(cursor, numbers);
+    std::vector<Entries> sorted;
+    Ranges ranges;
+    for (const Unsorted& own : tables) {
+      sorted.push_back(decode_entries(cursor, own.positions, own.weighted));
+      ranges.add(1, own.positions / 4, 1);  // A thread sorts a whole table.
+    }
     cursor.finish_results();
-    report_id(sort_ids(bags, table_rows, rows, sources, weights), table_rows);
+    prepare_new_results(results);
+    std::atomic<bool> has_memory{true};
+    ranges.run(pool, [&](size_t /*number*/, Range range) {
+      const Unsorted& own = tables[range.table];
+      try {
+        report_id(sort_ids(own.features, own.table_rows, sorted[range.table]), own.table_rows);
+      } catch (const std::bad_alloc&) {  // No exception may leave a thread of the pool.
+        has_memory = false;
+      }
+    });
+    if (!has_memory) throw std::bad_alloc();
   });
 }
 
-void sum_segments(ffi::ThreadPool& pool, const SortedRows& rows) {
+void sum_segments(ffi::ThreadPool& pool, const std::vector<SortedRows>& gradients) {
+  Ranges ranges;
   // Most segments are not within one run, and cost next to nothing.
-  Ranges(rows.entries / kSegment, kSegment / 8, rows.width)
-      .run(pool, [&](int64_t /*range*/, int64_t begin, int64_t end) {
-        active_kernels().sum_segments(rows, begin, end);
-      });
+  for (const SortedRows& s : gradients) ranges.add(s.entries / kSegment, kSegment / 8, s.width);
+  ranges.run(pool, [&](size_t /*number*/, Range own) {
+    active_kernels().sum_segments(gradients[own.table], own.begin, own.end);
+  });
 }
 
-ffi::Error sparse_norm(ffi::ThreadPool pool, ffi::RemainingArgs operands,
-                       ffi::RemainingRets results, bool weighted, int64_t table_rows) {
+ffi::Error table_norm(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                      RecordNumbers numbers) {
   return catching_errors([&] {
     Cursor cursor(operands, results);
-    const SortedRows rows = decode_sorted_rows(cursor, table_rows, weighted);
+    const std::vector<SortedRows> gradients = decode_gradients(cursor, numbers);
     float* norm = data_of<ffi::F32>(cursor.result(), 1);
-    cursor.finish_operands();
     cursor.finish_results();
-    sum_segments(pool, rows);
-    const Ranges ranges(rows.entries, 1, rows.width);
+    sum_segments(pool, gradients);
+    Ranges ranges;
+    for (const SortedRows& s : gradients) ranges.add(s.entries, 1, s.width);
     std::vector<double> sums(ranges.size());
-    ranges.run(pool, [&](int64_t range, int64_t begin, int64_t end) {
-      sums[range] = active_kernels().sum_row_squares(rows, begin, end);
+    ranges.run(pool, [&](size_t number, Range own) {
+      sums[number] = active_kernels().sum_row_squares(gradients[own.table], own.begin, own.end);
     });
     *norm = saturated(std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0)));
   });
 }
 
-ffi::Error sparse_step(ffi::ThreadPool pool, ffi::RemainingArgs operands,
-                       ffi::RemainingRets results, bool weighted, int64_t table_rows,
-                       std::string_view rule, int32_t row, int32_t flags, uint32_t salt,
-                       bool every_row) {
+ffi::Error table_step(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                      RecordNumbers numbers, std::string_view rule, bool every_row) {
   return catching_errors([&] {
-    const SparseCall call = decode_sparse({operands, results}, rule, {row, flags, salt}, table_rows,
-                                          weighted, every_row);
-    sum_segments(pool, call.gradient);
-    const Ranges ranges(every_row ? table_rows : call.gradient.entries, 1, call.gradient.width);
-    ranges.run(pool, [&](int64_t /*range*/, int64_t begin, int64_t end) {
-      active_kernels().sparse[call.rule](call, begin, end);
+    const std::vector<SparseCall> calls =
+        decode_steps({operands, results}, numbers, rule, every_row);
+    std::vector<SortedRows> gradients;
+    Ranges ranges;
+    for (const SparseCall& call : calls) {
+      const SortedRows& s = gradients.emplace_back(call.gradient);
+      ranges.add(every_row ? s.table_rows : s.entries, 1, s.width);
+    }
+    sum_segments(pool, gradients);
+    ranges.run(pool, [&](size_t /*number*/, Range own) {
+      const SparseCall& call = calls[own.table];
+      active_kernels().sparse[call.rule](call, own.begin, own.end);
     });
+  });
+}
+
+XLA_FFI_DEFINE_HANDLER(kFeatureBounds, feature_bounds, bind_numbers(ffi::Ffi::Bind()));
+XLA_FFI_DEFINE_HANDLER(kFeatureSums, feature_sums, bind_numbers(with_pool()));
+XLA_FFI_DEFINE_HANDLER(kTableSort, table_sort, bind_numbers(with_pool()));
+XLA_FFI_DEFINE_HANDLER(kTableNorm, table_norm, bind_numbers(with_pool()));
+XLA_FFI_DEFINE_HANDLER(kTableStep, table_step, bind_steps(with_pool()));
+
+// The rest serve exported programs: see ffi/one_table.h.
+ffi::Error bag_ends(ffi::AnyBuffer lengths, ffi::Result<ffi::AnyBuffer> ends, int64_t positions) {
+  return catching_errors([&] {
+    const int64_t size = size_of(lengths);
+    require(lengths.dimensions().size() > 0 && size > 0, "the lengths are empty or have no axis");
+    require(positions >= 0 && positions <= INT32_MAX, "there are too many ids or bags");
+    const int64_t bags = lengths.dimensions().back();
+    find_bounds({data_of<ffi::S32>(lengths, size), nullptr, data_of<ffi::S32>(*ends, size),
+                 size / bags, bags, positions});
   });
 }
 
 XLA_FFI_DEFINE_HANDLER(
     kBagEnds, bag_ends,
     ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Attr<int64_t>("positions"));
-XLA_FFI_DEFINE_HANDLER(kBagSums, bag_sums, bind_bags(with_pool()));
-XLA_FFI_DEFINE_HANDLER(kSortRows, sort_rows, bind_rows(ffi::Ffi::Bind()));
-XLA_FFI_DEFINE_HANDLER(kSparseNorm, sparse_norm, bind_rows(with_pool()));
-XLA_FFI_DEFINE_HANDLER(kSparseStep, sparse_step, bind_sparse(with_pool()));
+XLA_FFI_DEFINE_HANDLER(kBagSums, (one_table::bag_sums<feature_sums, ffi::ThreadPool>),
+                       one_table::bind_bags(with_pool()));
+XLA_FFI_DEFINE_HANDLER(kSortRows, (one_table::sort_rows<table_sort, ffi::ThreadPool>),
+                       one_table::bind_rows(with_pool()));
+XLA_FFI_DEFINE_HANDLER(kSparseNorm, (one_table::sparse_norm<table_norm, ffi::ThreadPool>),
+                       one_table::bind_rows(with_pool()));
+XLA_FFI_DEFINE_HANDLER(kSparseStep, (one_table::sparse_step<table_step, ffi::ThreadPool>),
+                       one_table::bind_sparse(with_pool()));
 
 }  // namespace
 
 std::vector<NamedHandler> sparse_handlers() {
-  return {{"bag_ends", kBagEnds},
+  return {{"feature_bounds", kFeatureBounds},
+          {"feature_sums", kFeatureSums},
+          {"table_sort", kTableSort},
+          {"table_norm", kTableNorm},
+          {"table_step", kTableStep},
+          {"bag_ends", kBagEnds},
           {"bag_sums", kBagSums},
           {"sort_rows", kSortRows},
           {"sparse_norm", kSparseNorm},

@@ -95,7 +95,7 @@ void Cursor::scalars(const RuleShape& rule) {
   scalar_rows_ = matrix.dimensions()[0];
 }
 
-Leaf Cursor::leaf(LeafAttributes attributes, int64_t rows, const ffi::AnyBuffer& gradient,
+Leaf Cursor::leaf(LeafAttributes attributes, int64_t size, int64_t width, int64_t rows,
                   const std::vector<Dtype>* stored) {
   require(attributes.row >= 0 && attributes.row < scalar_rows_,
           "a leaf's row is outside the matrix of scalars");
@@ -107,9 +107,7 @@ Leaf Cursor::leaf(LeafAttributes attributes, int64_t rows, const ffi::AnyBuffer&
           "a leaf writes a parameter that it does not read");
 
   Leaf leaf{};
-  const auto shape = gradient.dimensions();
-  leaf.size = size_of(gradient);
-  if (rows > 0) leaf.size = checked_product(rows, leaf.size / shape[0]);
+  leaf.size = size;
   leaf.scalars = scalars_ + attributes.row * (1 + rule_.scalars);
   leaf.precise = has(kStochastic | kTruncates | kMaster | kScaled);
   leaf.scaled = has(kScaled);
@@ -117,10 +115,9 @@ Leaf Cursor::leaf(LeafAttributes attributes, int64_t rows, const ffi::AnyBuffer&
                   : has(kTruncates) ? Rounding::kTruncate
                                     : Rounding::kNearest;
   leaf.salt = attributes.salt;
-  require(!leaf.scaled || (!rule_.rowwise && leaf.size > 0 &&
-                           (rows > 0 ? shape.size() == 2 : shape.size() > 0)),
+  require(!leaf.scaled || (!rule_.rowwise && size > 0 && width > 0),
           "this leaf cannot have scales");
-  leaf.width = leaf.scaled ? shape.back() : leaf.size;
+  leaf.width = leaf.scaled ? width : size;
 
   const bool partly = rows > 0 || has(kGuarded);  // Whether it may leave elements unwritten.
   leaf.param = stream(leaf.size, kFloats, has(kReadsParam), has(kWritesParam), partly);
@@ -128,8 +125,8 @@ Leaf Cursor::leaf(LeafAttributes attributes, int64_t rows, const ffi::AnyBuffer&
   if (has(kStochastic | kScaled)) leaf.key = data_of<ffi::U32>(operand(), 2);
   if (has(kGuarded)) leaf.skip = data_of<ffi::PRED>(operand(), 1);
   size_t arrays = 0;
-  const auto state = [&](int64_t size, const DtypeSet& allowed) {
-    if (stored == nullptr) return stream(size, allowed, true, writes_state_, partly, leaf.width);
+  const auto state = [&](int64_t count, const DtypeSet& allowed) {
+    if (stored == nullptr) return stream(count, allowed, true, writes_state_, partly, leaf.width);
     require(arrays < stored->size(), "a leaf has too few stored arrays");
     return Stream{nullptr, nullptr, checked((*stored)[arrays++], allowed)};
   };
@@ -152,7 +149,8 @@ Leaf Cursor::leaf(LeafAttributes attributes, int64_t rows, const ffi::AnyBuffer&
 
 Leaf Cursor::dense_leaf(LeafAttributes attributes, const std::vector<Dtype>* stored) {
   const ffi::AnyBuffer gradient = operand();
-  Leaf whole = leaf(attributes, 0, gradient, stored);
+  const auto shape = gradient.dimensions();
+  Leaf whole = leaf(attributes, size_of(gradient), shape.size() > 0 ? shape.back() : 0, 0, stored);
   whole.gradient = input_stream(gradient);
   if (rule_.tapes) {
     require(next_tape_ < rule_.tapes->size(), "a leaf has no tape");

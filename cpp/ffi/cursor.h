@@ -96,9 +96,9 @@ class Cursor {
   // Reads the matrix of scalars, which comes before any leaf.
   void scalars(const RuleShape& rule);
 
-  // Reads a leaf's operands after its gradient. For a dense leaf `rows` is 0, and the gradient has
-  // the leaf's shape. For a table it is the number of rows, and the gradient has one or more.
-  Leaf leaf(LeafAttributes attributes, int64_t rows, const ffi::AnyBuffer& gradient,
+  // Reads a leaf's operands after its gradient. `width` is its last axis. `rows` is a table's
+  // number of rows, and 0 for a dense leaf.
+  Leaf leaf(LeafAttributes attributes, int64_t size, int64_t width, int64_t rows,
             const std::vector<Dtype>* stored = nullptr);
 
   // Reads a whole dense leaf. If its state is in files and not among the operands, `stored` has the

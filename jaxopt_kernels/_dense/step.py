@@ -115,7 +115,8 @@ class Step(Operation):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.rule.__name__}, {len(self.leaves)} leaves, {self.backend})"
 
-    def update_type(self, gradient: ArrayType) -> ArrayType:
+    def update_type(self, index: int, gradient: ArrayType) -> ArrayType:
+        """Of that leaf, but for its dtype."""
         return gradient
 
     def state_count(self, leaf: LeafPlan) -> int:
@@ -144,11 +145,11 @@ class Step(Operation):
                 param if leaf.writes_param else None,
                 None
                 if leaf.update_dtype is None
-                else self.update_type(gradient).update(dtype=leaf.update_dtype),
+                else self.update_type(index, gradient).update(dtype=leaf.update_dtype),
                 state,
             )
-            for leaf, (gradient, param, *_, state) in zip(
-                self.leaves, self.inputs(operands[1:]), strict=True
+            for index, (leaf, (gradient, param, *_, state)) in enumerate(
+                zip(self.leaves, self.inputs(operands[1:]), strict=True)
             )
         )
 
@@ -165,7 +166,7 @@ class Step(Operation):
         leaves = (
             LeafRecord(
                 about=leaf.about,
-                shape=self.update_type(own.gradient).shape,
+                shape=self.update_type(index, own.gradient).shape,
                 state_bytes=self.state_bytes(leaf, own.state),
                 writes_param=leaf.writes_param,
                 writes_update=leaf.update_dtype is not None,
@@ -174,8 +175,8 @@ class Step(Operation):
                 param=None if own.param is None else Kept.of(own.param),
                 state=tuple(map(Kept.of, own.state)),
             )
-            for leaf, own, free in zip(
-                self.leaves, self.inputs(types[1:]), self.inputs(overwritable[1:]), strict=True
+            for index, (leaf, own, free) in enumerate(
+                zip(self.leaves, self.inputs(types[1:]), self.inputs(overwritable[1:]), strict=True)
             )
         )
         name = "fuse" if self.rule is Taped else self.rule.__name__.lower()

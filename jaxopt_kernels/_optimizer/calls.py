@@ -16,7 +16,7 @@ from jaxopt_kernels._optimizer.definition import Rows
 from jaxopt_kernels._optimizer.planning import Plan, Route
 from jaxopt_kernels._optimizer.request import Request
 from jaxopt_kernels._tables.sorted_rows import sort
-from jaxopt_kernels._tables.sparse_step import SparseStep
+from jaxopt_kernels._tables.sparse_step import SparseStep, Table
 from jaxopt_kernels._xla import notes, primitive, shards
 from jaxopt_kernels.reference.bags import SortedRows
 from jaxopt_kernels.reference.rounding import fold_in
@@ -47,25 +47,15 @@ def run(calls: Iterable[Call]) -> Results:
 
 
 def of(request: Request, plan: Plan) -> Iterator[Call]:
-    """A call for each table, and one for all dense leaves of a back end and a dtype of scalars."""
+    """For each back end and dtype of scalars: one call for all tables, and one for all dense leaves."""
     operands, slots = _Operands(request), len(request.definition.slots)
     groups = collections.defaultdict(list)
     for route in plan.routes:
-        if not route.by_rows:
-            groups[route.backend, route.dtype].append(route)
+        groups[route.by_rows, route.backend, route.dtype].append(route)
+    for (by_rows, backend, dtype), routes in groups.items():
+        if by_rows:
+            yield _of_tables(request, plan, routes, operands)
             continue
-        leaf, scalars = route.leaf, plan.scalars.matrix(route.dtype)
-        values, rows, readers = _as_rows(route)
-        step = SparseStep(
-            *(route.backend, plan.scalars.rule, slots, (route.plan,)),
-            table=jax.typeof(leaf.gradient),
-            weighted=rows.weights is not None,
-            every_row=request.definition.rows is Rows.EVERY,
-            scaled_later=request.definition.scaled_later,
-        )
-        own = operands.of(route, (values, leaf.param, leaf.state), scalars, rows.rows)
-        yield Call(step, scalars, {leaf.index: own}, [*present(rows), *readers])
-    for (backend, dtype), routes in groups.items():
         scalars = plan.scalars.matrix(dtype)
         inputs = {r.leaf.index: operands.of(r, _sharded_alike(r), scalars) for r in routes}
         # Unless `jk.global_norm` takes them, the norms are dropped like any unused result.
@@ -92,14 +82,34 @@ def _sharded_alike(route: Route) -> Arrays:
     return jax.tree.map(lambda x: shards.resharded(x, spec, like), arrays)
 
 
-def _as_rows(route: Route) -> tuple[jax.Array, SortedRows, Sequence[jax.Array]]:
-    """A table's gradient as values and their rows, and the results that read the table."""
-    gradient = route.leaf.gradient
-    if note := route.sparse:
-        return note.values, sort(note.bags, len(gradient), route.backend), note.readers
-    each_row = jnp.arange(len(gradient), dtype=jnp.int32)
-    each_row = shards.resharded(each_row, shards.spec_of(gradient), gradient)
-    return route.values, SortedRows(each_row, each_row), ()
+def _of_tables(request: Request, plan: Plan, routes: list[Route], operands: "_Operands") -> Call:
+    backend, scalars = routes[0].backend, plan.scalars.matrix(routes[0].dtype)
+    sparse = present(route.sparse for route in routes)
+    sorted_rows = iter(sort(sparse, backend))
+    inputs, tables, entries = {}, [], []
+    for route in routes:
+        leaf, note = route.leaf, route.sparse
+        rows = next(sorted_rows) if note else _each_row(leaf.gradient)
+        arrays = note.values if note else route.values, leaf.param, leaf.state
+        inputs[leaf.index] = operands.of(route, arrays, scalars, rows.rows)
+        first = note.features[0].first if note else 0
+        tables.append(Table(jax.typeof(leaf.gradient), rows.weights is not None, first))
+        entries += present(rows)
+    step = SparseStep(
+        *(backend, plan.scalars.rule, len(request.definition.slots)),
+        leaves=tuple(route.plan for route in routes),
+        tables=tuple(tables),
+        every_row=request.definition.rows is Rows.EVERY,
+        scaled_later=request.definition.scaled_later,
+    )
+    readers = {id(array): array for note in sparse for array in note.readers}
+    return Call(step, scalars, inputs, [*entries, *readers.values()])
+
+
+def _each_row(gradient: jax.Array) -> SortedRows:
+    rows = jnp.arange(len(gradient), dtype=jnp.int32)
+    rows = shards.resharded(rows, shards.spec_of(gradient), gradient)
+    return SortedRows(rows, rows)
 
 
 class _Operands:

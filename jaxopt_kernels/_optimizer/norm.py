@@ -1,7 +1,7 @@
 """The norm of a tree of gradients, from their notes where they have any."""
 
 import collections
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,13 @@ import numpy as np
 
 from jaxopt_kernels._common.trees import Leaves, present
 from jaxopt_kernels._dense.global_norm import GlobalNorm, across_shards
-from jaxopt_kernels._tables.sorted_rows import Float16Overflow, SparseNorm, sort
+from jaxopt_kernels._tables.bag_operation import varied_alike
+from jaxopt_kernels._tables.sorted_rows import sort
+from jaxopt_kernels._tables.sparse_norm import Float16Overflow, SparseNorm
 from jaxopt_kernels._xla import guards, notes, primitive, shards
 from jaxopt_kernels._xla.operation import KERNEL_DTYPES, Backend, require_reference
+from jaxopt_kernels.reference.features import Gradient
+from jaxopt_kernels.reference.rules import Scalar
 
 AxisName = Hashable | tuple[Hashable, ...] | None
 
@@ -29,16 +33,14 @@ def global_norm(gradients: Leaves, backend: Backend, axis_name: AxisName) -> jax
             backend = "reference"
 
     arrays = _with_known_norms(arrays)
-    products = list(map(notes.as_product, arrays.values()))
-    # A table counts by the norm of its merged rows, as if that were a leaf of one element.
-    values = [_sparse_norm(note.values, backend) for note in products]
-    factor = products[0].factor
-    if any(note.factor is not factor for note in products):
-        factor = 1.0
-        values = [
-            array if value is note.values else value * note.factor
-            for array, note, value in zip(arrays.values(), products, values, strict=True)
-        ]
+    tables = _sorted(arrays, backend)
+    dense = [array for index, array in arrays.items() if index not in tables]
+    # Tables count by the norm of their merged rows, as if that were a leaf of one element.
+    norms = _sparse_norms(tables.values(), backend)
+    products = [*map(notes.as_product, dense), *norms]
+    factor, values = products[0].factor, [own.values for own in products]
+    if any(own.factor is not factor for own in products):
+        factor, values = 1.0, [*dense, *(own.values * own.factor for own in norms)]
     guard = guards.current()
     idle = present([guard.idle] if guard else [])
 
@@ -71,31 +73,37 @@ def _with_known_norms(arrays: dict[int, jax.Array]) -> dict[int, jax.Array]:
 
 def all_finite(gradients: Leaves, backend: Backend, axis_name: AxisName) -> jax.Array:
     """Whether they are finite both as their notes give them, and as the arrays that they are."""
-    finite = jnp.isfinite(global_norm(gradients, backend, axis_name))
-    overflows: list[jax.Array] = []
-    for gradient in gradients.arrays().values():
-        product = notes.as_product(gradient)
+    norm = global_norm(gradients, backend, axis_name)
+    narrow = {i: own for i, own in gradients.arrays().items() if own.dtype == jnp.float16}
+    pairs = [(jnp.float32(factor), own) for factor, own in _sorted(narrow, backend).values()]
+    if not pairs:
+        return jnp.isfinite(norm)
+    overflow = Leaves(Float16Overflow.run("reference", varied_alike((norm, pairs))), "gradients")
+    return jnp.isfinite(norm) & jnp.isfinite(global_norm(overflow, backend, axis_name))
+
+
+def _sorted(arrays: dict[int, jax.Array], backend: Backend) -> dict[int, tuple[Scalar, Gradient]]:
+    """Those that are sparse, each with its factor."""
+    found = {}
+    for index, product in zip(arrays, map(notes.as_product, arrays.values()), strict=True):
         note = notes.read(product.values, notes.Sparse)
-        if gradient.dtype == jnp.float16 and note and note.values.dtype in KERNEL_DTYPES:
-            rows = present(sort(note.bags, len(gradient), backend))
-            operands = [
-                jnp.float32(product.factor),
-                _sparse_norm(product.values, backend),
-                note.values,
-                *rows,
-            ]
-            operation = Float16Overflow("reference", len(gradient))
-            overflows += primitive.run(operation, *shards.vary_alike(operands))
-    if not overflows:
-        return finite
-    return finite & jnp.isfinite(global_norm(Leaves(overflows, "gradients"), backend, axis_name))
+        if note and note.values.dtype in KERNEL_DTYPES:
+            found[index] = product.factor, note
+    entries = sort([note for _, note in found.values()], backend)
+    return {
+        index: (factor, varied_alike(Gradient(arrays[index].shape, note.values, own)))
+        for (index, (factor, note)), own in zip(found.items(), entries, strict=True)
+    }
 
 
-def _sparse_norm(gradient: jax.Array, backend: Backend) -> jax.Array:
-    """The norm of a sparse gradient, or any other gradient itself."""
-    note = notes.read(gradient, notes.Sparse)
-    if note is None or note.values.dtype not in KERNEL_DTYPES:
-        return gradient
-    rows = present(sort(note.bags, len(gradient), backend))
-    operation = SparseNorm(backend, len(gradient))
-    return primitive.run(operation, *shards.vary_alike([note.values, *rows]))[0]
+def _sparse_norms(
+    tables: Iterable[tuple[Scalar, Gradient]], backend: Backend
+) -> list[notes.Product]:
+    """One for all that have the same factor, and are spread over the devices alike."""
+    kinds: dict[Hashable, tuple[Scalar, list[Gradient]]] = {}
+    for factor, own in tables:
+        kind = id(factor), shards.varying_axes(own.values), shards.axes_of(own.values)
+        kinds.setdefault(kind, (factor, []))[1].append(own)
+    return [
+        notes.Product(SparseNorm.run(backend, own)[0], factor) for factor, own in kinds.values()
+    ]

@@ -12,7 +12,7 @@ from jaxopt_kernels._common.states import AccumulatedRows, OffloadedState
 from jaxopt_kernels._common.trees import Leaves, is_trainable, leaves_with_path, owner_of
 from jaxopt_kernels._common.types import Shaped, State, Tree
 from jaxopt_kernels._tables.row_buffer import as_buffer
-from jaxopt_kernels._tables.sparse_gradient import even_bags, table_gradient
+from jaxopt_kernels._tables.sparse_gradient import each_alone, table_gradient
 from jaxopt_kernels._xla import guards
 
 Absent = dict[str, jax.Array]  # By a leaf's name: whether its window has no gradient.
@@ -62,7 +62,9 @@ def _zeros(like: Shaped, total: Shaped, name: str) -> jax.Array:
         return jnp.zeros_like(like)
     if like is total:
         raise ValueError(f"The gradient of {name} is None, so its `sparse_rows` need `params`.")
-    return table_gradient(even_bags(jnp.full(1, -1), 1), total.values[:1], jax.typeof(like))
+    return table_gradient(
+        each_alone(jnp.full(1, -1), len(like)), total.values[:1], jax.typeof(like)
+    )
 
 
 def undone(absent: Absent, gradients: Leaves, new: Tree, old: State | None) -> Tree:

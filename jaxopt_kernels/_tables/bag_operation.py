@@ -1,48 +1,82 @@
 """What the operations on bags of ids share."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxopt_kernels._common.trees import present
-from jaxopt_kernels._common.types import ArrayType, Shaped
-from jaxopt_kernels._xla import shards
-from jaxopt_kernels._xla.operation import Operation, Require
-from jaxopt_kernels.reference.bags import Bags, bag_of_each, rows_of
+from jaxopt_kernels._common.types import ArrayType, Shaped, Tree
+from jaxopt_kernels._xla import primitive, shards
+from jaxopt_kernels._xla.operation import Backend, Operation, Require
+from jaxopt_kernels.reference.bags import bag_of_each, rows_of
+from jaxopt_kernels.reference.features import Feature
 
 ID_PAST_TABLE = "The id {} is past the end of a table of {} rows."
 NEGATIVE_LENGTH = "A bag has the negative length {}."
 LENGTHS_PAST_IDS = "The bag lengths add up to {}, but there are only {} ids."
 
+# Rows and positions are int32 in the kernels, and one value is kept for padding.
+LIMIT = 2**31 - 2
 
-@dataclasses.dataclass(frozen=True)
-class BagOperation(Operation):
-    """Its first operands are `Bags`."""
 
-    table_rows: int
-    weighted: bool
+@dataclasses.dataclass(frozen=True, repr=False)
+class TableOperation(Operation):
+    """Its operands are the leaves of a tree, which may hold `Feature`s."""
 
-    def split(self, operands: Sequence[Shaped]) -> tuple[Bags, Sequence[Shaped]]:
-        count = 3 + self.weighted
-        return Bags(*operands[:count]), operands[count:]
+    structure: Any
 
-    def splits(self, *types: ArrayType) -> bool:
-        return not any(map(shards.axes_of, present(self.split(types)[0])))
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.backend})"
 
-    def own_part(self, table: ArrayType, bags: Bags) -> tuple[Self, list[jax.Array]]:
-        """Inside `shard_map`: the operation and bags for one shard. Other shards' ids become padding."""
-        count = shards.shard_shape(table)[0]
-        if count != self.table_rows:
-            rows = rows_of(bags.ids, self.table_rows) - shards.first_row(
-                shards.spec_of(table)[0], count
-            )
-            bags = bags._replace(ids=jnp.where(rows < count, rows, -1))
-        return dataclasses.replace(self, table_rows=count), present(bags)
+    @classmethod
+    def run(cls, backend: Backend, tree: Tree, *fields: Any) -> Sequence[jax.Array]:
+        operands, structure = jax.tree.flatten(tree)
+        return primitive.run(cls(backend, structure, *fields), *operands)
+
+    def tree(self, operands: Iterable[Shaped]) -> Tree:
+        return self.structure.unflatten(operands)
+
+    def on(self, tree: Tree) -> tuple[Self, *tuple[jax.Array, ...]]:
+        """The same operation for another tree, and then its operands."""
+        operands, structure = jax.tree.flatten(tree)
+        return dataclasses.replace(self, structure=structure), *operands
+
+    def features(self, operands: Iterable[Shaped]) -> list[Feature]:
+        nodes = jax.tree.leaves(self.tree(operands), lambda node: isinstance(node, Feature))
+        return [node for node in nodes if isinstance(node, Feature)]
+
+    def has_whole_features(self, types: Sequence[ArrayType]) -> bool:
+        return not any(map(shards.axes_of, jax.tree.leaves(self.features(types))))
 
     def check(self, require: Require, *operands: jax.Array) -> None:
-        bags, _ = self.split(operands)
-        largest = jnp.where(bag_of_each(bags)[1], bags.ids, 0).max()
-        require(largest < self.table_rows, ID_PAST_TABLE, largest, jnp.asarray(self.table_rows))
+        for feature in self.features(operands):
+            bags, rows = feature.bags(), feature.table_rows
+            largest = jnp.where(bag_of_each(bags)[1], bags.ids, 0).max()
+            require(largest < rows, ID_PAST_TABLE, largest, jnp.asarray(rows))
+
+
+def varied_alike(tree: Tree) -> Tree:
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, shards.vary_alike(leaves))
+
+
+def own_part(feature: Feature, table: ArrayType) -> Feature:
+    """Inside `shard_map`: the feature for one shard of its table. Other shards' ids become padding."""
+    count = shards.shard_shape(table)[0]
+    if count == feature.table_rows:
+        return feature
+    first = shards.first_row(shards.spec_of(table)[0], count)
+    rows = rows_of(feature.ids, feature.table_rows) - first
+    return dataclasses.replace(feature, table_rows=count, ids=jnp.where(rows < count, rows, -1))
+
+
+def record_of(feature: Feature) -> list[int]:
+    """As cpp/ffi/sparse_operands.h describes it."""
+    return [feature.ends is not None, feature.weights is not None, feature.first, feature.step]
+
+
+def numbers(records: Iterable[Iterable[int]]) -> np.ndarray:
+    return np.array([number for record in records for number in record], np.int64)

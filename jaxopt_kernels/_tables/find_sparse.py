@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jaxopt_kernels._common.types import ArrayType, Shaped
-from jaxopt_kernels._tables.sparse_gradient import Scatter, even_bags
+from jaxopt_kernels._tables.sparse_gradient import Scatter, each_alone
 from jaxopt_kernels._xla import jaxprs, notes, shards
 from jaxopt_kernels.reference.bags import rows_of
 
@@ -52,8 +52,7 @@ def _scatters(jaxpr: Jaxpr) -> bool:
 
 def _parts_of(eqn: JaxprEqn, operands: list[Value]) -> tuple[notes.Sparse, ...] | None:
     if isinstance(operation := eqn.params.get("operation"), Scatter):
-        bags, (values,) = operation.split([jnp.asarray(x.array) for x in operands])
-        return (notes.Sparse(bags, values),)
+        return (notes.Sparse(*operation.tree(jnp.asarray(x.array) for x in operands)),)
     match eqn.primitive.name, operands:
         case "broadcast_in_dim", [Value(fill)] if isinstance(eqn.invars[0], Literal):
             return () if jnp.ndim(fill) == 0 and fill == 0 else None
@@ -75,8 +74,10 @@ def _parts_of(eqn: JaxprEqn, operands: list[Value]) -> tuple[notes.Sparse, ...] 
 
 def _resharded(part: notes.Sparse, table: ArrayType) -> notes.Sparse:
     """Moves the rows to their table's mesh, whose axis types Flax changes around its own lookup."""
-    bags = jax.reshard(part.bags, table.sharding.update(spec=jax.P()))
-    return notes.Sparse(bags, jax.reshard(part.values, shards.as_rows(table, 1).sharding))
+    whole = table.sharding.update(spec=jax.P())
+    is_alike = part.values.shape[1:] == table.shape[1:]
+    values = jax.reshard(part.values, shards.as_rows(table, 1).sharding if is_alike else whole)
+    return notes.Sparse(jax.reshard(part.features, whole), values)
 
 
 def _both_real(array: Shaped, eqn: JaxprEqn) -> bool:
@@ -111,4 +112,4 @@ def _rows(table: jax.Array, ids: jax.Array, updates: jax.Array, clips: bool) -> 
     # JAX drops an index that is out of range, and so says nothing of it.
     rows = rows_of(jnp.clip(ids, 0, len(table) - 1) if clips else ids, len(table))
     values = updates.reshape(ids.size, *table.shape[1:])
-    return notes.Sparse(even_bags(jnp.where(rows < len(table), rows, -1), 1), values)
+    return notes.Sparse(each_alone(jnp.where(rows < len(table), rows, -1), len(table)), values)

@@ -1,185 +1,256 @@
-"""Sums of bags of a table's rows, and their derivatives."""
+"""Sums of bags of tables' rows, and their derivatives."""
 
+import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxopt_kernels._common.trees import present
 from jaxopt_kernels._common.types import ArrayType, Shaped
 from jaxopt_kernels._tables.bag_operation import (
-    LENGTHS_PAST_IDS,
-    NEGATIVE_LENGTH,
-    BagOperation,
+    TableOperation,
+    numbers,
+    own_part,
+    record_of,
+    varied_alike,
 )
-from jaxopt_kernels._tables.sparse_gradient import table_gradient
-from jaxopt_kernels._xla import primitive, shards
+from jaxopt_kernels._tables.sparse_gradient import joined, table_gradient
+from jaxopt_kernels._xla import collectives, notes, primitive, shards
 from jaxopt_kernels._xla.operation import (
     Batch,
     Derivative,
     Lowering,
     Operation,
     Placing,
-    Require,
     Run,
     Tangents,
 )
-from jaxopt_kernels.reference import bags as reference
-from jaxopt_kernels.reference.bags import Bags
+from jaxopt_kernels.reference import bags
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype
+from jaxopt_kernels.reference.features import Feature, joined_shape, own_rows, side_by_side
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class BagEnds(Operation):
-    """Operand: int32 lengths, along the last axis. Result: where each bag ends."""
-
-    positions: int
-
-    def result_types(self, *operands: ArrayType) -> Sequence[ArrayType]:
-        return operands
-
-    def reference(self, *operands: jax.Array) -> list[jax.Array]:
-        return [reference.bag_ends(operands[0], self.positions)]
-
-    def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
-        if lowering.platform == "cuda":
-            return self.reference(*operands)  # XLA's own scan.
-        return lowering.call("bag_ends", [jax.typeof(operands[0])])(
-            *operands, positions=self.positions
-        )
-
-    def batched(self, batch: Batch) -> Sequence[jax.Array]:
-        return primitive.run(self, batch.leading(0))
-
-    def check(self, require: Require, *operands: jax.Array) -> None:
-        (lengths,) = operands
-        require(lengths.min() >= 0, NEGATIVE_LENGTH, lengths.min())
-        # `bag_ends` stops at its limit, so a limit of one more shows whether the true one is passed.
-        fits = reference.bag_ends(lengths, self.positions + 1).max() <= self.positions
-        total = lengths.sum(-1, dtype=jnp.uint32).max()
-        require(fits, LENGTHS_PAST_IDS, total, jnp.asarray(self.positions))
+class Read:
+    feature: Feature
+    table: int = dataclasses.field(metadata={"static": True})  # Which of the lookup's.
 
 
-class BagSums(BagOperation):
-    """Operands: the `Bags`, then the table. Results: each bag's sum, and its number of members."""
+class Lookup(NamedTuple):
+    groups: list[list[Read]]  # The sums of a group's features lie side by side.
+    tables: list[Shaped]
+
+    def reads(self) -> Iterator[tuple[int, Read]]:
+        return ((number, read) for number, group in enumerate(self.groups) for read in group)
+
+    def with_features(self, features: Sequence[Feature]) -> "Lookup":
+        rest = iter(features)
+        groups = [[Read(next(rest), read.table) for read in group] for group in self.groups]
+        return Lookup(groups, self.tables)
+
+    def on_a_shard(self, types: "Lookup") -> "Lookup":
+        parts = [own_part(read.feature, types.tables[read.table]) for _, read in self.reads()]
+        return self.with_features(parts)
+
+
+class BagSums(TableOperation):
+    """Operands: a `Lookup`. Results: each group's sums, and a row of members for each feature."""
 
     def result_types(self, *operands: ArrayType) -> list[ArrayType]:
-        bags, (table,) = self.split(operands)
-        sums = shards.as_rows(table, bags.ends.shape[0])
-        return [sums.update(dtype=arithmetic_dtype([table.dtype])), bags.ends]
+        groups, tables = self.tree(operands)
+        results = []
+        for group in groups:
+            feature, table = group[0].feature, tables[group[0].table]
+            shape = joined_shape(feature.count, [tables[read.table].shape[1:] for read in group])
+            whole = table.sharding.update(spec=jax.P())
+            sums = table.update(shape=shape, sharding=whole)
+            sums = shards.as_rows(table, feature.count) if len(group) == 1 else sums
+            results += [
+                sums.update(dtype=arithmetic_dtype([table.dtype])),
+                table.update(shape=(len(group), feature.count), dtype=jnp.int32, sharding=whole),
+            ]
+        return results
 
     def reference(self, *operands: jax.Array) -> Sequence[jax.Array]:
-        bags, (table,) = self.split(operands)
-        return reference.bag_sums(table, bags)
+        groups, tables = self.tree(operands)
+        results = []
+        for group in groups:
+            own = (bags.bag_sums(tables[read.table], read.feature.bags()) for read in group)
+            sums, members = zip(*own, strict=True)
+            results += [side_by_side(sums), jnp.stack(members)]
+        return results
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
+        groups, tables = self.tree(operands)
+        arrays, records = [], []
+        for group in groups:
+            arrays += jax.tree.leaves([(tables[read.table], read) for read in group])
+            records += [[len(group)], *(record_of(read.feature) for read in group)]
         types = self.result_types(*map(jax.typeof, operands))
-        return lowering.call("bag_sums", types)(
-            operands[-1], *operands[:-1], weighted=self.weighted
-        )
+        return lowering.call("feature_sums", types)(*arrays, numbers=numbers(records))
+
+    def splits(self, *types: ArrayType) -> bool:
+        """A table that is split by columns must be alone, so that its sums can be split alike."""
+        groups, tables = self.tree(types)
+        shared = (tables[read.table] for group in groups if len(group) > 1 for read in group)
+        by_rows = all(shards.axes_of(own) == shards.spec_of(own)[0] for own in shared)
+        return by_rows and self.has_whole_features(types)
 
     def placed(self, placing: Placing, *types: ArrayType) -> tuple[Operation, list[ArrayType]]:
-        (spec,) = placing.specs([[len(types) - 1]])
-        return self, [*map(placing.typed, types[:-1]), placing.typed(types[-1], spec)]
+        tables = self.tree(range(len(types))).tables
+        specs = dict(zip(tables, placing.specs([[i] for i in tables]), strict=True))
+        return self, [placing.typed(own, specs.get(i, ())) for i, own in enumerate(types)]
 
     def on_shards(
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
     ) -> Sequence[jax.Array]:
-        bags, (table,) = self.split(operands)
-        operation, own = self.own_part(types[-1], bags)
-        return [jax.lax.psum(x, shards.spec_of(types[-1])[0]) for x in run(operation, *own, table)]
+        """Only the features of tables that are split by rows are summed across the devices."""
+        wholes, lookup = self.tree(types), self.tree(operands)
+        results = run(*self.on(lookup.on_a_shard(wholes)))
+        axes = [shards.spec_of(wholes.tables[read.table])[0] for _, read in lookup.reads()]
+        if not any(axes):
+            return results
+        sums = [
+            own_rows(results[2 * number], read.feature, lookup.tables[read.table].shape[1:])
+            for number, read in lookup.reads()
+        ]
+        members = [row for own in results[1::2] for row in own]
+        all_sums, all_members = (iter(collectives.summed(x, axes)) for x in (sums, members))
+        return [
+            join([next(parts) for _ in group])
+            for group in lookup.groups
+            for join, parts in ((side_by_side, all_sums), (jnp.stack, all_members))
+        ]
 
     def batched(self, batch: Batch) -> Sequence[jax.Array] | None:
         """Many lookups in one table are one lookup, and so have one sparse gradient."""
-        if batch.dims[-1] is not None:
+        places = self.tree(range(len(batch.dims)))
+        if any(batch.dims[i] is not None for i in places.tables):
             return None
-        columns = list(map(batch.leading, range(len(batch.dims) - 1)))
-        ids, starts, ends, weights = Bags(*map(shards.replicated, columns))
-        shift = jnp.arange(len(ids), dtype=jnp.int32)[:, None] * ids.shape[1]
-        joined = [x.ravel() for x in present((ids, starts + shift, ends + shift, weights))]
-        if ids.size == 0:
+        lookup = Lookup(
+            jax.tree.map(batch.leading, places.groups), [batch.operands[i] for i in places.tables]
+        )
+        features = [read.feature for _, read in lookup.reads()]
+        size, axes = features[0].ids.shape[0], shards.spec_of(features[0].ids)[0]
+        if size == 0:
             return None
-        results = primitive.run(self, *shards.vary_alike([*joined, batch.operands[-1]]))
-        axes = shards.spec_of(columns[0])[0]
-        stacked = [x.reshape(*ends.shape, *x.shape[1:]) for x in results]
+        lookup = lookup.with_features(list(map(_members_as_one, features)))
+        results = BagSums.run(self.backend, varied_alike(lookup))
+        stacked = []
+        for sums, members in zip(results[::2], results[1::2], strict=True):
+            stacked.append(sums.reshape(size, sums.shape[0] // size, *sums.shape[1:]))
+            stacked.append(members.reshape(len(members), size, -1).swapaxes(0, 1))
         return [shards.resharded(x, (axes, *shards.spec_of(x)[1:])) for x in stacked]
 
     def jvp(self, primals: Sequence[jax.Array], tangents: Tangents) -> Derivative:
-        bags, (table,) = self.split(primals)
-        moving, (table_tangent,) = self.split(tangents)
-        sums, members = primitive.run(self, *primals)
-        linear = BagTangent(
-            "reference",
-            self.table_rows,
-            self.weighted,
-            table_tangent is not None,
-            moving.weights is not None,
-        )
-        kept_table = table if linear.of_weights else None
-        operands = present((*bags, sums, kept_table, table_tangent, moving.weights))
-        return (sums, members), (*primitive.run(linear, *operands), None)
+        lookup, moving = self.tree(primals), self.tree(tangents)
+        results = primitive.run(self, *primals)
+        of_weights = [read.feature.weights for _, read in moving.reads()]
+        needed = {read.table for _, read in moving.reads() if read.feature.weights is not None}
+        kept = [table if i in needed else None for i, table in enumerate(lookup.tables)]
+        linear = _Linear(Lookup(lookup.groups, kept), results[::2], moving.tables, of_weights)
+        rows = tuple(table.shape[1:] for table in lookup.tables)
+        return results, [
+            x for own in BagTangent.run("reference", linear, rows) for x in (own, None)
+        ]
 
 
-@dataclasses.dataclass(frozen=True)
-class BagTangent(BagOperation):
-    """The derivative of `BagSums`, which is linear in the tangents of the table and the weights.
+def _members_as_one(feature: Feature) -> Feature:
+    """From arrays that each have a leading axis more."""
+    feature = jax.tree.map(shards.replicated, feature)
+    if feature.ends is None:
+        return feature
+    size, positions = feature.ids.shape
+    shift = jnp.arange(size, dtype=jnp.int32)[:, None] * positions
+    shifted = dataclasses.replace(feature, starts=feature.starts + shift, ends=feature.ends + shift)
+    return jax.tree.map(jnp.ravel, shifted)
 
-    Operands: the `Bags`, the sums, the table if the weights move, then each tangent there is.
-    """
 
-    of_table: bool
-    of_weights: bool
+class _Linear(NamedTuple):
+    lookup: Lookup  # With only the tables whose features' weights move.
+    sums: Sequence[Shaped]
+    of_tables: list[Shaped]  # The tangents, with None for zero.
+    of_weights: list[Shaped]
 
-    def _parts(self, operands: Sequence[Shaped]) -> tuple[Bags, Shaped, Shaped, Shaped, Shaped]:
-        bags, others = self.split(operands)
-        rest = iter(others)
-        there = (True, self.of_weights, self.of_table, self.of_weights)
-        sums, table, table_tangent, weight_tangent = (next(rest) if x else None for x in there)
-        return bags, sums, table, table_tangent, weight_tangent
 
-    def result_types(self, *operands: ArrayType) -> list[ArrayType]:
-        return [self._parts(operands)[1]]
+@dataclasses.dataclass(frozen=True, repr=False)
+class BagTangent(TableOperation):
+    """The derivative of `BagSums`, which is linear in the tangents. Operands: a `_Linear`."""
+
+    rows: tuple[tuple[int, ...], ...]  # The shape of each table's.
+
+    def result_types(self, *operands: ArrayType) -> Sequence[ArrayType]:
+        return self.tree(operands).sums
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
-        bags, _, table, table_tangent, weight_tangent = self._parts(operands)
-        terms = []
-        if self.of_table:
-            terms.append(reference.bag_sums(table_tangent, bags)[0])
-        if self.of_weights:
-            terms.append(reference.bag_sums(table, bags._replace(weights=weight_tangent))[0])
-        return [sum(terms[1:], terms[0])]
+        lookup, sums, of_tables, of_weights = self.tree(operands)
+        groups = collections.defaultdict(list)
+        for (number, read), weights in zip(lookup.reads(), of_weights, strict=True):
+            terms = []
+            if of_tables[read.table] is not None:
+                terms.append(bags.bag_sums(of_tables[read.table], read.feature.bags())[0])
+            if weights is not None:
+                moved = dataclasses.replace(read.feature, weights=weights)
+                terms.append(bags.bag_sums(lookup.tables[read.table], moved.bags())[0])
+            terms = terms or [
+                jnp.zeros((read.feature.count, *self.rows[read.table]), sums[0].dtype)
+            ]
+            groups[number].append(sum(terms[1:], terms[0]))
+        return list(map(side_by_side, groups.values()))
 
     def splits(self, *types: ArrayType) -> bool:
         return False
 
     def transposed(self, cotangents: Sequence[jax.Array], operands: Sequence[Shaped]) -> Tangents:
-        bags, sums, table, table_tangent, _ = self._parts(operands)
-        (values,) = cotangents
-        results: list[jax.Array] = []
-        readers = [sums]
-        if self.of_weights:
-            operation = WeightGradients("reference", self.table_rows, True)
-            results += primitive.run(operation, *present(bags), values, table)
-            readers += results
-        if self.of_table:
-            results.insert(0, table_gradient(bags, values, table_tangent.aval, tuple(readers)))
-        return [None] * (len(operands) - len(results)) + results
+        (lookup, sums, of_tables, _), places = self.tree(operands), self.tree(range(len(operands)))
+        parts, weighted = collections.defaultdict(list), {}
+        for (number, read), place in zip(lookup.reads(), places.of_weights, strict=True):
+            parts[read.table].append((read.feature, cotangents[number]))
+            if place is not None:
+                weighted[place] = read.feature, lookup.tables[read.table], cotangents[number]
+        results = dict(
+            zip(
+                weighted,
+                weighted and WeightGradients.run("reference", [*weighted.values()]),
+                strict=True,
+            )
+        )
+        readers = (*sums, *results.values())
+        for table, own in parts.items():
+            if (place := places.of_tables[table]) is not None:
+                each = [notes.Sparse((feature,), values) for feature, values in own]
+                gradient = joined(each, self.rows[table])
+                results[place] = table_gradient(*gradient, of_tables[table].aval, readers)
+        return [results.get(place) for place in range(len(operands))]
 
 
-class WeightGradients(BagOperation):
-    """Operands: the `Bags`, the gradient of each, and the table. Result: that of the weights."""
+class WeightGradients(TableOperation):
+    """Operands: some features, each with its table and its group's gradient. Results: the weights'."""
 
     def result_types(self, *operands: ArrayType) -> list[ArrayType]:
-        return [self.split(operands)[0].weights]
+        return [feature.weights for feature, _, _ in self.tree(operands)]
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
-        bags, (values, table) = self.split(operands)
-        return [reference.weight_gradients(table, bags, values)]
+        return [
+            bags.weight_gradients(
+                table, feature.bags(), own_rows(values, feature, table.shape[1:])
+            ).reshape(feature.weights.shape)
+            for feature, table, values in self.tree(operands)
+        ]
+
+    def splits(self, *types: ArrayType) -> bool:
+        return self.has_whole_features(types) and all(
+            shards.axes_of(values) == sum(shards.spec_of(table)[1:], ())
+            for _, table, values in self.tree(types)
+        )
 
     def on_shards(
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
     ) -> list[jax.Array]:
-        bags, others = self.split(operands)
-        operation, own = self.own_part(types[-1], bags)
-        return [jax.lax.psum(run(operation, *own, *others)[0], shards.axes_of(types[-1]))]
+        tables = [table for _, table, _ in self.tree(types)]
+        pairs = zip(self.tree(operands), tables, strict=True)
+        parts = [(own_part(feature, whole), *others) for (feature, *others), whole in pairs]
+        return collectives.summed(run(*self.on(parts)), list(map(shards.axes_of, tables)))

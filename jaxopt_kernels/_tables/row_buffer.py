@@ -10,12 +10,13 @@ from jaxopt_kernels._common.states import AccumulatedRows
 from jaxopt_kernels._common.types import Tree
 from jaxopt_kernels._tables.sparse_gradient import (
     CAUSES_OF_DENSE_GRADIENTS,
-    even_bags,
+    each_alone,
     table_gradient,
 )
 from jaxopt_kernels._xla import notes, shards
 from jaxopt_kernels.reference import bags
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype, widened
+from jaxopt_kernels.reference.features import Gradient, entries
 
 
 def empty(table: jax.Array, capacity: int, dtype: np.dtype) -> AccumulatedRows:
@@ -37,7 +38,7 @@ def appended(
     room = len(buffer.ids) // parts
     product = notes.as_product(gradient)
     note = notes.read(product.values, notes.Sparse)
-    count = note.bags.ids.size if note else len(gradient)
+    count = sum(own.ids.size for own in note.features) if note else len(gradient)
     if count > room:
         problem = (
             f"`sparse_rows` is {len(buffer.ids)} for {name}, but {parts} micro-steps of {count} "
@@ -47,9 +48,11 @@ def appended(
         raise ValueError(f"{problem}{'' if note else dense}.")
 
     if note:
-        ids, sources, weights = bags.entries(note.bags, len(gradient))
+        terms, (ids, sources, weights) = Gradient(
+            gradient.shape, note.values, entries(note.features)
+        ).terms()
         ids = jnp.where(ids < len(gradient), ids, -1)
-        values = bags.weighted(note.values[sources], weights)
+        values = bags.weighted(terms[sources], weights)
     else:
         ids, values = jnp.arange(count, dtype=jnp.int32), widened(shards.whole_rows(product.values))
 
@@ -68,7 +71,7 @@ def merged(
 ) -> jax.Array:
     """The window's gradient, in `dtype`. While `idle` it has no rows, so that none are sorted."""
     note = notes.read(notes.as_product(like).values, notes.Sparse)
-    rows = even_bags(jnp.where(idle, -1, buffer.ids), 1)
+    rows = each_alone(jnp.where(idle, -1, buffer.ids), len(like))
     table = jax.typeof(like).update(dtype=arithmetic_dtype([dtype]))
     total = table_gradient(rows, buffer.values, table, note.readers if note else ())
     return notes.attach((total * factor).astype(dtype), notes.Product(total, factor))

@@ -1,115 +1,134 @@
-"""Sorts the ids of a sparse gradient, and takes the norm of its merged rows."""
+"""Sorts the ids of sparse gradients."""
 
-import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
 
-from jaxopt_kernels._common.trees import present
-from jaxopt_kernels._common.types import ArrayType
-from jaxopt_kernels._dense.global_norm import GlobalNorm, norm_scratch
-from jaxopt_kernels._tables.bag_operation import BagOperation
-from jaxopt_kernels._xla import primitive, shards
-from jaxopt_kernels._xla.operation import KERNEL_DTYPES, Backend, Lowering, Operation
-from jaxopt_kernels.reference import bags
-from jaxopt_kernels.reference.bags import Bags, SortedRows
-from jaxopt_kernels.reference.norm import global_norm
+from jaxopt_kernels._common.types import ArrayType, Shaped
+from jaxopt_kernels._tables.bag_operation import (
+    LIMIT,
+    TableOperation,
+    numbers,
+    record_of,
+    varied_alike,
+)
+from jaxopt_kernels._xla import notes
+from jaxopt_kernels._xla.operation import Backend, Lowering
+from jaxopt_kernels.reference import features as reference
+from jaxopt_kernels.reference.bags import SortedRows
+from jaxopt_kernels.reference.features import Feature
 
-_SEGMENT = 128  # As kSegment in cpp/core/sparse.h.
+Table = Sequence[Feature]  # All that read it.
 
 
-def segment_scratch(values: jax.Array, gradient: SortedRows) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(
-        (gradient.rows.size // _SEGMENT + 1, *values.shape[1:]), jnp.float32
+def _positions(table: Table) -> int:
+    return sum(feature.ids.size for feature in table)
+
+
+def _weights(table: Table) -> Shaped:
+    return next((feature.weights for feature in table if feature.weights is not None), None)
+
+
+def _grouped(tables: Iterable[Table], results: Iterable[Shaped]) -> Iterator[SortedRows]:
+    rest = iter(results)
+    for table in tables:
+        yield SortedRows(*itertools.islice(rest, 2 if _weights(table) is None else 3))
+
+
+class Sort(TableOperation):
+    """Operands: each table's features. Results: each table's `SortedRows`."""
+
+    def result_types(self, *operands: ArrayType) -> list[ArrayType]:
+        return [own for table in self.tree(operands) for own in _sorted_types([table])]
+
+    def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(list(map(reference.sort, self.tree(operands))))
+
+    def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
+        tables = self.tree(operands)
+        if lowering.platform == "cuda":
+            return [own for some in _joinable(tables) for own in _sorted_by_xla(lowering, some)]
+        types = self.result_types(*map(jax.typeof, operands))
+        return lowering.call("table_sort", types)(*operands, numbers=_records(tables))
+
+    def pruned(
+        self, used: Sequence[bool], operand_count: int
+    ) -> tuple[Self, list[bool], list[bool]]:
+        tables = self.tree(range(operand_count))
+        results = list(_grouped(tables, used))
+        alive = list(map(any, results))
+
+        def each_leaf(trees: Sequence[object]) -> list[bool]:
+            return jax.tree.leaves(jax.tree.broadcast(alive, list(trees)))
+
+        operation = self.on(list(itertools.compress(tables, alive)))[0]
+        return operation, each_leaf(tables), each_leaf(results)
+
+
+def _sorted_types(tables: Sequence[Table]) -> list[ArrayType]:
+    """Of the entries of these tables together."""
+    features = [feature for table in tables for feature in table]
+    ids, weights = features[0].ids, _weights(features)
+    ids = jax.typeof(ids) if isinstance(ids, jax.Array) else ids
+    own = ids.update(shape=(_positions(features),), sharding=ids.sharding.update(spec=jax.P()))
+    dtypes = [jnp.int32, jnp.int32] + ([] if weights is None else [weights.dtype])
+    return [own.update(dtype=jnp.dtype(dtype)) for dtype in dtypes]
+
+
+def _records(tables: Sequence[Table]) -> object:
+    return numbers(
+        record
+        for table in tables
+        for record in ([table[0].table_rows, len(table)], *map(record_of, table))
     )
 
 
-class Sort(BagOperation):
-    """Operands: the `Bags`. Results: the `SortedRows`."""
+def _joinable(tables: Sequence[Table]) -> Iterator[list[Table]]:
+    """Runs of tables whose rows and entries can be numbered through in 32 bits."""
+    some, rows, entries = list[Table](), 0, 0
+    for table in tables:
+        if some and max(rows + table[0].table_rows, entries + _positions(table)) > LIMIT:
+            yield some
+            some, rows, entries = [], 0, 0
+        some.append(table)
+        rows, entries = rows + table[0].table_rows + 1, entries + _positions(table)
+    yield some
 
-    def result_types(self, *operands: ArrayType) -> list[ArrayType]:
-        indices = operands[0].update(dtype=jnp.int32)
-        return [indices, indices, *operands[3:]]
 
-    def reference(self, *operands: jax.Array) -> list[jax.Array]:
-        return present(bags.sort(Bags(*operands), self.table_rows))
-
-    def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
-        if lowering.platform == "cuda":
-            return self._on_cuda(lowering, Bags(*operands))
-        return lowering.call("sort_rows", self.result_types(*map(jax.typeof, operands)))(
-            *operands, weighted=self.weighted, table_rows=self.table_rows
-        )
-
-    def _on_cuda(self, lowering: Lowering, unsorted: Bags) -> list[jax.Array]:
-        """XLA sorts. It has a fast radix sort for one key and one value, but not for two values."""
-        *arrays, weights = unsorted
-        types = self.result_types(*map(jax.typeof, arrays))
-        rows, sources = lowering.call("bag_entries", types)(
-            *arrays, weighted=False, table_rows=self.table_rows
-        )
-        if weights is None:
-            return list(jax.lax.sort((rows, sources), is_stable=True))
+def _sorted_by_xla(lowering: Lowering, tables: Sequence[Table]) -> list[jax.Array]:
+    """One sort serves all. XLA has a fast radix sort for a key with one value, but not with two."""
+    rows, sources, *weights = lowering.call("table_join", _sorted_types(tables))(
+        *jax.tree.leaves(tables), numbers=_records(tables)
+    )
+    if weights:
         rows, order = jax.lax.sort((rows, jnp.arange(rows.size, dtype=jnp.int32)), is_stable=True)
-        return [rows, sources[order], weights[order]]
+        joined = [rows, sources, *weights, order]
+    else:
+        joined = list(jax.lax.sort((rows, sources), is_stable=True))
+        if len(tables) == 1:
+            return joined
+    types = [own for table in tables for own in _sorted_types([table])]
+    records = ([own[0].table_rows, _positions(own), _weights(own) is not None] for own in tables)
+    return lowering.call("table_split", types)(*joined, numbers=numbers(records))
 
 
-def sort(unsorted: Bags, table_rows: int, backend: Backend) -> SortedRows:
-    """Equal calls, as from a clip and an optimizer, are merged by XLA."""
-    weights = unsorted.weights
-    if weights is not None and weights.dtype not in KERNEL_DTYPES:
-        backend = "reference"
-    operation = Sort(backend, table_rows, weights is not None)
-    return SortedRows(*primitive.run(operation, *shards.vary_alike(present(unsorted))))
-
-
-@dataclasses.dataclass(frozen=True)
-class SparseNorm(Operation):
-    """Operands: the values, then the `SortedRows`. Result: the norm of the merged rows."""
-
-    table_rows: int
-
-    def result_types(self, *operands: ArrayType) -> list[ArrayType]:
-        return GlobalNorm(self.backend).result_types(operands[0])
-
-    def reference(self, *operands: jax.Array) -> list[jax.Array]:
-        _, sums = bags.merge(operands[0], SortedRows(*operands[1:]), self.table_rows)
-        return [global_norm([sums])]
-
-    def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
-        values, gradient = operands[0], SortedRows(*operands[1:])
-        types = [
-            segment_scratch(values, gradient),
-            *self.result_types(jax.typeof(values)),
-            *norm_scratch(lowering),
-        ]
-        return lowering.call("sparse_norm", types)(
-            *operands, weighted=gradient.weights is not None, table_rows=self.table_rows
-        )[1:2]
-
-
-@dataclasses.dataclass(frozen=True)
-class Float16Overflow(Operation):
-    """Operands: a factor, the merged rows' norm, the values, then the `SortedRows`.
-
-    Result: infinity if a merged row times the factor is too large for float16, and otherwise 0.
-    """
-
-    table_rows: int
-
-    def result_types(self, *operands: ArrayType) -> list[ArrayType]:
-        return [operands[1]]
-
-    def reference(self, *operands: jax.Array) -> list[jax.Array]:
-        factor, norm, values, *rows = operands
-
-        def largest() -> jax.Array:
-            _, sums = bags.merge(values, SortedRows(*rows), self.table_rows)
-            return jnp.abs(sums).max().astype(norm.dtype)
-
-        def overflows(size: jax.Array) -> jax.Array:
-            return size * jnp.abs(factor) >= 65520  # From here on, it rounds to infinity.
-
-        # No element is larger than the norm, which spares most steps the merging.
-        size = jax.lax.cond(overflows(norm), largest, lambda: norm)
-        return [jnp.where(overflows(size), jnp.inf, 0).astype(norm.dtype)]
+def sort(gradients: Sequence[notes.Sparse], backend: Backend) -> list[SortedRows]:
+    """In one call, but for those that an earlier one has sorted."""
+    is_reference, trace = backend == "reference", get_opaque_trace_state()
+    found = {note: note.sorts[is_reference] for note in gradients if is_reference in note.sorts}
+    kinds: dict[Backend, list[notes.Sparse]] = {}
+    for note in (note for note in gradients if note not in found):
+        weights = _weights(note.features)
+        has_kernel = weights is None or weights.dtype == jnp.float32
+        kinds.setdefault(backend if has_kernel else "reference", []).append(note)
+    for kind, unsorted in kinds.items():
+        tables = [varied_alike(note.features) for note in unsorted]
+        for note, rows in zip(unsorted, _grouped(tables, Sort.run(kind, tables)), strict=True):
+            found[note] = rows
+            if note.trace == trace:
+                note.sorts[is_reference] = rows
+    return [found[note] for note in gradients]

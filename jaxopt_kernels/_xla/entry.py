@@ -70,6 +70,12 @@ class Arguments:
             return None
         return {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, meshes[0].axes)}
 
+    @functools.cached_property
+    def first_axes(self) -> dict[int, shards.Axes]:
+        """By the size of an argument's first axis: the mesh axes that split it."""
+        found = ((shape[0], _spec(own)[0]) for shape, own in self._shardings if shape and own)
+        return {size: axes for size, axes in found if axes}
+
     def known_spec(self, value: Value, origin: Origin) -> Spec | None:
         """How an operand is split, if it comes from a `shard_map`, a constraint or an argument."""
         shape = tuple(value.type.shape)

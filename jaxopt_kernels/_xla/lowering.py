@@ -242,6 +242,11 @@ class _Site:
             for own, guess in zip(known, likely, strict=True)
         ]
 
+    def batch_axes(self, operand: int) -> shards.Axes:
+        known = self._arguments.known_spec(self._operands[operand], self._origins[operand])
+        size = self._ctx.avals_in[operand].shape[0]
+        return known[0] if known else self._arguments.first_axes.get(size, ())
+
     def typed(self, own: ArrayType, spec: shards.Spec = ()) -> ArrayType:
         return shards.split_as(own, spec, self._explicit_mesh)
 

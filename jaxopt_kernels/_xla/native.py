@@ -16,7 +16,7 @@ from packaging.version import Version
 from jaxopt_kernels._common.types import Shaped, Tree
 
 # As kInterfaceVersion in cpp/ffi/handlers.h.
-INTERFACE_VERSION = 7
+INTERFACE_VERSION = 8
 INSTRUCTION_SET_VARIABLE = "JAXOPT_KERNELS_ISA"
 
 _REINSTALL = "Reinstall jaxopt_kernels (`pip install .` in its checkout)."

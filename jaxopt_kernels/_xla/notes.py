@@ -15,12 +15,14 @@ from typing import Any, Protocol, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxopt_kernels._common.types import Shaped
 from jaxopt_kernels._xla import rebinding
 from jaxopt_kernels._xla.primitive import is_jit_tracer, is_staged
-from jaxopt_kernels.reference.bags import Bags
+from jaxopt_kernels.reference.bags import SortedRows
+from jaxopt_kernels.reference.features import Feature
 from jaxopt_kernels.reference.rules import Scalar
 
 _ATTRIBUTE = "_jaxopt_kernels_"
@@ -79,12 +81,15 @@ class Measured:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sparse:
-    """The array is zero, but that each bag's row of `values` is added at each of its ids."""
+    """The array is zero, but that each bag's part of `values` is added at each of its ids."""
 
-    bags: Bags
+    features: tuple[Feature, ...]
     values: jax.Array
     # Results that are computed from the table. A step must wait for them before it overwrites it.
     readers: tuple[jax.Array, ...] = ()
+    # So that a clip and an optimizer share one sort. It has only values of the note's own `trace`.
+    sorts: dict[bool, SortedRows] = dataclasses.field(default_factory=dict)
+    trace: object = dataclasses.field(default_factory=get_opaque_trace_state)
 
 
 def read(array: object, kind: type[Note]) -> Note | None:

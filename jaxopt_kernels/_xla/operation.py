@@ -97,6 +97,9 @@ class Placing(Protocol):
     def specs(self, candidates: Sequence[Sequence[int]]) -> list[shards.Spec]:
         """For each leaf: the spec of the first of its operands for which one is known."""
 
+    def batch_axes(self, operand: int) -> shards.Axes:
+        """Those of its first axis; or else of any argument's first axis of that size."""
+
     def typed(self, own: ArrayType, spec: shards.Spec = ()) -> ArrayType:
         """The type as it would be on an Explicit mesh."""
 

@@ -5,6 +5,7 @@ a version of JAX hides them, every answer is "unknown", which costs only speed.
 tests/xla/test_habits.py and test_auto_meshes.py would notice.
 """
 
+import collections
 import functools
 import inspect
 import itertools
@@ -41,6 +42,14 @@ class _Level:
     @functools.cached_property
     def makers(self) -> dict[Var, JaxprEqn]:
         return {var: eqn for eqn in self.jaxpr.eqns for var in eqn.outvars}
+
+    @functools.cached_property
+    def readers(self) -> dict[Var, list[JaxprEqn]]:
+        found = collections.defaultdict(list)
+        for eqn in self.jaxpr.eqns:
+            for var in dict.fromkeys(_variables(eqn.invars)):
+                found[var].append(eqn)
+        return found
 
     @functools.cached_property
     def places(self) -> dict[Var, int]:
@@ -165,9 +174,7 @@ class Surroundings:
         for var in sources:
             if (eqn := level.makers.get(var)) and eqn.primitive.name in ("reshape", "concatenate"):
                 sources += _variables(eqn.invars)
-        wanted = set(sources)
-        readers = (eqn for eqn in level.jaxpr.eqns if wanted.intersection(_variables(eqn.invars)))
-        return [eqn for eqn in readers if eqn is not level.eqn]
+        return [eqn for var in sources for eqn in level.readers[var] if eqn is not level.eqn]
 
 
 def _shape(atom: Atom) -> tuple[int, ...]:

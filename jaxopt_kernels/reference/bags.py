@@ -84,11 +84,6 @@ def weight_gradients(table: jax.Array, bags: Bags, bag_gradients: jax.Array) -> 
     return jnp.where(rows < len(table), products.sum(tuple(range(1, table.ndim))).real, 0)
 
 
-def sort(bags: Bags, table_rows: int) -> SortedRows:
-    columns = [x for x in entries(bags, table_rows) if x is not None]
-    return SortedRows(*jax.lax.sort(columns, is_stable=True))
-
-
 def scatter(values: jax.Array, gradient: SortedRows, table_rows: int) -> jax.Array:
     """The gradient as a whole table, in float32 or wider. The entries need not be sorted."""
     terms = weighted(values[gradient.sources], gradient.weights)

@@ -38,9 +38,10 @@ def main():
         return optax.chain(jk.clip_by_global_norm(1.0, **NATIVE), partition)
 
     def bags(tables):
-        weights = [None, IDS / 40] * len(tables)
-        own = (jk.embedding_bag(t, IDS, weights=w) for t, w in zip(tables, weights, strict=False))
-        return sum(x.astype(jnp.float32).mean() for x in own)
+        ids = {i: IDS.ravel() if i % 2 else IDS for i in range(len(tables))}
+        lengths = dict.fromkeys(range(1, len(tables), 2), np.arange(300) % 5)
+        own = jk.embedding_bags(dict(enumerate(tables)), ids, lengths, weights={0: IDS / 40})
+        return sum(x.astype(jnp.float32).mean() for x in own.values())
 
     dense = [(mode, shape) for mode in MODES for shape in ((35, 128), (33, 131))]
     tx = jk.MultiSteps(clipped([jk.adamw(0.1, **own, **NATIVE) for (_, own), _ in dense]), 2)

@@ -165,6 +165,7 @@ void time_rows(int64_t table_rows, int64_t entries, bool skewed) {
                    nullptr,
                    entries,
                    arrays.add(bags * kWidth, Dtype::kFloat32),
+                   kWidth,
                    bags,
                    table_rows,
                    kWidth,
@@ -175,7 +176,7 @@ void time_rows(int64_t table_rows, int64_t entries, bool skewed) {
   arrays.fill(false);
   std::printf("Row-wise Adagrad, %ld %s ids: %.4f ms\n", static_cast<long>(entries),
               skewed ? "Zipf" : "uniform",
-              median_milliseconds([&] { enqueue_sparse(nullptr, call); }));
+              median_milliseconds([&] { enqueue_sparse(nullptr, {call}); }));
 }
 
 bool tune(int64_t size) {

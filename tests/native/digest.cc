@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "cases.h"
+#include "core/bags.h"
 #include "cpu/dispatch.h"
 #include "cpu/flush_subnormals.h"
 #include "sparse_cases.h"
@@ -22,6 +23,7 @@ struct Target {
   std::string name;
   std::function<void(int, const std::vector<Leaf>&)> dense;
   std::function<float(const std::vector<Values>&)> norm;
+  std::function<void(const Lengths&)> bounds;
   std::function<void(const BagCall&)> bags;
   std::function<float(const SortedRows&)> sparse_norm;
   std::function<void(const SparseCall&)> sparse;
@@ -40,6 +42,10 @@ Target cpu_target(const std::string& name, const Kernels& kernels) {
             double sum = 0;
             for (const Values& leaf : leaves) sum += kernels.sum_squares(leaf, 0, leaf.size);
             return static_cast<float>(std::sqrt(sum));
+          },
+          [](const Lengths& own) {
+            for (int64_t run = 0; run < own.runs; ++run)
+              write_bounds(own, run * own.bags, (run + 1) * own.bags, 0);
           },
           [&kernels](const BagCall& call) { kernels.sum_bags(call, 0, call.bags.count); },
           [&kernels](const SortedRows& rows) {
@@ -66,14 +72,15 @@ Target cuda_target() {
         cuda::enqueue_norm(nullptr, nullptr, leaves, partials.data(), &norm);
         return norm;
       },
-      [](const BagCall& call) { cuda::enqueue_bags(nullptr, call); },
+      [](const Lengths& own) { cuda::enqueue_bounds(nullptr, {own}); },
+      [](const BagCall& call) { cuda::enqueue_bags(nullptr, {call}); },
       [](const SortedRows& rows) {
         std::vector<double> partials(cuda::kNormPartials, -1.0);
         float norm = 0;
-        cuda::enqueue_sparse_norm(nullptr, rows, partials.data(), &norm);
+        cuda::enqueue_sparse_norm(nullptr, {rows}, partials.data(), &norm);
         return norm;
       },
-      [](const SparseCall& call) { cuda::enqueue_sparse(nullptr, call); }};
+      [](const SparseCall& call) { cuda::enqueue_sparse(nullptr, {call}); }};
 }
 #endif
 
@@ -83,6 +90,7 @@ uint64_t sparse_digest(const Target& target, RuleList<Rules...> /*rules*/, int s
   for (int variant = 0; variant < 60; variant += stride) {
     Arrays arrays;
     SparseCase inputs(arrays, variant);
+    target.bounds(inputs.lengths());
     target.bags(inputs.bag_call());
     hash = Arrays::mix(hash, bits_of(target.sparse_norm(inputs.sorted())));
     int rule = 0;

@@ -53,6 +53,7 @@ class Session {
     batched_and_measured_calls();
     random_tapes();
     sparse_calls();
+    calls_for_many_tables();
     offloaded_calls(int64_t{1} << 19);
     offloaded_calls(int64_t{13} << 20);  // Its buffers are divided.
     for (const NamedHandler& handler : handlers())
@@ -240,6 +241,55 @@ class Session {
            {{ffi::F32, scalars, {1, 5}}, sums, sorted[0], sorted[1], sorted[2], table, totals},
            {scratch, table, totals}, attributes);
     }
+  }
+
+  // An even feature and a ragged one share a table, and a third has another. Each table takes
+  // another number of passes to sort.
+  void calls_for_many_tables() {
+    constexpr int64_t kBags = 3000, kIds = 2 * kBags, kLarge = (1 << 22) + 1, kSmall = 50;
+    std::vector<int32_t> ids(kIds), lengths(kBags, 2), starts(kBags), ends(kBags);
+    std::vector<int32_t> members(3 * kBags), rows(3 * kIds), sources(3 * kIds);
+    std::mt19937 generator;
+    for (int32_t& id : ids) id = generator() % (kSmall + 1) - 1;
+    const Buffer even{ffi::S32, ids.data(), {kBags, 2}};
+    const std::vector<Buffer> ragged{view(ffi::S32, ids), view(ffi::S32, starts),
+                                     view(ffi::S32, ends)};
+    call("feature_bounds", {view(ffi::S32, lengths)}, {ragged[1], ragged[2]},
+         {{"numbers", Shape{kIds}}});
+
+    const Buffer large = zeros(Dtype::kBfloat16, {kLarge});
+    const Buffer small = random(Dtype::kFloat32, {kSmall, 40});
+    const Buffer sums = zeros(Dtype::kFloat32, {kBags * 81, 1});
+    call("feature_sums", {small, even, small, ragged[0], ragged[1], ragged[2], large, even},
+         {sums, view(ffi::S32, members)},
+         {{"numbers", Shape{3, 0, 0, 0, 81, 1, 0, 40, 81, 0, 0, 80, 81}}});
+
+    const auto part = [](std::vector<int32_t>& all, int64_t first, int64_t size) {
+      return Buffer{ffi::S32, all.data() + first, {size}};
+    };
+    const std::vector<Buffer> sorted{part(rows, 0, 2 * kIds), part(sources, 0, 2 * kIds),
+                                     part(rows, 2 * kIds, kIds), part(sources, 2 * kIds, kIds)};
+    call("table_sort", {even, ragged[0], ragged[1], ragged[2], even}, sorted,
+         {{"numbers", Shape{kSmall, 2, 0, 0, 0, 81, 1, 0, 40, 81, kLarge, 1, 0, 0, 80, 81}}});
+    const Buffer scratch =
+        zeros(Dtype::kFloat32, {(2 * kIds / kSegment + 1) * 40 + kIds / kSegment + 1});
+    call("table_norm", {sums, sorted[0], sorted[1], sums, sorted[2], sorted[3]},
+         {scratch, zeros(Dtype::kFloat32, {})}, {{"numbers", Shape{kSmall, 40, 0, kLarge, 1, 0}}});
+    float scalars[] = {1, 0.1F};
+    call("table_step",
+         {{ffi::F32, scalars, {1, 2}},
+          sums,
+          sorted[0],
+          sorted[1],
+          small,
+          sums,
+          sorted[2],
+          sorted[3],
+          large},
+         {scratch, small, large},
+         {{"numbers", Shape{kSmall, 40, 0, 0, kInPlace, 0, kLarge, 1, 0, 0, kInPlace, 0}},
+          {"rule", "sgd"},
+          {"every_row", false}});
   }
 
   void offloaded_calls(int64_t budget) {

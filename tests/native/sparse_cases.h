@@ -35,26 +35,45 @@ class SparseCase {
     }
     for (auto* column : {&ids_, &starts_, &ends_}) column->shrink_to_fit();
     const auto count = static_cast<int64_t>(ends_.size());
-    bags_ = {
-        ids_.data(),    IdType::kInt32, positions, variant % 2 == 0 ? floats(positions) : nullptr,
-        starts_.data(), ends_.data(),   count};
+    bags_ = {ids_.data(),
+             IdType::kInt32,
+             positions,
+             variant % 2 == 0 ? floats(positions) : nullptr,
+             starts_.data(),
+             ends_.data(),
+             count,
+             0,
+             0,
+             1};
 
     rows_.resize(positions);
     sources_.resize(positions);
     members_.resize(count);
     float* weights = bags_.weights != nullptr ? floats(positions) : nullptr;
-    sort_ids(bags_, kRows, rows_.data(), sources_.data(), weights);
+    sort_ids({bags_}, kRows, {rows_.data(), sources_.data(), weights});
     const Stream values{arrays.random(count * width_, dtype_, false, true), nullptr, dtype_};
-    sorted_ = {rows_.data(), sources_.data(), weights,
-               positions,    values,          count,
-               kRows,        width_,          floats((positions / kSegment + 1) * width_)};
+    sorted_ = {rows_.data(), sources_.data(),
+               weights,      positions,
+               values,       width_,
+               count,        kRows,
+               width_,       floats((positions / kSegment + 1) * width_)};
   }
 
   [[nodiscard]] const SortedRows& sorted() const { return sorted_; }
 
+  // Some are negative, and they add up to more than the ids.
+  Lengths lengths() {
+    const auto size = static_cast<int64_t>(ids_.size());
+    auto* bounds = reinterpret_cast<int32_t*>(floats(2 * size));
+    const int64_t runs = size % 2 == 0 ? 2 : 1;
+    for (const int32_t id : ids_) lengths_.push_back(id % 7);
+    return {lengths_.data(), bounds, bounds + size, runs, size / runs, size};
+  }
+
   BagCall bag_call() {
-    return {bags_,  table(kRows * width_, dtype_), kRows,
-            width_, floats(bags_.count * width_),  members_.data()};
+    return {bags_,          table(kRows * width_, dtype_), kRows,
+            width_,         floats(bags_.count * width_),  width_,
+            members_.data()};
   }
 
   template <class Rule>
@@ -87,7 +106,7 @@ class SparseCase {
   int variant_;
   int64_t width_;
   Dtype dtype_;
-  std::vector<int32_t> ids_, starts_, ends_, rows_, sources_, members_;
+  std::vector<int32_t> ids_, lengths_, starts_, ends_, rows_, sources_, members_;
   Bags bags_{};
   SortedRows sorted_{};
 };

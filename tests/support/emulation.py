@@ -63,7 +63,7 @@ def library():
     loaded.handler_named.restype = ctypes.CFUNCTYPE(None)
     loaded.launch_count.restype = loaded.slow_zero_count.restype = ctypes.c_int64
     loaded.is_copy_in_flight.restype = ctypes.c_bool
-    for name in [*native.cpu.handlers(), "bag_entries"]:
+    for name in [*native.cpu.handlers(), "bag_entries", "table_join", "table_split"]:
         if handler := loaded.handler_named(name.encode()):
             jax.ffi.register_ffi_target(
                 _emulated_name(name), jax.ffi.pycapsule(handler), platform="cpu"

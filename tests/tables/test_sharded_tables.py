@@ -105,7 +105,7 @@ def assert_trains_on_a_mesh(tx, lookup, spec, kind=AxisType.Explicit, devices=4)
 )
 def test_a_data_parallel_model_runs_the_kernels_in_place(spec, lookup):
     program = assert_trains_on_a_mesh(optimizer("native"), lookup, spec)
-    assert len(program.calls("sparse_step")) == 1
+    assert len(program.calls("table_step")) == 1
     assert max(program.sizes("copy|fusion|broadcast")) < ROWS // 4
 
 

@@ -19,8 +19,8 @@ IDS = np.random.default_rng(0).integers(0, 50, (16, 5))
 quiet = pytest.mark.filterwarnings("ignore::jaxopt_kernels.DenseGradientWarning")
 
 
-def assert_sparse(program, tables=1):
-    assert len(program.calls("sparse_step")) == tables
+def assert_sparse(program):
+    assert len(program.calls("table_step")) == 1
     assert program.copies(at_least=ROWS) == []
     assert max(program.sizes("fusion"), default=0) < ROWS
     assert program.temporary_bytes < ROWS * WIDTH
@@ -36,7 +36,7 @@ def recipe(backend, sparse="rowwise_decay"):
     )
 
 
-def check(loss, differentiate, tables=1, params=None, sparse="rowwise_decay"):
+def check(loss, differentiate, params=None, sparse="rowwise_decay"):
     """The step is sparse, and equals the one that materialises JAX's own gradient."""
     params = params or {"table": normal(0, (ROWS, WIDTH)), "head": normal(1, WIDTH)}
     tx, dense_tx = recipe("native", sparse), recipe("auto", sparse)
@@ -49,7 +49,7 @@ def check(loss, differentiate, tables=1, params=None, sparse="rowwise_decay"):
 
     args = jax.tree.map(jnp.copy, params), tx.init(params), IDS
     program = Program(jax.jit(step, donate_argnums=(0, 1)), *args)
-    assert_sparse(program, tables)
+    assert_sparse(program)
     assert_same_change(program.compiled(*args)[0], want, params)
     return program
 
@@ -74,7 +74,9 @@ def headed(lookup):
 )
 def test_with_plain_jax_grad(loss):
     program = check(loss, jax.value_and_grad)
-    assert len(program.calls("sort_rows")) <= 1  # The clip and the step share it.
+    assert (
+        len(program.calls("table_sort")) + len(program.calls("table_join")) == 1
+    )  # The clip and the step share it.
 
 
 @pytest.mark.wide
@@ -112,7 +114,7 @@ def test_with_our_value_and_grad(lookup):
 @quiet
 def test_many_tables():
     params = [normal(i, (ROWS, WIDTH)) for i in range(6)]
-    check(lambda p, ids: sum(jnp.sin(t[ids]).sum() for t in p), jk.value_and_grad, 6, params)
+    check(lambda p, ids: sum(jnp.sin(t[ids]).sum() for t in p), jk.value_and_grad, params)
 
 
 def test_an_embed_that_computes_in_bfloat16_stays_sparse():

@@ -81,6 +81,7 @@ def test_the_module_has_the_handlers_of_the_cpu():
         "bag_ends",
         "measured_step",
         "sort_rows",
+        "table_sort",
         "tape_sums",
     }
     assert native.cuda_problem() is None

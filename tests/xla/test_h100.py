@@ -75,7 +75,7 @@ def test_a_sparse_step(weighted):
     program = train_step(clipped(jk.rowwise_adagrad(0.1)), table, loss, ids)
     assert program.copies(at_least=ROWS) == []
     assert program.temporary_bytes < 4 * ROWS
-    assert len(program.calls("bag_entries")) == len(program.calls("sparse_step")) == 1
+    assert len(program.calls("table_join")) == len(program.calls("table_step")) == 1
     assert program.launches <= 10
 
 

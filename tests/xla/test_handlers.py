@@ -119,7 +119,7 @@ def test_sparse_indices_out_of_range_are_skipped():
         ({"table_rows": 5}, "differ in size"),
         ({"table_rows": -1}, "too few or too many rows"),
         ({"weighted": True}, "differ in size"),
-        ({"results": [ROWS[0, :9], ROWS]}, "differ in size"),
+        ({"results": [ROWS[0, :9], ROWS]}, "scratch array is too small"),
         ({"flags": np.int32(7), "results": [ROWS[:1], ROWS, ROWS]}, "too few operands"),
         ({"rule": "lion"}, "no rule named"),
     ],
@@ -152,3 +152,26 @@ def test_bad_bag_calls():
         call("bag_sums", [ROWS, INDICES, INDICES, INDICES], [ROWS[1:], INDICES], weighted=False)
     with pytest.raises(Exception, match="not 32- or 64-bit"):
         call("bag_sums", [ROWS, X, INDICES, INDICES], [ROWS, INDICES], weighted=False)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "message"),
+    [
+        ([1, 0, 0, 0], "end early"),
+        ([1, 0, 0, -1, 1], "out of range"),
+        ([1, 0, 0, 1, 1], "differ in size"),
+        ([1, 0, 0, 0, 2], "differ in size"),
+        ([1, 0, 0, 2**31 - 1, 1], "too many ids"),
+        ([2, 0, 0, 0, 1], "differ in size"),
+        ([1, 1, 0, 0, 1], "too few operands"),
+    ],
+)
+def test_bad_records_of_features(numbers, message):
+    def sums(numbers):
+        return call(
+            "feature_sums", [ROWS, INDICES[:, None]], [ROWS, INDICES], numbers=np.int64(numbers)
+        )
+
+    assert sums([1, 0, 0, 0, 1])[1].tolist() == [1] * 4
+    with pytest.raises(Exception, match=f"jaxopt_kernels: .*{message}"):
+        sums(numbers)

@@ -61,6 +61,21 @@ def sparse():
     return jk.apply_if_finite(tx, 3, **NATIVE), [normal(i, (9, 4)) for i in range(4)], loss
 
 
+def tables():
+    """Many features in one call, of which two share a table."""
+    ids = {"a": np.array([3, 7, 3, -1, 0]), "b": np.array([[1, 1], [2, -1], [0, 8]])}
+    ids["c"], lengths = ids["a"][::-1], {"a": np.array([2, 0, 3]), "c": np.array([1, 1, 2])}
+
+    def loss(tables):
+        own = {"weights": {"b": ids["b"] / 7}, "table_of": {"c": "b"}, "pooling": {"a": "mean"}}
+        return jnp.sum(
+            jk.embedding_bags(tables, ids, lengths, concatenate=True, **own, **NATIVE) ** 2
+        )
+
+    tx = optax.chain(jk.clip_by_global_norm(1.0, **NATIVE), jk.rowwise_adagrad(0.1, **NATIVE))
+    return tx, {"a": normal(0, (9, 4)), "b": normal(1, (9, 6))}, loss
+
+
 def members():
     """A step under `vmap`, and one that is scaled by the norms that it measures."""
     inner = jk.lion(0.1, **NATIVE)
@@ -84,6 +99,7 @@ def tapes():
 
 # A handler that is new needs a new name here, since a stored file is never written again.
 PROGRAMS = {"dense": dense, "sparse": sparse, "entries": sparse, "members": members, "tapes": tapes}
+PROGRAMS |= {"tables": tables}
 # The emulated CUDA handlers take the operands that a GPU's do.
 BACK_ENDS = {"cpu": lambda: jax.default_device(jax.devices("cpu")[0]), "cuda": emulated_cuda}
 STORED = [(name, own) for name in PROGRAMS for own in BACK_ENDS if (name, own) != ("tapes", "cuda")]

@@ -151,7 +151,7 @@ struct ThreadTeam {
       const Term term = term_at(i);
       if (term.row < 0) continue;
       ++added;
-      read(rows.stream.in, rows.stream.dtype, term.row * rows.width + rows.first, count,
+      read(rows.stream.in, rows.stream.dtype, term.row * rows.stride + rows.first, count,
            [&](int k, V value) { sum[k] += term.weight * value; });
     }
     return added;

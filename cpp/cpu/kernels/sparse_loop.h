@@ -70,8 +70,11 @@ class Runs {
     if (seen_ < run_.end) seen_ = run_.end;
     for (; seen_ < run_.end + kEntriesAhead && seen_ < end_; ++seen_) {
       if (starts_run(s_, seen_)) look_ahead(s_.rows[seen_]);
-      if (is_below(s_.sources[seen_], s_.value_rows))
-        prefetch_row<CpuTeam>(s_.values, s_.sources[seen_], s_.width);
+      if (!is_below(s_.sources[seen_], s_.value_rows)) continue;
+      const int64_t bytes = byte_width(s_.values.dtype);
+      CpuTeam::prefetch(
+          static_cast<const char*>(s_.values.in) + s_.sources[seen_] * s_.stride * bytes,
+          tile_count(s_.width, 0) * bytes);
     }
     return true;
   }

@@ -1,0 +1,126 @@
+"""From checked features to their pooled rows, in one lookup."""
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_kernels._common import arguments as check
+from jaxopt_kernels._tables.bag_operation import LIMIT, varied_alike
+from jaxopt_kernels._tables.bounds import BagBounds
+from jaxopt_kernels._tables.checking import Asked
+from jaxopt_kernels._tables.lookup import BagSums, Lookup, Read
+from jaxopt_kernels._xla import collectives, primitive, shards
+from jaxopt_kernels._xla.operation import BACKENDS, KERNEL_DTYPES, Backend, require_reference
+from jaxopt_kernels.reference.bags import per_row
+from jaxopt_kernels.reference.features import Feature, laid_out
+
+
+class _Group(NamedTuple):
+    indices: list[int]
+    rows: jax.Array  # For each element of the batch: one feature's row, or several side by side.
+
+
+def each(asked: Sequence[Asked], backend: Backend) -> list[jax.Array]:
+    return _apart(asked, _groups(asked, backend))
+
+
+def concatenated(asked: Sequence[Asked], backend: Backend) -> jax.Array:
+    groups, shape = _groups(asked, backend), asked[0].shape
+    if len(groups) == 1 and len(asked) > 1 and len({own.table.dtype for own in asked}) == 1:
+        return groups[0].rows
+    rows = zip(_apart(asked, groups), map(_width, asked), strict=True)
+    return jnp.concatenate([own.reshape(*shape, width) for own, width in rows], axis=-1)
+
+
+def _width(asked: Asked) -> int:
+    return math.prod(asked.table.shape[1:])
+
+
+def _apart(asked: Sequence[Asked], groups: list[_Group]) -> list[jax.Array]:
+    results = {}
+    for indices, rows in groups:
+        widths = [_width(asked[i]) for i in indices]
+        parts = jax.lax.split(rows, widths, rows.ndim - 1) if len(indices) > 1 else [rows]
+        for index, part in zip(indices, parts, strict=True):
+            table, shape = asked[index].table, asked[index].shape + asked[index].table.shape[1:]
+            part = part if part.shape == shape else part.reshape(shape)
+            results[index] = part if part.dtype == table.dtype else part.astype(table.dtype)
+    return [results[index] for index in range(len(asked))]
+
+
+def _groups(asked: Sequence[Asked], backend: Backend) -> list[_Group]:
+    check.option("backend", backend, BACKENDS)
+    features = _features(asked, backend)
+    # Tables that have a kernel are summed in float32, and any others each in their own dtype.
+    lookups: dict[str | None, dict[object, list[int]]] = collections.defaultdict(dict)
+    for index, own in enumerate(asked):
+        dtype = None if own.table.dtype in KERNEL_DTYPES else own.table.dtype.name
+        lookups[dtype].setdefault((own.shape, own.spec), []).append(index)
+    groups = []
+    for dtype, batches in lookups.items():
+        if dtype:
+            require_reference(backend, f"the table is {dtype}, which has no kernel")
+        lookup = _lookup([[(asked[i], features[i]) for i in own] for own in batches.values()])
+        results = iter(BagSums.run("reference" if dtype else backend, varied_alike(lookup)))
+        for indices in batches.values():
+            rows = _pooled([asked[i] for i in indices], next(results), next(results))
+            groups.append(_Group(indices, rows))
+    return groups
+
+
+def _features(asked: Sequence[Asked], backend: Backend) -> list[Feature]:
+    """With all ids on every device."""
+    arrays = [(own.ids, own.lengths, own.weights) for own in asked]
+    arrays = collectives.gathered(arrays) if asked[1:] else jax.tree.map(shards.replicated, arrays)
+    ragged = [(ids.size, lengths) for ids, lengths, _ in arrays if lengths is not None]
+    bounds: Iterator[jax.Array] = iter(())
+    if ragged:
+        positions, all_lengths = zip(*ragged, strict=True)
+        bounds = iter(primitive.run(BagBounds(backend, positions), *all_lengths))
+    return [
+        Feature(len(own.table), ids, weights=weights)
+        if lengths is None
+        else Feature(len(own.table), ids, next(bounds), next(bounds), weights)
+        for own, (ids, lengths, weights) in zip(asked, arrays, strict=True)
+    ]
+
+
+def _lookup(batches: list[list[tuple[Asked, Feature]]]) -> Lookup:
+    tables = {id(own.table): own.table for batch in batches for own, _ in batch}
+    numbers = {key: number for number, key in enumerate(tables)}
+    groups, positions = [], collections.Counter[int]()
+    for batch in batches:
+        features = laid_out([own for _, own in batch], [_width(own) for own, _ in batch])
+        groups.append(
+            [Read(f, numbers[id(a.table)]) for f, (a, _) in zip(features, batch, strict=True)]
+        )
+        for read in groups[-1]:
+            positions[read.table] += read.feature.ids.size
+    sizes = [*positions.values(), *(own[0].feature.count * own[0].feature.step for own in groups)]
+    if any(isinstance(size, int) and size > LIMIT for size in sizes):
+        raise ValueError(f"These features have more than {LIMIT} ids in one table, or bags.")
+    return Lookup(groups, list(tables.values()))
+
+
+def _pooled(group: list[Asked], sums: jax.Array, members: jax.Array) -> jax.Array:
+    """Shaped and sharded as the batch is. If the tables have one dtype, so has the result."""
+    first, widths = group[0], np.array(list(map(_width, group)))
+    if any(means := [own.is_mean for own in group]):
+        divisors = jnp.maximum(members, 1)
+        divisors = divisors if all(means) else jnp.where(np.array(means)[:, None], divisors, 1)
+        if (spans := widths // np.gcd.reduce(widths)).max() > 1:
+            divisors = divisors[np.repeat(np.arange(len(group)), spans)]
+        # XLA turns a division into this for some shapes only, which would change the last bit.
+        sums *= per_row(1 / divisors.T.ravel().astype(sums.dtype), sums)
+    if len({own.table.dtype for own in group}) == 1:
+        sums = sums.astype(first.table.dtype)
+    row, columns = first.table.shape[1:], shards.spec_of(first.table)[1:]
+    if group[1:]:
+        row, columns = (int(widths.sum()),), ((),)
+    rows = (sums[:0] if 0 in first.shape else sums).reshape(*first.shape, *row)
+    return shards.resharded(rows, first.spec + columns, first.batch)

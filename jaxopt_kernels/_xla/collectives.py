@@ -1,0 +1,84 @@
+"""Exchanges many arrays in one collective, where XLA would make one for each."""
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jaxopt_kernels._common.types import ArrayType, Tree
+from jaxopt_kernels._xla import primitive, shards
+from jaxopt_kernels._xla.operation import (
+    Batch,
+    Derivative,
+    Lowering,
+    Operation,
+    Placing,
+    Run,
+    Tangents,
+)
+
+
+def _together(
+    collective: Callable[[jax.Array, shards.Axes], jax.Array],
+    arrays: Sequence[jax.Array],
+    axes: Sequence[shards.Axes],
+) -> list[jax.Array]:
+    """One for each dtype and choice of axes. An array with no axes stays as it is."""
+    results, kinds = list(arrays), collections.defaultdict(list)
+    for index, (array, own) in enumerate(zip(arrays, axes, strict=True)):
+        if own:
+            kinds[array.dtype, own].append(index)
+    for (_, own), indices in kinds.items():
+        joined = collective(jnp.concatenate([arrays[i].ravel() for i in indices]), own)
+        parts = jax.lax.split(joined, [arrays[i].size for i in indices], joined.ndim - 1)
+        for index, part in zip(indices, parts, strict=True):
+            results[index] = part.reshape(-1, *arrays[index].shape[1:])
+    return results
+
+
+# Inside `shard_map`: each array's sum over its own axes.
+summed = functools.partial(_together, jax.lax.psum)
+
+
+class _Gather(Operation):
+    """Gives its operands, whole on every device."""
+
+    def result_types(self, *operands: ArrayType) -> list[ArrayType]:
+        return [own.update(sharding=own.sharding.update(spec=jax.P())) for own in operands]
+
+    def reference(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        return operands
+
+    def kernel(self, lowering: Lowering, *operands: jax.Array) -> Sequence[jax.Array]:
+        return operands
+
+    def splits(self, *types: ArrayType) -> bool:
+        return all(shards.axes_of(own) == shards.spec_of(own)[0] for own in types)
+
+    def placed(self, placing: Placing, *types: ArrayType) -> tuple[Operation, list[ArrayType]]:
+        return self, [placing.typed(own, (placing.batch_axes(i),)) for i, own in enumerate(types)]
+
+    def on_shards(
+        self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
+    ) -> Sequence[jax.Array]:
+        return _together(jax.lax.all_gather, operands, list(map(shards.axes_of, types)))
+
+    def batched(self, batch: Batch) -> Sequence[jax.Array]:
+        return [shards.replicated(batch.leading(i)) for i in range(len(batch.dims))]
+
+    def jvp(self, primals: Sequence[jax.Array], tangents: Tangents) -> Derivative:
+        return primitive.run(self, *primals), jax.tree.map(shards.replicated, list(tangents))
+
+
+def gathered(tree: Tree) -> Tree:
+    """The arrays, of which none is 0-d or empty, whole on every device."""
+    arrays, structure = jax.tree.flatten(tree)
+    traced: dict[int, jax.Array] = {
+        i: x for i, x in enumerate(arrays) if isinstance(x, jax.core.Tracer)
+    }
+    if traced:
+        traced = dict(zip(traced, primitive.run(_Gather("auto"), *traced.values()), strict=True))
+    results = [traced[i] if i in traced else shards.replicated(x) for i, x in enumerate(arrays)]
+    return jax.tree.unflatten(structure, results)
