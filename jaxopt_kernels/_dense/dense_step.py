@@ -114,7 +114,11 @@ class DenseStep(Step):
                 # In the order in which they should be made. Without a result of the call before,
                 # XLA may make all gradients before it runs any call.
                 before = flat(list(outputs.values())[-1:])[:1]
-                gradients = [inputs[i].gradient for i in awaited]
+                # XLA merges matrix products that share an operand. If it also fuses a slice of
+                # the merged gradient into our call, it makes all such gradients before any step.
+                gradients = jax.lax.optimization_barrier([inputs[i].gradient for i in awaited])
+                for i, gradient in zip(awaited, gradients, strict=True):
+                    inputs[i] = inputs[i]._replace(gradient=gradient)
                 scalars = self.after(lowering, operands[0], [*before, *gradients])
             step = dataclasses.replace(self, leaves=tuple(self.leaves[i] for i in part))
             own = step.call(

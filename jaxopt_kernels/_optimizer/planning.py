@@ -4,7 +4,6 @@ import warnings
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_kernels._common.trees import present
@@ -125,18 +124,19 @@ def _whole_arrays(leaf: Leaf) -> list[jax.Array]:
 
 
 def _common_spec(leaf: Leaf) -> shards.Spec | None:
-    """None if the leaf's arrays are sharded alike, and otherwise the sharding of their sum."""
-    arrays = _whole_arrays(leaf)
-    if len(set(map(shards.spec_of, arrays))) == 1:
+    """None if the leaf's arrays are sharded alike. Otherwise each axis is split if any array's is.
+
+    Where the arrays disagree the state decides, so that it stays where it is.
+    """
+    specs = [shards.spec_of(x) for x in reversed(_whole_arrays(leaf))]
+    if len(set(specs)) == 1:
         return None
-
-    def total(*arrays: jax.Array) -> jax.Array | int:
-        return sum(
-            jnp.zeros_like(x, float, leaf.gradient.shape, out_sharding=jax.typeof(x).sharding)
-            for x in arrays
-        )
-
-    return shards.spec_of(jax.eval_shape(total, *arrays))
+    common = list(specs[0])
+    for spec in specs[1:]:
+        for axis, names in enumerate(spec):
+            if not common[axis] and set(names).isdisjoint(sum(common, ())):
+                common[axis] = names
+    return tuple(common)
 
 
 def _obstacle(leaf: Leaf, dtypes: set[np.dtype], common_spec: shards.Spec | None) -> str | None:

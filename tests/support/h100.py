@@ -100,10 +100,10 @@ class GpuProgram(Program):
 
     @property
     def launches(self):
-        """The fusions, calls, sorts and copies outside fusions. One call of ours may launch two."""
+        """The fusions, calls, sorts and copies of arrays. One call of ours may launch two."""
         fused = set(re.findall(r"calls=(%[\w.-]+)", self.text))
         bodies = re.findall(r"^(?:ENTRY )?(%\S+) \((.*?)^}", self.text, re.MULTILINE | re.DOTALL)
-        pattern = r" (?:fusion|custom-call|sort|copy|copy-start)\("
+        pattern = r" (?:fusion|custom-call|sort|copy-start)\(|(?<!\[\]) copy\("
         return sum(len(re.findall(pattern, body)) for name, body in bodies if name not in fused)
 
 

@@ -181,7 +181,7 @@ class Program:
 
     def sizes(self, opcode):
         """The size of each array that an instruction of this kind yields."""
-        results = re.findall(rf"= (.*?) (?:{opcode})(?:-start)?\(", self.text)
+        results = re.findall(rf"= (.*?) (?:{opcode})(?:-done)?\(", self.text)
         shapes = [shape for result in results for shape in re.findall(r"\w\[([\d,]*)\]", result)]
         return [math.prod(map(int, filter(None, shape.split(",")))) for shape in shapes]
 

@@ -11,7 +11,7 @@ from flax.training.train_state import TrainState
 from helpers import MODES, Program, assert_close, assert_equal, normal, ours, step_of, train
 from jax import P
 from jax.sharding import AxisType
-from meshes import COLLECTIVES, mesh_of, placed
+from meshes import COLLECTIVES, assert_same_sharding, mesh_of, placed
 from setups import NESTINGS, WIDTH, clipped, train_step
 
 import jaxopt_kernels as jk
@@ -54,6 +54,17 @@ def test_zero_1_on_an_explicit_mesh():
     runs = list(both("ZeRO-1", "plain", True, jax.devices("cpu"), Program, AxisType.Explicit))
     assert_no_dearer(runs[0][0], runs[1][0])
     assert_close(*(program.compiled(*jax.device_put(args, where)) for program, args, where in runs))
+
+
+@pytest.mark.parametrize("of_gradient", [P(), P(None, "x")])
+def test_the_state_keeps_its_explicit_sharding(of_gradient):
+    tx, params, mesh = jk.adam(0.1), normal(0, (8, 8)), mesh_of(kind=AxisType.Explicit)
+    want = train(tx, params, [params])
+    with jax.set_mesh(mesh):
+        state, gradient = tx.init(placed(params, mesh, P("x"))), placed(params, mesh, of_gradient)
+        _, new = jax.jit(tx.update)(gradient, state)
+    assert_same_sharding(new, state)
+    assert_equal(new, want[1])
 
 
 class TestOnH100s:
