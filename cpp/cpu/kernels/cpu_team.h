@@ -11,11 +11,15 @@ inline namespace JK_TARGET {
 // Unnamed, so that no template instantiated for this team becomes a weak symbol.
 namespace {  // NOLINT(misc-anonymous-namespace-in-header)
 
-// With kFull, every tile is taken to be full, and its loops unroll.
-template <bool kFull>
+inline constexpr int kAnyWidth = 0;
+
+// With any other kWidth, every tile is taken to be that wide. Its loops then unroll, and it can stay
+// in registers.
+template <int kWidth>
 struct ThreadTeam {
   using V = Floats;
-  static constexpr int kVectors = kTileWidth / kLanes;
+  static constexpr bool kFull = kWidth != kAnyWidth;
+  static constexpr int kVectors = (kFull ? kWidth : kTileWidth) / kLanes;
   static constexpr int kSums = 32 / kLanes;
   static constexpr bool kWaitsForEachRow = true;
 
@@ -176,8 +180,8 @@ struct ThreadTeam {
   }
 };
 
-using CpuTeam = ThreadTeam<false>;
-using FullTeam = ThreadTeam<true>;
+using CpuTeam = ThreadTeam<kAnyWidth>;
+using FullTeam = ThreadTeam<kTileWidth>;
 
 }  // namespace
 }  // namespace JK_TARGET

@@ -88,7 +88,7 @@ static void step_precisely(const Leaf& leaf, int64_t begin, int64_t end) {
       if (k * kLanes % 16 == 0) look_ahead(index + int64_t{k} * kLanes);
     };
     if (count == kTileWidth && kLanes >= 8) {
-      step_dense_tile<ThreadTeam<true>, SharedTile>(rule, factor, leaf, index, kTileWidth, beside);
+      step_dense_tile<FullTeam, SharedTile>(rule, factor, leaf, index, kTileWidth, beside);
     } else {
       step_dense_tile<CpuTeam, SharedTile>(rule, factor, leaf, index, count, beside);
     }

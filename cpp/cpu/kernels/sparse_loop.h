@@ -10,25 +10,25 @@
 namespace jk {
 inline namespace JK_TARGET {
 
-// Calls body(width), with a constant for the usual widths. A row then stays in registers, where
-// otherwise it goes through the stack. Narrow vectors have too few registers to gain.
+// Calls body(team), with a team of that very width for the usual ones. Narrow vectors have too few
+// registers to gain.
 template <class Body>
-JK_INLINE void with_width(int64_t width, Body body) {
+JK_INLINE void with_team(int64_t width, Body body) {
   if constexpr (kLanes >= 8) {
-    if (width == 32) return body(std::integral_constant<int64_t, 32>{});
-    if (width == 64) return body(std::integral_constant<int64_t, 64>{});
-    if (width == 128) return body(std::integral_constant<int64_t, 128>{});
+    if (width == 32) return body(ThreadTeam<32>{});
+    if (width == 64) return body(ThreadTeam<64>{});
+    if (width == 128) return body(ThreadTeam<128>{});
   }
-  return body(width);
+  return body(CpuTeam{});
 }
 
 // `call` comes by value, for the reason given at step_pairs in dense_loop.h.
-template <class Width>
-static int64_t sum_bags_of_width(BagCall call, Width /*width*/, int64_t begin, int64_t end) {
-  if constexpr (!std::is_integral_v<Width>) call.width = Width::value;
+template <class Team>
+static int64_t sum_bags_as(Team /*team*/, BagCall call, int64_t begin, int64_t end) {
+  if constexpr (Team::kFull) call.width = Team::kVectors * kLanes;
   int64_t largest = -1;
   for (int64_t bag = begin; bag < end; ++bag) {
-    const int64_t own = sum_bag<CpuTeam>(call, bag);
+    const int64_t own = sum_bag<Team>(call, bag);
     if (own > largest) largest = own;
   }
   return largest;
@@ -36,7 +36,7 @@ static int64_t sum_bags_of_width(BagCall call, Width /*width*/, int64_t begin, i
 
 static int64_t sum_bags(const BagCall& call, int64_t begin, int64_t end) {
   int64_t largest = -1;
-  with_width(call.width, [&](auto width) { largest = sum_bags_of_width(call, width, begin, end); });
+  with_team(call.width, [&](auto team) { largest = sum_bags_as(team, call, begin, end); });
   return largest;
 }
 
@@ -101,15 +101,15 @@ static double sum_row_squares(const SortedRows& shared, int64_t begin, int64_t e
   return sums.total();
 }
 
-template <class Rule, template <class> class Stored, class Width>
-static void step_rows_of_width(SparseCall call, Width /*width*/, int64_t begin, int64_t end) {
-  if constexpr (!std::is_integral_v<Width>) call.gradient.width = Width::value;
+template <class Rule, template <class> class Stored, class Team>
+static void step_rows_as(Team /*team*/, SparseCall call, int64_t begin, int64_t end) {
+  if constexpr (Team::kFull) call.gradient.width = Team::kVectors * kLanes;
   const SortedRows& s = call.gradient;
   const auto factor = load_scalars<float>(call.leaf.scalars);
   const auto rule = load_scalars<Rule>(call.leaf.scalars + 1);
   const auto look_ahead = [&](int64_t row) { prefetch_stored_row<CpuTeam, Rule>(call, row); };
   for (Runs runs(s, begin, end, call.every_row); runs.advance(look_ahead);)
-    step_row<CpuTeam, Stored>(rule, factor, call, runs.current());
+    step_row<Team, Stored>(rule, factor, call, runs.current());
 }
 
 // The range is of entries, or of the table's rows if the call steps every row.
@@ -117,15 +117,15 @@ template <class Rule>
 static void step_rows(const SparseCall& call, int64_t begin, int64_t end) {
   if (is_set(call.leaf.skip)) return;
   if (call.leaf.precise) {
-    step_rows_of_width<Rule, SharedTile>(call, call.gradient.width, begin, end);
+    step_rows_as<Rule, SharedTile>(CpuTeam{}, call, begin, end);
     return;
   }
   // The other rules have whole rows of state, and wait on memory in any case.
   if constexpr (kIsRowwise<Rule>) {
-    with_width(call.gradient.width,
-               [&](auto width) { step_rows_of_width<Rule, PlainTile>(call, width, begin, end); });
+    with_team(call.gradient.width,
+               [&](auto team) { step_rows_as<Rule, PlainTile>(team, call, begin, end); });
   } else {
-    step_rows_of_width<Rule, PlainTile>(call, call.gradient.width, begin, end);
+    step_rows_as<Rule, PlainTile>(CpuTeam{}, call, begin, end);
   }
 }
 
