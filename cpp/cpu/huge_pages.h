@@ -17,10 +17,15 @@ inline void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] in
 }
 
 // A result that overwrites no operand is in memory that XLA maps anew for each step. Faulting that
-// in, 4 KiB at a time, takes longer than the step itself.
+// in, 4 KiB at a time, takes longer than the step itself. A step's temporaries share one mapping,
+// so the advice covers whole huge pages, or a small result would get none.
 inline void prepare_new_memory(void* memory, int64_t bytes) {
-  constexpr int64_t kWorthASystemCall = int64_t{1} << 19;
-  if (bytes >= kWorthASystemCall) prefer_huge_pages(memory, bytes);
+  constexpr int64_t kWorthASystemCall = int64_t{1} << 17;
+  constexpr uintptr_t kHugePage = uintptr_t{1} << 21;
+  if (bytes < kWorthASystemCall) return;
+  const uintptr_t before = reinterpret_cast<uintptr_t>(memory) % kHugePage;
+  const uintptr_t pages = (before + bytes + kHugePage - 1) / kHugePage;
+  prefer_huge_pages(static_cast<char*>(memory) - before, static_cast<int64_t>(pages * kHugePage));
 }
 
 }  // namespace jk

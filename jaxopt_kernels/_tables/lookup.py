@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxopt_kernels._common.types import ArrayType, Shaped
 from jaxopt_kernels._tables.bag_operation import (
+    LIMIT,
     TableOperation,
     numbers,
     own_part,
@@ -17,7 +18,7 @@ from jaxopt_kernels._tables.bag_operation import (
     varied_alike,
 )
 from jaxopt_kernels._tables.sparse_gradient import joined, table_gradient
-from jaxopt_kernels._xla import collectives, notes, primitive, shards
+from jaxopt_kernels._xla import collectives, notes, pieces, primitive, shards
 from jaxopt_kernels._xla.operation import (
     Batch,
     Derivative,
@@ -208,7 +209,8 @@ class BagTangent(TableOperation):
         (lookup, sums, of_tables, _), places = self.tree(operands), self.tree(range(len(operands)))
         parts, weighted = collections.defaultdict(list), {}
         for (number, read), place in zip(lookup.reads(), places.of_weights, strict=True):
-            parts[read.table].append((read.feature, cotangents[number]))
+            read_from = _uncopied if len(lookup.groups[number]) == 1 else notes.Sparse
+            parts[read.table].append(read_from((read.feature,), cotangents[number]))
             if place is not None:
                 weighted[place] = read.feature, lookup.tables[read.table], cotangents[number]
         results = dict(
@@ -221,10 +223,22 @@ class BagTangent(TableOperation):
         readers = (*sums, *results.values())
         for table, own in parts.items():
             if (place := places.of_tables[table]) is not None:
-                each = [notes.Sparse((feature,), values) for feature, values in own]
-                gradient = joined(each, self.rows[table])
+                gradient = joined(own, self.rows[table])
                 results[place] = table_gradient(*gradient, of_tables[table].aval, readers)
         return [results.get(place) for place in range(len(operands))]
+
+
+def _uncopied(features: tuple[Feature], values: jax.Array) -> notes.Sparse:
+    """If one feature's sums were concatenated with others, reads their gradient where it lies."""
+    if values.ndim == 2 and values.size > 0 and jax.typeof(values).sharding.mesh.empty:
+        (whole, column), width = pieces.whole_of(values), values.shape[1]
+        is_aligned = column % width == 0 and whole.shape[1] % width == 0
+        if whole is not values and is_aligned and whole.size // width <= LIMIT:
+            moved = dataclasses.replace(
+                features[0], first=column // width, step=whole.shape[1] // width
+            )
+            return notes.Sparse((moved,), whole.reshape(-1, width))
+    return notes.Sparse(features, values)
 
 
 class WeightGradients(TableOperation):

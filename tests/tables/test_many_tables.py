@@ -29,8 +29,6 @@ from meshes import COLLECTIVES, assert_same_sharding, mesh_of, placed
 import jaxopt_kernels as jk
 from jaxopt_kernels._tables import sorted_rows, sparse_step
 
-pytestmark = pytest.mark.version_sensitive
-
 BAGS = 8
 SHAPES = {"a": (5000, 32), "b": (3, 6), "c": (40,), "d": (64, 2, 3), "e": (36, 130)}
 SHARING = {"f": "a", "g": "b"}
@@ -104,6 +102,7 @@ def test_the_bags_have_the_bits_of_single_calls(dtypes, backend):
     assert_equal(together(tables, batch, backend=backend, concatenate=True), side_by_side)
 
 
+@pytest.mark.further
 def test_features_may_have_any_bags_and_none():
     tables, ids = tables_of(), np.arange(6, dtype=np.int32) % 3
     shapes = {"a": (2, 3), "b": (2, 1, 3), "c": (6,), "d": (0, 4), "e": (2, 0), "f": (0, 2)}
@@ -200,6 +199,7 @@ def scatters(step, tables, tx, batch):
     return [eqn for eqn in live.eqns if repr(eqn.params.get("operation")).startswith("Scatter")]
 
 
+@pytest.mark.version_sensitive
 def test_a_float16_overflow_in_any_table_skips_the_step():
     tables, tx = {k: jnp.zeros((4, 2), F16) for k in "ab"}, jk.apply_if_finite(ours("sgd"), 3)
 
@@ -221,6 +221,7 @@ def test_a_dense_optimizer_may_take_some_of_the_tables():
     assert_close(got, want, 1e-4, 1e-5)
 
 
+@pytest.mark.version_sensitive
 def test_our_value_and_grad_joins_it_with_other_lookups():
     def twice(lookup):
         inner = jax.jit(jax.checkpoint(loss_of(lookup)))
@@ -275,6 +276,7 @@ def many(count, lookup="together", tx=None):
 
 
 @pytest.mark.parametrize("lookup", ["together", "separate", "embed"])
+@pytest.mark.version_sensitive
 def test_one_call_sorts_all_tables_and_one_steps_them(lookup):
     step, tx, tables, batch = many(9, lookup)
     program = Program(step, tables, tx.init(tables), batch)
@@ -285,7 +287,41 @@ def test_one_call_sorts_all_tables_and_one_steps_them(lookup):
     assert jk.explain(step, tables, tx.init(tables), batch)
 
 
+@pytest.mark.wide
+@pytest.mark.parametrize("kind", ["finite", "window"])
+def test_concatenated_bags_take_their_gradient_where_it_lies(kind, backend):
+    """The third table's columns begin at no multiple of its width."""
+    shapes = {i: (7, width) for i, width in enumerate([4, 2, 4, 2, 4])}
+    tables, ids = tables_of(shapes=shapes), np.int32([[1, 2], [2, -1], [6, 0]])
+    tx = wrapped(kind, backend)
+
+    def step(join):
+        def loss(tables, ids):
+            bags = [jk.embedding_bag(tables[i], ids, backend=backend) for i in (*tables, 0)]
+            return (join(bags) * normal(0, (3, 20))).sum()
+
+        return training(tx, loss, jk.value_and_grad)
+
+    joins = (
+        lambda x: jnp.hstack([*x[:3], jnp.hstack(x[3:])]),
+        lambda x: jnp.vstack([y.T for y in x]).T,
+    )
+    assert_equal(*(trained(tx, step(join), tables, [ids, ids]) for join in joins))
+
+
+@pytest.mark.version_sensitive
+def test_the_gradient_of_concatenated_bags_is_not_copied():
+    tables, tx = tables_of(shapes=dict.fromkeys(range(18), (7, 4))), ours("rowwise")
+
+    def loss(tables, ids):
+        return jnp.sin(jnp.hstack([jk.embedding_bag(own, ids) for own in tables.values()])).sum()
+
+    lowered = training(tx, loss).lower(tables, tx.init(tables), np.int32([[1], [2]]))
+    assert "stablehlo.slice" not in lowered.as_text()
+
+
 @pytest.mark.emulated
+@pytest.mark.further
 def test_more_tables_than_one_launch_takes():
     def run():
         step, tx, tables, batch = many(260, tx=ours("rowwise"))
@@ -296,7 +332,9 @@ def test_more_tables_than_one_launch_takes():
         assert_equal(run(), want)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.wide
+@pytest.mark.version_sensitive
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_mesh_takes_a_fixed_number_of_collectives(kind):
     counts = []
     for count in (5, 13):
@@ -315,6 +353,7 @@ def test_a_mesh_takes_a_fixed_number_of_collectives(kind):
     assert counts[0] == counts[1] <= 6
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 def test_a_mesh_with_a_table_split_by_columns_and_weights_that_learn(kind):
     tx = wrapped("clip", "auto")
@@ -334,6 +373,7 @@ def test_a_mesh_with_a_table_split_by_columns_and_weights_that_learn(kind):
         assert_close(got, want, 1e-4, 1e-4)
 
 
+@pytest.mark.version_sensitive
 def test_inside_shard_map():
     tables, batch = tables_of(), batch_of(0)
     batch = {"ids": {k: batch["ids"][k] for k in "bce"}, "lengths": {}, "weights": {}}
@@ -368,6 +408,7 @@ def test_an_h100_takes_as_many_launches_for_200_tables_as_for_26():
     assert launches[1] <= launches[0] + 2 <= 18
 
 
+@pytest.mark.version_sensitive
 def test_checkify_finds_a_bad_id_in_any_feature():
     batch = batch_of(0)
     batch["ids"]["e"][3, 0] = 36

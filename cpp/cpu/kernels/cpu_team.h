@@ -13,8 +13,8 @@ namespace {  // NOLINT(misc-anonymous-namespace-in-header)
 
 inline constexpr int kAnyWidth = 0;
 
-// With any other kWidth, every tile is taken to be that wide. Its loops then unroll, and it can stay
-// in registers.
+// With any other kWidth, every tile is taken to be that wide. Its loops then unroll, and it can
+// stay in registers.
 template <int kWidth>
 struct ThreadTeam {
   using V = Floats;

@@ -123,7 +123,7 @@ static void step_rows(const SparseCall& call, int64_t begin, int64_t end) {
   // The other rules have whole rows of state, and wait on memory in any case.
   if constexpr (kIsRowwise<Rule>) {
     with_team(call.gradient.width,
-               [&](auto team) { step_rows_as<Rule, PlainTile>(team, call, begin, end); });
+              [&](auto team) { step_rows_as<Rule, PlainTile>(team, call, begin, end); });
   } else {
     step_rows_as<Rule, PlainTile>(CpuTeam{}, call, begin, end);
   }
