@@ -32,7 +32,9 @@ class Checkpoint:
         if config.get("model_type") != "gpt2":
             raise ValueError(f"it is a {config.get('model_type')}, and not a gpt2")
         sizes = ("vocab_size", "n_embd", "n_layer", "n_head", "n_positions")
-        self.model = Transformer(*(config[size] for size in sizes))
+        self.model = Transformer(
+            *(config[size] for size in sizes), epsilon=config.get("layer_norm_epsilon", 1e-5)
+        )
         self.tokenizer = Tokenizer.from_str(
             (self._folder / "tokenizer.json").read_text("utf-8-sig")
         ).compile()

@@ -8,22 +8,21 @@ import jax.numpy as jnp
 import optax
 from flax.training.train_state import TrainState
 
-EPSILON = 1e-5  # As in GPT-2, whose weights fine_tune.py loads.
-
 
 class Block(nn.Module):
     heads: int
     param_dtype: Any
+    epsilon: float
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         batch, length, width = x.shape
         dtypes = {"dtype": jnp.float32, "param_dtype": self.param_dtype}
-        qkv = nn.Dense(3 * width, **dtypes)(nn.LayerNorm(EPSILON, **dtypes)(x))
+        qkv = nn.Dense(3 * width, **dtypes)(nn.LayerNorm(self.epsilon, **dtypes)(x))
         q, k, v = jnp.split(qkv.reshape(batch, length, 3 * self.heads, -1), 3, axis=2)
         attended = nn.dot_product_attention(q, k, v, mask=jnp.tri(length, dtype=bool))
         x += nn.Dense(width, **dtypes)(attended.reshape(x.shape))
-        hidden = nn.gelu(nn.Dense(4 * width, **dtypes)(nn.LayerNorm(EPSILON, **dtypes)(x)))
+        hidden = nn.gelu(nn.Dense(4 * width, **dtypes)(nn.LayerNorm(self.epsilon, **dtypes)(x)))
         return x + nn.Dense(width, **dtypes)(hidden)
 
 
@@ -36,6 +35,7 @@ class Transformer(nn.Module):
     heads: int = 6
     positions: int = 1024
     param_dtype: Any = jnp.float32
+    epsilon: float = 1e-6  # Of the layer norms.
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -45,8 +45,8 @@ class Transformer(nn.Module):
         positions = self.param("positions", init, (self.positions, self.width), self.param_dtype)
         x = embed(tokens) + positions[: tokens.shape[1]]
         for _ in range(self.layers):
-            x = Block(self.heads, self.param_dtype)(x)
-        return embed.attend(nn.LayerNorm(EPSILON, **dtypes)(x))
+            x = Block(self.heads, self.param_dtype, self.epsilon)(x)
+        return embed.attend(nn.LayerNorm(self.epsilon, **dtypes)(x))
 
 
 def next_token_loss(logits: jax.Array, targets: jax.Array) -> jax.Array:
