@@ -114,6 +114,8 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
     if any([worker.wait() for worker in workers]):  # noqa: C419 - all must end first.
         sys.exit("A process failed. With --checkpoints, running this again resumes.")
 
+    # With as many devices, the gradients are summed in the same parts.
+    jax.config.update("jax_num_cpu_devices", args.processes)
     use_all_devices()
     data = load_ratings()
     with checkpoints_in(folder) as manager:

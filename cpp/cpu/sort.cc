@@ -50,11 +50,13 @@ Entry get(Entries from, int64_t place) {
   return {from.rows[place], from.sources[place], from.weights != nullptr ? from.weights[place] : 1};
 }
 
+struct Found {
+  int64_t entries, largest_id;
+};
+
 // A radix sort, from the lowest digit. The first pass reads the ids, and the last writes `sorted`.
-// Returns the number of entries, and sets `largest`.
 template <int kPasses>
-int64_t radix_sort(const std::vector<Bags>& features, int64_t table_rows, int bits, Entries sorted,
-                   int64_t& largest) {
+Found radix_sort(const std::vector<Bags>& features, int64_t table_rows, int bits, Entries sorted) {
   const int digit_bits = (bits + kPasses - 1) / kPasses;
   const int32_t digits = 1 << digit_bits;
   const auto digit = [=](int32_t row, int pass) {
@@ -62,7 +64,7 @@ int64_t radix_sort(const std::vector<Bags>& features, int64_t table_rows, int bi
   };
   std::array<uint32_t, kPasses << kMostDigitBits> places;
   std::fill_n(places.begin(), kPasses * digits, 0);
-  largest = for_each_id(features, table_rows, [&](Entry entry) {
+  const int64_t largest = for_each_id(features, table_rows, [&](Entry entry) {
     for (int pass = 0; pass < kPasses; ++pass) ++places[digit(entry.row, pass)];
   });
   const int64_t count = std::accumulate(places.begin(), places.begin() + digits, int64_t{0});
@@ -84,7 +86,7 @@ int64_t radix_sort(const std::vector<Bags>& features, int64_t table_rows, int bi
   if constexpr (kPasses > 1) {
     for (int64_t i = 0; i < count; ++i) to_sorted(spare[i], kPasses - 1);
   }
-  return count;
+  return {count, largest};
 }
 
 }  // namespace
@@ -92,12 +94,12 @@ int64_t radix_sort(const std::vector<Bags>& features, int64_t table_rows, int bi
 int64_t sort_ids(const std::vector<Bags>& features, int64_t table_rows, Entries sorted) {
   constexpr std::array kSorts{radix_sort<1>, radix_sort<2>, radix_sort<kMostPasses>};
   const int bits = 64 - __builtin_clzll(static_cast<uint64_t>(table_rows - 1) | 1U);
-  int64_t largest = -1;
-  int64_t place = kSorts[(bits - 1) / kMostDigitBits](features, table_rows, bits, sorted, largest);
+  const Found found = kSorts[(bits - 1) / kMostDigitBits](features, table_rows, bits, sorted);
   int64_t positions = 0;
   for (const Bags& bags : features) positions += bags.positions;
-  for (; place < positions; ++place) put(sorted, place, {static_cast<int32_t>(table_rows), 0, 0});
-  return largest;
+  for (int64_t place = found.entries; place < positions; ++place)
+    put(sorted, place, {static_cast<int32_t>(table_rows), 0, 0});
+  return found.largest_id;
 }
 
 }  // namespace jk

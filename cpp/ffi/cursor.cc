@@ -26,16 +26,19 @@ constexpr std::pair<ffi::DataType, Dtype> kDtypes[] = {
 
 constexpr uint32_t bit_of(Dtype dtype) { return 1U << static_cast<unsigned>(dtype); }
 
-template <Dtype... kMembers>
-constexpr uint32_t kSet = (bit_of(kMembers) | ...);
+constexpr uint32_t set_of(std::initializer_list<Dtype> members) {
+  uint32_t bits = 0;
+  for (const Dtype member : members) bits |= bit_of(member);
+  return bits;
+}
 
-constexpr DtypeSet kFloats{kSet<Dtype::kFloat32, Dtype::kBfloat16, Dtype::kFloat16>,
+constexpr DtypeSet kFloats{set_of({Dtype::kFloat32, Dtype::kBfloat16, Dtype::kFloat16}),
                            "an array is not float32, bfloat16 or float16"};
-constexpr DtypeSet kFloat32{kSet<Dtype::kFloat32>, "an array is not float32"};
+constexpr DtypeSet kFloat32{set_of({Dtype::kFloat32}), "an array is not float32"};
 constexpr DtypeSet kCodes{
-    kSet<Dtype::kFloat16, Dtype::kInt8, Dtype::kUint8, Dtype::kInt4, Dtype::kUint4>,
+    set_of({Dtype::kFloat16, Dtype::kInt8, Dtype::kUint8, Dtype::kInt4, Dtype::kUint4}),
     "the codes are not float16, int8 or uint8, nor packed in int32 or uint32"};
-constexpr DtypeSet kRemainders{kSet<Dtype::kFloat32, Dtype::kInt16, Dtype::kUint16>,
+constexpr DtypeSet kRemainders{set_of({Dtype::kFloat32, Dtype::kInt16, Dtype::kUint16}),
                                "a remainder is not float32, int16 or uint16"};
 
 constexpr const char* kDtypeDiffers = "a result's dtype differs from its operand's";

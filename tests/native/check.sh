@@ -41,7 +41,7 @@ fi
 
 # A compiler may drop prefetches, which changes no result. Each loop has at least two streams.
 find "$release" -path '*kernels_avx2*' -name kernels.cc.o -exec objdump -dC {} + | awk '
-  /^[0-9a-f]+ </ { name = $0; if (/step_(pairs|precisely|rows_of_width)</ && !/lambda|cold/) seen[name] = 0 }
+  /^[0-9a-f]+ </ { name = $0; if (/step_(pairs|precisely|rows_as)</ && !/lambda|cold/) seen[name] = 0 }
   /prefetch/ && name in seen { seen[name]++ }
   END {
     for (name in seen) if (seen[name] < 2) { print "Too few prefetches in " name; failed = 1 }

@@ -40,5 +40,5 @@ def test_a_killed_process_ends_the_other_and_a_restart_matches_one_process(tmp_p
     assert len(starts) == 2
     assert 20 <= starts[0] == starts[1] < steps
     assert f"saved step {steps}" in output
-    # Against an uninterrupted run in one process, which sums the dense gradients in another order.
-    assert float(re.search(r"Largest difference in a weight: (\S+)", output)[1]) < 1e-6
+    # Against an uninterrupted run in one process.
+    assert float(re.search(r"Largest difference in a weight: (\S+)", output)[1]) == 0
