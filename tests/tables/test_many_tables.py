@@ -178,7 +178,7 @@ def wrapped(kind, backend):
 
 @pytest.mark.wide
 @pytest.mark.filterwarnings("ignore::jaxopt_kernels.DenseGradientWarning")
-@pytest.mark.parametrize("kind", ["finite", "clip", "window"])
+@pytest.mark.parametrize("kind", ["finite", "window"])  # Both hold a clip.
 @pytest.mark.parametrize("bags", [None, {"f": 4}], ids=["one batch", "two batches"])
 def test_shared_tables_stay_sparse_under_jax_grad(kind, bags, backend):
     tables, batches = tables_of(), [batch_of(seed, bags=bags) for seed in range(4)]

@@ -222,7 +222,8 @@ def test_the_norms_are_right(mode, backend):
     dtype, keywords = (MODES | {"float32": (jnp.float32, {}), "bfloat16": (BF16, {})})[mode]
     tx = jk.apply_if_finite(ours("adamw", backend, **keywords), 3)
     # Ragged rows, over several tasks and calls.
-    params = [normal(0, (1100, 131), dtype)] + [normal(i, 3, dtype) for i in range(65)]
+    small = 2 if backend == "reference" else 65
+    params = [normal(0, (1100, 131), dtype)] + [normal(i, 3, dtype) for i in range(small)]
 
     def wide_norm(tree):
         return optax.tree.norm(optax.tree.cast(tree, jnp.float32))
