@@ -37,10 +37,11 @@ class Arguments:
         self._main = _main(module)
 
     def _attribute(self, index: int, name: str) -> Any:
-        listed = self._main.attributes
-        if "arg_attrs" not in listed:
+        if "arg_attrs" not in self._main.attributes:
             return None
-        own = listed["arg_attrs"][index % len(self._main.type.inputs)]
+        # Not `type.inputs`, which makes a list of all arguments each time it is read.
+        listed = self._main.attributes["arg_attrs"]
+        own = listed[index % len(listed)]
         return own[name] if name in own else None  # noqa: SIM401
 
     def overwritable(self, value: Value, origin: Origin) -> Overwritable:
@@ -130,11 +131,11 @@ def donate_within_each_memory(module: Module) -> None:
         for index, own in enumerate(arguments)
         if _ALIAS in own and results and memory(own) != memory(results[own[_ALIAS].value])
     }
-    free = list(crossed.values())
+    free, inputs, outputs = list(crossed.values()), main.type.inputs, main.type.results
     for index in crossed:
         for alias in free:
-            if (main.type.inputs[index], memory(arguments[index])) == (
-                main.type.results[alias.value],
+            if (inputs[index], memory(arguments[index])) == (
+                outputs[alias.value],
                 memory(results[alias.value]),
             ):
                 arguments[index][_ALIAS] = alias

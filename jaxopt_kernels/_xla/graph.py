@@ -14,6 +14,7 @@ from collections.abc import (
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import partial_eval as pe
 
@@ -67,9 +68,8 @@ class Graph:
         def read(atom: Var | Literal) -> Value:
             if not isinstance(atom, Literal):
                 return values[atom]
-            return self._seen.setdefault(
-                (repr(atom.val), atom.aval), [Value(atom.aval, atom.val, True)]
-            )[0]
+            key = np.asarray(atom.val).tobytes(), atom.aval
+            return self._seen.setdefault(key, [Value(atom.aval, atom.val, True)])[0]
 
         for eqn in jaxpr.eqns:
             operands = list(map(read, eqn.invars))
