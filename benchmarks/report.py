@@ -47,7 +47,7 @@ def write_json(path: Path, results: Results, rounds: int) -> None:
 def draw_chart(path: Path, results: Results) -> None:
     """A panel for each dense optimizer and for row-wise Adagrad, if they were timed."""
     shown = [*results.get("dense", ()), *results.get("gpu", ())]
-    shown += [own for own in results.get("sparse", ()) if own.case == "Row-wise Adagrad, uniform"]
+    shown += [own for own in results.get("sparse", ()) if own.case == "Row-wise Adagrad, Zipf"]
     if not shown:
         return
     rows = -(-len(shown) // 3)

@@ -65,6 +65,11 @@ def test_released_pickles_load_and_new_ones_name_only_public_modules():
     assert b"jaxopt_kernels._" not in pickle.dumps([*states, offloaded])
 
 
+def test_the_stored_fields_of_an_average():
+    stored = flax.serialization.to_state_dict(jk.params_ema(0.9).init(leaves(0, jnp.bfloat16)))
+    assert_equal(stored, {"count": jnp.int32(0), "ema": leaves(0, jnp.bfloat16)})
+
+
 if __name__ == "__main__":
     for mode in MODES:
         if not (path := FOLDER / f"{mode}.msgpack").exists():
