@@ -2,7 +2,7 @@
 
 import ctypes
 import gc
-import mmap
+import sys
 from pathlib import Path
 
 import jax
@@ -26,10 +26,23 @@ OPTIMIZERS = {
 }
 
 
-def resident_bytes():
+class MallocInfo(ctypes.Structure):
+    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in NAMES.split())
+
+
+def allocations():
+    """How many of its smallest kind each source of memory has given out: malloc, Python and mmap.
+
+    The resident size alone is too coarse, since a large heap's free pages come and go.
+    """
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    libc.mallinfo2.restype = MallocInfo
+    heap = libc.mallinfo2()
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return (heap.uordblks + heap.hblkhd) / 32, sys.getallocatedblocks(), pages
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -47,8 +60,8 @@ def test_ten_thousand_steps(name, tmp_path):
     for steps in (500, *[1000] * 10):
         for _ in range(steps):
             carry = jax.block_until_ready(step(*carry, ids))
-        sizes.append(resident_bytes())
+        sizes.append(allocations())
     assert jnp.isfinite(carry[0]).all()
-    # A leak shows in every thousand steps, and the allocator's own moves in few. The bound is the
-    # smallest allocation, lost in every step.
-    assert np.median(np.diff(sizes)) < 32 * 1000
+    # A leak shows in every thousand steps, and the allocator's own moves in few. The bound is well
+    # under one allocation lost in every step.
+    assert (np.median(np.diff(sizes, axis=0), axis=0) < 500).all()
