@@ -76,16 +76,18 @@ class Lowering:
         shapes = [jax.ShapeDtypeStruct((*lead, *x.shape), x.dtype) for x in types]
 
         def run(*operands: jax.Array, **attributes: Any) -> list[jax.Array]:
-            arrays = [
-                x.reshape(*lead, *x.shape) if lead and i in own else x
-                for i, x in enumerate(operands)
-            ]
+            written = {i: operands[i].reshape(*lead, *operands[i].shape) for i in own}
+            if self.platform != "cpu":
+                # XLA's GPU compiler may merge a call's equal operands, such as Adam's two moments
+                # while both are zeros, and then gives their results one buffer. It cannot see
+                # that they are equal once they have passed a barrier.
+                written = jax.lax.optimization_barrier(written)
             if self.member_axes:
                 # See cpp/ffi/each_member.h.
                 attributes |= {"~axes": self.member_axes, "~handler": handler}
             name = "each_member" if self.member_axes else handler
             call = native.call(name, shapes, input_output_aliases=own, vmap_method="broadcast_all")
-            results = call(*arrays, **attributes)
+            results = call(*(written.get(i, x) for i, x in enumerate(operands)), **attributes)
             return [x.reshape(x.shape[len(lead) :]) for x in results]
 
         return run
