@@ -124,6 +124,26 @@ def race_compiling(case: str, owns: dict[str, optax.GradientTransformation], rou
 def compilation(rounds: int) -> Iterator[Result]:
     for case, recipe in (("AdamW", lambda lib: lib.adamw(1e-3)), ("clip and AdamW", clipped_adamw)):
         yield race_compiling(case, {name: recipe(own) for name, own in LIBRARIES.items()}, rounds)
+    for case in ("unrolled steps", "parts of a partition"):
+        lowerings = {name: functools.partial(_lower_many, x, case) for name, x in LIBRARIES.items()}
+        yield race(f"Lowering 300 {case}", lowerings, min(rounds, 3), warmups=0)
+
+
+def _lower_many(library: ModuleType, case: str, count: int = 300) -> None:
+    jax.clear_caches()
+    tx, repeats = adamw(library), count
+    params: Any = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((64, 64), (64,))]
+    if case != "unrolled steps":
+        params, repeats = dict.fromkeys(range(count), params), 1
+        tx = optax.partition(dict.fromkeys(params, tx), {part: part for part in params})
+
+    def steps(params: Any, state: Any) -> Any:
+        for _ in range(repeats):
+            updates, state = tx.update(jax.tree.map(jnp.sin, params), state, params)
+            params = optax.apply_updates(params, updates)
+        return params, state
+
+    jax.jit(steps, donate_argnums=(0, 1)).lower(params, jax.eval_shape(tx.init, params))
 
 
 def race_train_steps(model: Transformer, tokens: jax.Array, rounds: int) -> Iterator[Result]:

@@ -55,6 +55,14 @@ class Habit:
         return race(case, contenders, rounds)
 
 
+def _in_a_while_loop(step: Callable[..., Any]) -> Callable[..., Any]:
+    def once(carry: Any, gradients: Any) -> Any:
+        count = jnp.isfinite(gradients[0].ravel()[0]).astype(int)  # Not known while tracing.
+        return jax.lax.fori_loop(0, count, lambda _, x: step(x, gradients), (*carry[:2], []))
+
+    return jax.jit(once, donate_argnums=0)
+
+
 def _before(after: optax.GradientTransformation) -> Habit:
     return Habit(lambda own: optax.chain(adamw(own), after))
 
@@ -75,6 +83,7 @@ HABITS = {
     "Optax's apply_if_finite around": Habit(lambda own: optax.apply_if_finite(adamw(own), 3)),
     "Optax's clip before": Habit(lambda own: optax.chain(optax.clip_by_global_norm(1), adamw(own))),
     "schedule_free around": Habit(lambda own: optax.contrib.schedule_free(adamw(own), 1e-3)),
+    "Inside a while_loop": Habit(transform=_in_a_while_loop),
     "No donation": Habit(transform=jax.jit),
     "Eager": Habit(transform=lambda step: step),
     "Logging the gradients' norm": Habit(logs=("gradients",)),

@@ -26,6 +26,7 @@ def main() -> None:
         "optax": optax.__version__,
         "instruction set": f"{native.cpu.active_instruction_set()} (this CPU runs {supported})",
         "back ends": "cpu, reference" if native.cuda_problem() else "cpu, cuda, reference",
+        "shortcuts": f"off, by {native.PLAIN_VARIABLE}" if native.is_plain else "on",
         "cuda": native.cuda_problem() or (native.cuda and _describe_cuda(native.cuda)),
         "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
     }

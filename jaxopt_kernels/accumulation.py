@@ -11,11 +11,10 @@ import optax
 from jaxopt_kernels._common import arguments as check
 from jaxopt_kernels._common import boxes
 from jaxopt_kernels._common.states import AccumulatedRows
-from jaxopt_kernels._common.trees import Leaves, is_function, is_trainable
+from jaxopt_kernels._common.trees import Leaves, dereferenced, is_trainable
 from jaxopt_kernels._common.types import Prefix, Rate, Shaped, State, Tree
 from jaxopt_kernels._dense.clear import ClearIf
-from jaxopt_kernels._optimizer import averages, windows
-from jaxopt_kernels._optimizer.revision import settled
+from jaxopt_kernels._optimizer import averages, revision, windows
 from jaxopt_kernels._tables import row_buffer
 from jaxopt_kernels._xla import guards, notes, primitive
 from jaxopt_kernels._xla.operation import BACKENDS, KERNEL_DTYPES, Backend, require_reference
@@ -92,13 +91,11 @@ class MultiSteps(optax.MultiSteps):
         super().__init__(check.transformation("opt", opt), self._k)
 
     def init(self, params: Tree) -> optax.MultiStepsState:
-        leaves = Leaves(params, "params")
-        rows = self._sparse_rows(params) if is_function(self._sparse_rows) else self._sparse_rows
+        leaves = Leaves(params := dereferenced(params), "params")
+        capacities = leaves.broadcast(self._sparse_rows, "`sparse_rows`")
         totals = [
-            None if param is None else self._empty(param, capacity, leaves, index)
-            for index, (param, capacity) in enumerate(
-                zip(leaves.values, leaves.broadcast(rows, "`sparse_rows`"), strict=True)
-            )
+            None if param is None else self._empty(param, capacities[index], leaves, index)
+            for index, param in enumerate(leaves.values)
         ]
         step = jnp.zeros([], jnp.int32)
         return optax.MultiStepsState(
@@ -157,7 +154,7 @@ class MultiSteps(optax.MultiSteps):
                 for i, d in given.items()
             }
             updates, inner_state = inner_update(window(safe))
-            updates = settled(updates)
+            revision.settle(updates)
             types = (
                 jax.eval_shape(lambda: inner_update(window(given))[0]) if safe != given else updates
             )
@@ -165,10 +162,10 @@ class MultiSteps(optax.MultiSteps):
         inner_state = stepping.state(inner_state, state.inner_opt_state)
         updates = stepping.updates(windows.undone(absent, gradients, updates, None))
         emits = ~stepping.skip
-        readers = [*jax.tree.leaves(inner_state), *stepping.stateless_results]
+        readers = [*jax.tree.leaves(inner_state), *stepping.stateless_results.values()]
         totals = self._cleared(totals, list(arrays), emits, readers)
         totals = jax.tree.leaves(jax.tree.map(taking.note, totals, olds))
-        return jax.tree.map(notes.cast_like, updates, types), optax.MultiStepsState(
+        return jax.tree.map(revision.cast_like, updates, types), optax.MultiStepsState(
             mini_step=jnp.where(taking.skip, state.mini_step, (state.mini_step + 1) % k),
             gradient_step=jnp.where(
                 emits, optax.safe_increment(state.gradient_step), state.gradient_step

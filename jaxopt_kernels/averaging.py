@@ -6,7 +6,7 @@ import optax
 
 from jaxopt_kernels._common import arguments as check
 from jaxopt_kernels._common.states import ParamsEmaState
-from jaxopt_kernels._common.trees import Leaves, is_trainable
+from jaxopt_kernels._common.trees import Leaves, dereferenced, is_trainable
 from jaxopt_kernels._common.types import Rate, Shaped, Tree
 from jaxopt_kernels._optimizer import averages
 from jaxopt_kernels._xla.operation import BACKENDS, Backend
@@ -48,7 +48,7 @@ def params_ema(
         return jnp.array(param, stored if is_real else None)
 
     def init(params: Tree) -> ParamsEmaState:
-        return ParamsEmaState(jnp.zeros([], jnp.int32), jax.tree.map(first, params))
+        return ParamsEmaState(jnp.zeros([], jnp.int32), jax.tree.map(first, dereferenced(params)))
 
     def update(
         updates: Tree, state: ParamsEmaState, params: Tree = None, **extra_args: object

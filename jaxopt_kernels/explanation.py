@@ -13,7 +13,7 @@ from jaxopt_kernels._tables.sparse_gradient import ALSO_BUILT_DENSE
 from jaxopt_kernels._xla import native, records
 from jaxopt_kernels._xla.copies import Copy, Program
 from jaxopt_kernels._xla.memory import Memory, memory_of
-from jaxopt_kernels._xla.records import LeafRecord, Record
+from jaxopt_kernels._xla.records import LeafRecord, Record, listed
 
 _SMALLEST_COPY = 1024  # Elements. XLA copies counts and other small arrays as a matter of course.
 
@@ -30,9 +30,9 @@ _ALSO_READ = (
     "the updates are read as well as applied, so the kernel must write them; to log their "
     "norm, use jk.global_norm"
 )
-_ROUNDED_AWAY = (
-    "each update is a whole step between 16-bit values, and is not added as it is, so any change to "
-    "it is rounded away; make this optimizer the last transformation, and scale its learning rate"
+_UNREADABLE = (
+    "this version of XLA writes its programs in a way that `explain` cannot read, so it may have "
+    "missed a copy; report the version of JAX"
 )
 
 
@@ -66,7 +66,7 @@ class Group:
         return (
             f"{self.rule} on {backend}, {'in place' if self.in_place else 'NOT in place'}, "
             f"{'sparse' if self.sparse else 'dense'} gradient, {self.state_bytes:,} bytes of state "
-            f"on the {self.state_in}{passes}: {_listed(self.leaves)}"
+            f"on the {self.state_in}{passes}: {listed(self.leaves)}"
         )
 
 
@@ -75,7 +75,7 @@ class Finding:
     """Something that costs speed, memory or accuracy, and the leaves or arguments that it is about.
 
     `kind` is "fallback", "donation", "copy", "second pass", "dense gradient", "rounding",
-    "no effect" or "left to XLA".
+    "no effect", "left to XLA" or "unknown".
 
     >>> tx, params = jk.sgd(0.1), {"z": jnp.ones(8, jnp.complex64)}
     >>> print(jk.explain(jax.jit(tx.update), params, tx.init(params)).findings[0])
@@ -94,7 +94,7 @@ class Finding:
         lines = (
             textwrap.fill(p, 100, initial_indent="  ", subsequent_indent="    ") for p in parts
         )
-        return "\n".join([f"{self.kind}: {_listed(self.subjects)}", *lines])
+        return "\n".join([f"{self.kind}: {listed(self.subjects)}", *lines])
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -186,13 +186,14 @@ def _groups(found: Sequence[Record], copies: Sequence[Copy], program: Program) -
                 native.cpu.active_instruction_set() if record.platform == "cpu" else None,
                 one_pass
                 and leaf.donated
+                and program.shows(record)
                 and not any(program.may_be(own, leaf.shape) for own in copied),
                 record.sparse and not leaf.about.to_sparsity,
                 record.state_in,
             )
             groups[key, leaf.about.passes].append(leaf)
     for (key, passes), leaves in groups.items():
-        names = tuple(leaf.about.name for leaf in leaves)
+        names = tuple(dict.fromkeys(leaf.about.name for leaf in leaves))
         yield Group(*key, sum(leaf.state_bytes for leaf in leaves), names, passes)
 
 
@@ -212,16 +213,13 @@ def _obstacles(
                 "copy": record.slower if record.slower == OLD_VALUES_READ else None,
                 "donation": None if leaf.donated or record.obstacle else _NOT_DONATED,
                 "second pass": _second_pass(record, leaf),
-                "rounding": _ROUNDED_AWAY if _is_changed_later(leaf) and leaf.whole_step else None,
+                "rounding": leaf.rounding,
+                "unknown": None if program.shows(record) else _UNREADABLE,
             }
             yield from ((kind, text, leaf.about.name) for kind, text in own.items() if text)
     for copy in copies:
         subject = copy.argument or f"an array of shape {copy.shape}"
         yield ("copy", _COPIED, subject) if copy.donated else ("donation", _NOT_DONATED, subject)
-
-
-def _is_changed_later(leaf: LeafRecord) -> bool:
-    return leaf.writes_update and not leaf.writes_param and not leaf.about.to_fusion
 
 
 def _also_dense(record: Record, leaf: LeafRecord, program: Program) -> str | None:
@@ -235,8 +233,3 @@ def _second_pass(record: Record, leaf: LeafRecord) -> str | None:
     if not leaf.writes_update or not (record.platform or record.slower):
         return None
     return _ALSO_READ if leaf.writes_param else leaf.about.to_fusion or NOT_ADDED
-
-
-def _listed(names: Sequence[str], most: int = 3) -> str:
-    shown = ", ".join(name or "the only leaf" for name in names[:most])
-    return shown + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,33 +1,37 @@
 """Any Optax transformation in one pass, and in low precision."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
 from typing import Any
 
 import jax
 import optax
 
 from jaxopt_kernels._common import arguments as check
-from jaxopt_kernels._common.states import FusedState, OffloadedState
-from jaxopt_kernels._common.trees import is_masked
+from jaxopt_kernels._common.states import FusedState
+from jaxopt_kernels._common.trees import Leaves, is_masked
 from jaxopt_kernels._common.types import Prefix, State, Tree
 from jaxopt_kernels._fusion import layout
 from jaxopt_kernels._fusion.on_disk import OnDisk
-from jaxopt_kernels._fusion.tapes import Group, Tapes
 from jaxopt_kernels._fusion.update import Update
-from jaxopt_kernels._offload.disk import Disk, resident_of
+from jaxopt_kernels._offload.disk import Disk
 from jaxopt_kernels._offload.host_step import on_host
 from jaxopt_kernels._offload.offloaded_step import check_one_device
 from jaxopt_kernels._optimizer.definition import Definition, Slot
 from jaxopt_kernels._optimizer.initial import Blank
 from jaxopt_kernels._optimizer.options import Options
-from jaxopt_kernels._optimizer.revision import Revision
-from jaxopt_kernels._optimizer.transformation import DEVICE, Tier, Transformation, taking_tier
+from jaxopt_kernels._optimizer.transformation import (
+    DEVICE,
+    Access,
+    Tier,
+    Transformation,
+    in_offered_tier,
+)
+from jaxopt_kernels._xla import native
 from jaxopt_kernels._xla.operation import Backend
 from jaxopt_kernels._xla.primitive import is_staged
 from jaxopt_kernels.reference.rounding import Rounding
 from jaxopt_kernels.reference.rules import Scalar
-from jaxopt_kernels.reference.storage import Stored
 from jaxopt_kernels.reference.tape import Taped
 
 
@@ -82,26 +86,11 @@ def fuse(
     )
     inner = optax.with_extra_args_support(check.transformation("tx", tx))
     recipe = layout.Recipe(inner, definition, state_dtype, options.whole_steps or bool(checked))
-    with_state = dataclasses.replace(definition, slots=[Slot("any")])
-
-    def init(params: Tree) -> State:
-        with taking_tier(with_state) as tier:
-            return _init(recipe, tier, params)
-
-    def update(
-        updates: Tree, state: State, params: Tree = None, **extra: Any
-    ) -> tuple[Tree, State]:
-        with taking_tier(with_state) as tier:
-
-            def step(definition: Definition, params: Tree) -> tuple[Tree, State]:
-                own = dataclasses.replace(recipe, definition=definition)
-                return _update(own, tier, updates, state, params, extra)
-
-            if not any(map(is_staged, jax.tree.leaves(updates))):
-                return step(definition, params)
-            return Revision(step, definition, params, state).first()
-
-    return optax.GradientTransformationExtraArgs(init, update)
+    return in_offered_tier(
+        dataclasses.replace(definition, slots=[Slot("any")]),
+        functools.partial(_init, recipe),
+        functools.partial(_update, recipe),
+    )
 
 
 def _init(recipe: layout.Recipe, tier: Tier, params: Tree) -> State:
@@ -116,33 +105,30 @@ def _init(recipe: layout.Recipe, tier: Tier, params: Tree) -> State:
 
 
 def _update(
-    recipe: layout.Recipe,
-    tier: Tier,
-    gradients: Tree,
-    state: State,
-    params: Tree,
-    extra: Mapping[str, Any],
+    recipe: layout.Recipe, tier: Tier, gradients: Tree, state: State, params: Tree, /, **extra: Any
 ) -> tuple[Tree, State]:
-    files = OnDisk(tier, recipe, params) if isinstance(tier, Disk) else None
-    if files:
-        check.state(state, OffloadedState, "jk.offload with a directory")
-        state = files.opened(state)
-    _check_state(recipe, state, params)
-    may_tape = tier is not DEVICE or any(map(is_staged, jax.tree.leaves(gradients)))
-    if not (may_tape or recipe.is_precise):
+    if isinstance(tier, Disk):
+        access: Access = OnDisk(tier, recipe, params).access(state)
+    else:
+        access = tier.access(recipe.definition, gradients, state, params)
+    _check_state(recipe, access.state, params)
+    is_traced = any(map(is_staged, jax.tree.leaves(gradients)))
+    may_tape = is_traced and native.takes_shortcuts(recipe.definition.options.backend)
+    if not (
+        recipe.is_precise or access.is_offloaded or (may_tape and _lines_up(gradients, params))
+    ):
         return recipe.tx.update(gradients, state, params, **extra)
-    update = Update(recipe, gradients, state, params, extra)
-    found = update.analysed(may_tape)
-    if tier is not DEVICE:
-        update.check_elementwise(found)
+    return Update(recipe, gradients, access.state, params, extra).run(access, may_tape)
 
-    def step_group(group: Group, tapes: Tapes) -> tuple[Tree, Mapping[str, Stored]]:
-        own = tier.serving(group.definition)
-        updates, new = own.update(group.running(tapes), group.gradients, group.state, group.params)
-        return updates, group.stored(new)
 
-    updates, state = update.run(found, files.step if files else step_group)
-    return updates, OffloadedState(files.handle, resident_of(state)) if files else state
+def _lines_up(gradients: Tree, params: Tree) -> bool:
+    """Whether each gradient has one parameter, if any has. `optax.lookahead` has two for each."""
+    leaves = Leaves(gradients, "gradients")
+    try:
+        pairs = zip(leaves.values, leaves.matching(params, "params"), strict=True)
+    except ValueError:
+        return params is None
+    return jax.tree_util.all_leaves([p for g, p in pairs if g is not None and p is not None])
 
 
 def _check_state(recipe: layout.Recipe, state: State, params: Tree) -> None:

@@ -63,7 +63,7 @@ def value_and_grad(
 
         body = jaxprs.opened(jax.make_jaxpr(arrays_only)())
         structure, others, first_gradient = outputs
-        found = iter(find_sparse.evaluate(body.jaxpr, list(map(find_sparse.Value, body.consts))))
+        found = iter(find_sparse.evaluate(body))
         values = [next(found) if other is None else find_sparse.Value(other) for other in others]
         values[:first_gradient] = [x._replace(parts=None) for x in values[:first_gradient]]
         return structure.unflatten(_noted(values))

@@ -1,18 +1,17 @@
 """Converts a state from one precision mode to another."""
 
+import collections
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_kernels._common.states import FusedState, PrecisionState, ends_in_precision
-from jaxopt_kernels._common.trees import by_path, leaf_name, leaves_with_path
-from jaxopt_kernels._common.types import Shaped, State, Tree
+from jaxopt_kernels._common.trees import by_path, key_of, leaves_with_path, possible_names
+from jaxopt_kernels._common.types import Key, Shaped, State, Tree
 from jaxopt_kernels._offload import opened
 from jaxopt_kernels._offload.host_step import on_host
-from jaxopt_kernels._optimizer.state import field_of
 from jaxopt_kernels.masters import master_params as master_params  # Programs import it from here.
 from jaxopt_kernels.reference import blocks, rounding
 
@@ -37,18 +36,20 @@ def convert_state(state: State, like: State) -> State:
     (dtype('int8'), dtype('float32'))
     """
     source, target = opened.Opened(state, "state"), opened.Opened(like, "like")
-    converted = _convert(opened.loaded(source.tree), target.tree)
+    converted = _convert(opened.loaded(source.tree), jax.tree.map(_type_on_device, target.tree))
     converted = jax.tree.map(
         lambda new, old: on_host(new) if opened.is_on_host(old) else new, converted, target.tree
     )
     return target.closed(converted, opened.write_whole)
 
 
+def _type_on_device(array: Shaped) -> Shaped:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype) if opened.is_on_host(array) else array
+
+
 def _convert(state: State, like: State) -> State:
-    if isinstance(state, FusedState) or isinstance(like, FusedState):
-        return _convert_fused(state, like)
-    if ends_in_precision(state) or ends_in_precision(like):
-        return _convert_optimizer(state, like)
+    if any(isinstance(x, FusedState) or ends_in_precision(x) for x in (state, like)):
+        return _convert_precise(state, like)
     if jax.tree_util.all_leaves([state, like]):
         if np.shape(state) != np.shape(like):
             raise ValueError(
@@ -63,95 +64,66 @@ def _convert(state: State, like: State) -> State:
     return structure.unflatten(map(_convert, ours, theirs))
 
 
-def _convert_optimizer(state: State, like: State) -> State:
-    (entries, old), (wanted, new) = _split(state), _split(like)
-    kinds = [", ".join(type(entry).__name__ for entry in own) for own in (entries, wanted)]
-    if kinds[0] != kinds[1]:
-        raise ValueError(
-            f"`state` and `like` are of different optimizers: ({kinds[0]}) is not ({kinds[1]})."
-        )
-
-    def decoded(field: str, values: Tree, target: Tree) -> Tree:
-        old_scales, targets = by_path(old.scales.get(field) if old else None), by_path(target)
-        wide = {
-            p: _decoded(x, old_scales[p], targets.get(p))
-            for p, x in by_path(values).items()
-            if p in old_scales
-        }
-        return _map_with(lambda x, own: x if own is None else own, values, wide)
-
-    entries = [
-        type(entry)(*map(decoded, entry._fields, entry, target))
-        for entry, target in zip(entries, wanted, strict=True)
-    ]
-    coded_fields = [by_path(field_of(entries, field)) for field in (new.scales if new else ())]
-    scales: dict[str, Tree] = {}
-
-    def convert_field(field: str, values: Tree, target: Tree) -> Tree:
-        new_scales = by_path(new.scales.get(field) if new else None)
-        sources, targets = by_path(values), by_path(target)
-        wide = {p: _before_encoding(targets[p], sources.get(p)) for p in new_scales}
-        values = _convert(values, _map_with(lambda x, own: x if own is None else own, target, wide))
-        coded = {
-            p: _encode(x, [own[p] for own in coded_fields], targets[p].dtype)
-            for p, x in by_path(values).items()
-            if p in new_scales
-        }
-        if new and field in new.scales:
-            scales[field] = _map_with(lambda _, pair: pair[1], new.scales[field], coded)
-        return _map_with(lambda x, pair: x if pair is None else pair[0], values, coded)
-
-    converted = tuple(
-        type(entry)(*map(convert_field, entry._fields, entry, target))
-        for entry, target in zip(entries, wanted, strict=True)
-    )
-    if new is None:
-        return converted
-    step = jnp.array(old.step if old else converted[0]._asdict().get("count", 0), jnp.int32)
-    remainders = _map_with(
-        _kept_remainder, new.remainders, by_path(old.remainders if old else None)
-    )
-    return (*converted, PrecisionState(step, remainders, scales))
-
-
-def _convert_fused(state: State, like: State) -> State:
-    (inner, old), (wanted, new) = (
-        x if isinstance(x, FusedState) else (x, None) for x in (state, like)
-    )
-
-    def by_name(tree: State) -> dict[str, Shaped]:
-        return {leaf_name(path): array for path, array in leaves_with_path(tree)}
-
-    def with_arrays(tree: State, arrays: dict[str, Shaped]) -> State:
-        return jax.tree.unflatten(jax.tree.structure(tree), list((by_name(tree) | arrays).values()))
-
-    def places(own: PrecisionState | None) -> dict[tuple[str, str], str]:
-        keys = [
-            (field, name) for field, names in (own.scales if own else {}).items() for name in names
-        ]
-        return {key: "/".join(filter(None, key)) for key in keys}
-
-    arrays, targets = by_name(inner), by_name(wanted)
+def _convert_precise(state: State, like: State) -> State:
+    """Decodes the old codes, converts the states as plain ones, and encodes the new codes."""
+    is_fused = isinstance(state, FusedState) or isinstance(like, FusedState)
+    (inner, old), (wanted, new) = _split(state, is_fused), _split(like, is_fused)
+    if not is_fused:
+        kinds = [", ".join(type(entry).__name__ for entry in own) for own in (inner, wanted)]
+        if kinds[0] != kinds[1]:
+            raise ValueError(
+                f"`state` and `like` are of different optimizers: ({kinds[0]}) is not ({kinds[1]})."
+            )
+    arrays, targets = _by_key(inner), _by_key(wanted)
     decoded = {
-        at: _decoded(arrays[at], old.scales[f][name], targets.get(at))
-        for (f, name), at in places(old).items()
-        if old
+        key: _decoded(arrays[key], scales, targets.get(key))
+        for (key, _), scales in zip(
+            _coded(inner, old), jax.tree.leaves(old and old.scales), strict=True
+        )
     }
-    sources = arrays | decoded
-    wide = {at: _before_encoding(targets[at], sources.get(at)) for at in places(new).values()}
-    inner = _convert(with_arrays(inner, decoded), with_arrays(wanted, wide))
+    coded = _coded(wanted, new)
+    wide = {
+        key: _before_encoding(targets[key], decoded.get(key, arrays.get(key))) for key, _ in coded
+    }
+    inner = _convert(_with_arrays(inner, decoded), _with_arrays(wanted, wide))
     if new is None:
         return inner
-    arrays, codes = by_name(inner), {}
-    scales: dict[str, Tree] = {field: {} for field in new.scales}
-    for (field, name), at in (coded := places(new)).items():
-        others = [arrays[coded[own, name]] for own in new.scales if (own, name) in coded]
-        codes[at], scales[field][name] = _encode(arrays[at], others, targets[at].dtype)
-    remainders = _map_with(
-        _kept_remainder, new.remainders, by_path(old.remainders if old else None)
+    arrays, slots = _by_key(inner), collections.defaultdict(list)
+    for key, leaf in coded:
+        slots[leaf].append(arrays[key])
+    pairs = {key: _encode(arrays[key], slots[leaf], targets[key].dtype) for key, leaf in coded}
+    remainders = by_path(old.remainders if old else None)
+    count = 0 if is_fused else inner[0]._asdict().get("count", 0)
+    precision = PrecisionState(
+        jnp.array(old.step if old else count, jnp.int32),
+        jax.tree.map_with_path(
+            lambda path, x: _kept_remainder(x, remainders.get(jax.tree_util.keystr(path))),
+            new.remainders,
+        ),
+        jax.tree.unflatten(
+            jax.tree.structure(new.scales), [scales for _, scales in pairs.values()]
+        ),
     )
-    step = jnp.array(old.step if old else 0, jnp.int32)
-    return FusedState(with_arrays(inner, codes), PrecisionState(step, remainders, scales))
+    inner = _with_arrays(inner, {key: codes for key, (codes, _) in pairs.items()})
+    return FusedState(inner, precision) if is_fused else (*inner, precision)
+
+
+def _by_key(tree: State) -> dict[Key, Shaped]:
+    return {key_of(path): array for path, array in leaves_with_path(tree)}
+
+
+def _with_arrays(tree: State, arrays: dict[Key, Shaped]) -> State:
+    return jax.tree.unflatten(jax.tree.structure(tree), (_by_key(tree) | arrays).values())
+
+
+def _coded(inner: State, precision: PrecisionState | None) -> list[tuple[Key, Key]]:
+    """For each array of scales, in order: the key of its codes in `inner`, and its leaf's."""
+    keys = {}
+    for key in _by_key(inner):
+        keys[key[1:]] = key  # An optimizer's scales are by a field of any entry of its state.
+        for cut in range(len(key) + 1):  # Those of `fuse` are by two names.
+            keys |= {("/".join(key[:cut]), name): key for name in possible_names(key[cut:])}
+    return [(keys[key], key[1:]) for key in _by_key(precision and precision.scales)]
 
 
 def _kept_remainder(like: Shaped, old: jax.Array | None) -> jax.Array:
@@ -190,7 +162,9 @@ def _encode(
     return blocks.encode(blocks.finite_only([slot, *all_slots])[0], dtype, rounding.HALF)
 
 
-def _split(state: State) -> tuple[State, PrecisionState | None]:
+def _split(state: State, is_fused: bool) -> tuple[State, PrecisionState | None]:
+    if is_fused:
+        return state if isinstance(state, FusedState) else (state, None)
     if type(state) is not tuple or not state:
         raise ValueError(
             f"Only one of `state` and `like` has an optimizer where the other has {type(state).__name__}."
@@ -200,12 +174,3 @@ def _split(state: State) -> tuple[State, PrecisionState | None]:
 
 def _children(node: Tree) -> tuple[list[State], jax.tree_util.PyTreeDef]:
     return jax.tree.flatten(node, is_leaf=lambda child: child is not node)
-
-
-def _map_with(
-    function: Callable[[Shaped, Shaped], object], tree: Tree, others: dict[str, Shaped]
-) -> Tree:
-    """Maps over the leaves, each with the other leaf of the same path, or None."""
-    return jax.tree.map_with_path(
-        lambda path, x: function(x, others.get(jax.tree_util.keystr(path))), tree
-    )

@@ -1,5 +1,6 @@
 """The global norm, and transformations that multiply by a number, which a kernel then applies."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -10,6 +11,8 @@ import optax
 from jaxopt_kernels._common import arguments as check
 from jaxopt_kernels._common.trees import Leaves
 from jaxopt_kernels._common.types import State, Tree
+from jaxopt_kernels._optimizer import revision
+from jaxopt_kernels._optimizer.changed_calls import Factor
 from jaxopt_kernels._optimizer.norm import AxisName
 from jaxopt_kernels._optimizer.norm import global_norm as norm_of
 from jaxopt_kernels._tables.sparse_gradient import unrounded
@@ -108,16 +111,19 @@ def _multiplied(
     gradients: Leaves, factor: Scalar, dtype_of: Callable[[jax.Array], np.dtype]
 ) -> Tree:
     combined: dict[int, Scalar] = {}  # One product for all leaves that share an earlier factor.
-    results = list(gradients.values)
-    for index, gradient in gradients.arrays().items():
-        note = notes.Product(notes.unread(unrounded(gradient)), factor)
+
+    def multiplied(gradient: jax.Array, unread: jax.Array) -> jax.Array:
+        note = notes.Product(unread, factor)
         if earlier := notes.read(gradient, notes.Product):
             if id(earlier.factor) not in combined:
                 combined[id(earlier.factor)] = earlier.factor * factor
             note = notes.Product(earlier.values, combined[id(earlier.factor)])
-        results[index] = notes.times(
-            gradient, factor, notes.attach(_product(note, dtype_of(gradient)), note)
-        )
+        return notes.attach(_product(note, dtype_of(gradient)), note)
+
+    results = list(gradients.values)
+    for index, gradient in gradients.arrays().items():
+        product_of = functools.partial(multiplied, gradient)
+        results[index] = revision.scaled(unrounded(gradient), Factor(factor), product_of)
     return gradients.unflatten(results)
 
 

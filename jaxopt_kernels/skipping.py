@@ -7,8 +7,8 @@ import optax
 from jaxopt_kernels._common import arguments as check
 from jaxopt_kernels._common.trees import Leaves
 from jaxopt_kernels._common.types import Tree
+from jaxopt_kernels._optimizer import revision
 from jaxopt_kernels._optimizer.norm import AxisName, all_finite
-from jaxopt_kernels._optimizer.revision import settled
 from jaxopt_kernels._xla import guards
 from jaxopt_kernels._xla.operation import BACKENDS, Backend
 
@@ -64,7 +64,7 @@ def apply_if_finite(
         )
         with guards.guarding(~finite & (in_a_row <= max_consecutive_errors)) as guard:
             updates, inner_state = inner.update(updates, state.inner_state, params, **extra_args)
-            updates = settled(updates)
+            revision.settle(updates)
         inner_state = guard.state(inner_state, state.inner_state)
         return guard.updates(updates), optax.ApplyIfFiniteState(
             in_a_row, finite, total, inner_state

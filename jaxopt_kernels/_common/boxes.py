@@ -6,6 +6,7 @@ A state inherits the parameters' boxes. Where its arrays have another shape, the
 import sys
 
 import jax
+import optax
 
 from jaxopt_kernels._common.types import KeyPath, Shaped, Tree
 
@@ -38,6 +39,13 @@ def reboxed(tree: Tree, like: Tree) -> Tree:
     if not others:
         return tree
     return jax.tree.map_with_path(rebox, tree, is_leaf=lambda node: isinstance(node, kinds))
+
+
+def without_empty_ones(tree: Tree) -> Tree:
+    """NNX cannot put a `MaskedNode` into a `jax.Ref`, so that takes the place of its whole box."""
+    return jax.tree.map(
+        lambda node: node if jax.tree.leaves(node) else optax.MaskedNode(), tree, is_leaf=is_box
+    )
 
 
 def with_fitting_names(box: Tree, param_shape: tuple[int, ...]) -> Tree:

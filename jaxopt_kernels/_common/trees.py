@@ -1,7 +1,8 @@
 """Lines up the leaves of several trees, with errors that name the leaf."""
 
+import collections
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import TypeVar
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 import optax
 
 from jaxopt_kernels._common import boxes
-from jaxopt_kernels._common.types import KeyPath, Prefix, Shaped, Tree
+from jaxopt_kernels._common.types import Key, KeyPath, Prefix, Shaped, Tree
 
 T = TypeVar("T")
 
@@ -26,6 +27,23 @@ def is_masked(value: object) -> bool:
 def is_trainable(leaf: Shaped) -> bool:
     """False for an array of integers, booleans or random keys, such as a model's buffer."""
     return not hasattr(leaf, "dtype") or jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def is_placeholder(params: Tree) -> bool:
+    """`optax.tree_map_params` calls `init` on a tree without leaves, to see where it ends up."""
+    return type(params).__name__ == "_ParamsPlaceholder"
+
+
+def dereferenced(tree: Tree) -> Tree:
+    """With the value of each `jax.Ref`, and of each of NNX's variables that JAX takes as a leaf."""
+
+    def is_reference(leaf: object) -> bool:
+        is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
+        return not is_array and hasattr(leaf, "dtype") and hasattr(leaf, "__getitem__")
+
+    if not any(map(is_reference, jax.tree.leaves(tree))):
+        return tree
+    return jax.tree.map(lambda leaf: leaf[...] if is_reference(leaf) else leaf, tree)
 
 
 def _is_none(value: object) -> bool:
@@ -59,14 +77,23 @@ def leaf_name(path: KeyPath) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def owner_of(path: KeyPath, names: Collection[str]) -> tuple[str, str] | None:
-    """Splits the path of a state's array into its field's name and its parameter's, if it has one.
+def key_of(path: KeyPath) -> Key:
+    return tuple(leaf_name((entry,)) for entry in path)
 
-    The parameter is that whose name is the longest ending of the path.
+
+def possible_names(key: Key) -> tuple[str, str]:
+    """A leaf's usual name, and the one that it gets if another leaf has that too."""
+    return "/".join(key), str(list(key))
+
+
+def owner_of(path: KeyPath, keys: Container[Key]) -> tuple[str, Key | None]:
+    """Splits the path of a state's array into its field's name and its parameter's key, if any.
+
+    The parameter is that whose key is the longest ending of the path.
     """
-    starts = range(len(path) + 1)
-    start = next((i for i in starts if leaf_name(path[i:]) in names), None)
-    return None if start is None else (leaf_name(path[:start]), leaf_name(path[start:]))
+    whole = key_of(path)
+    start = next((i for i in range(len(path) + 1) if whole[i:] in keys), None)
+    return ("", None) if start is None else (leaf_name(path[:start]), whole[start:])
 
 
 class Leaves:
@@ -84,9 +111,15 @@ class Leaves:
         return [path for path, _ in jax.tree.leaves_with_path(self.tree, is_leaf=_is_none)]
 
     @functools.cached_property
+    def keys(self) -> list[Key]:
+        return [key_of(path) for path, _ in leaves_with_path(self.tree, _is_none)]
+
+    @functools.cached_property
     def short_names(self) -> list[str]:
-        """As in a report: `layer/w`."""
-        return [leaf_name(path) for path, _ in leaves_with_path(self.tree, _is_none)]
+        """As in a report: `layer/w`. Leaves that would share a name get one like `['layer/w']`."""
+        names = list(map(possible_names, self.keys))
+        counts = collections.Counter(usual for usual, _ in names)
+        return [usual if counts[usual] == 1 else unique for usual, unique in names]
 
     def name(self, index: int) -> str:
         """As in a sentence: `leaf ['layer']['w']`."""
@@ -105,8 +138,10 @@ class Leaves:
             raise self._mismatch(tree, what, error) from None
 
     def broadcast(self, prefix: Prefix, what: str) -> list[Shaped]:
-        """For each of these leaves, the value that a prefix of the tree gives it."""
-        values, structure = _flatten(prefix)
+        """For each of these leaves, the value that a prefix of the tree, or a function, gives it."""
+        if is_placeholder(self.tree):
+            return []
+        values, structure = _flatten(prefix(self.tree) if is_function(prefix) else prefix)
         try:
             subtrees = structure.flatten_up_to(self.tree)
         except (TypeError, ValueError) as error:

@@ -15,7 +15,7 @@ from jaxopt_kernels._dense import kernels
 from jaxopt_kernels._dense.global_norm import summed_once
 from jaxopt_kernels._dense.step import Inputs, LeafPlan, Outputs, Step, flat, row_of
 from jaxopt_kernels._dense.taping import as_text
-from jaxopt_kernels._xla import shards, turns
+from jaxopt_kernels._xla import native, shards, turns
 from jaxopt_kernels._xla.operation import (
     LEAVES_PER_CALL,
     Lowering,
@@ -152,16 +152,19 @@ class DenseStep(Step):
         self, types: Sequence[ArrayType], around: Surroundings, runs_kernel: bool
     ) -> Operation:
         # XLA orders the reference well, unless that takes several fusions for a leaf.
-        if not (runs_kernel or any(leaf.storage.scaled for leaf in self.leaves)):
+        is_scaled = any(leaf.storage.scaled for leaf in self.leaves)
+        if not (runs_kernel or (is_scaled and native.takes_shortcuts(self.backend))):
             return self
-        places = list(self.inputs(range(1, len(types))))
-        sizes = [types[own.gradient].size for own in places]
-        flow = all(isinstance(size, int) for size in sizes) and around.flow()
+        sizes = [arrays.gradient.size for arrays in self.inputs(types[1:])]
+        if not (around.program and all(isinstance(size, int) for size in sizes)):
+            return self
+        values = list(self.inputs(around.operands[1:]))
         operands = [
-            turns.Operands(own.gradient, own.param if leaf.writes_param else None, size)
-            for leaf, own, size in zip(self.leaves, places, sizes, strict=True)
+            turns.Operands(arrays.gradient, arrays.param if leaf.writes_param else None, size)
+            for leaf, arrays, size in zip(self.leaves, values, sizes, strict=True)
         ]
-        found = flow and turns.planned(flow, operands, [0, *present(own.skip for own in places)])
+        shared = [around.operands[0], *present(arrays.skip for arrays in values)]
+        found = turns.planned(around.program, operands, shared)
         if not found:
             return self
         leaves = (

@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -18,7 +18,7 @@ class Number(NamedTuple):
     """The same for every element: a constant, or a value that XLA computes."""
 
     source: float | Value
-    inverted: bool = False
+    is_negative_zero: bool = False  # Python takes -0.0 for 0.0, but a division does not.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -26,9 +26,7 @@ class Expression:
     operation: str  # One of a tape's, or "input".
     operands: tuple["Term", ...]
     leaf: int | None  # None if it takes only numbers.
-    inputs: (
-        int  # A bit for each of the leaf's that it needs: the gradient, the parameter, the slots.
-    )
+    inputs: int  # A bit for each that it needs: the leaf's gradient, parameter and slots.
     depth: int = 0
 
 
@@ -47,35 +45,21 @@ def _of(operation: str, *operands: Term) -> Expression:
     )
 
 
-def _quotient(x: Term, y: Term) -> Term:
-    """A product is several times cheaper, and differs only in rounding."""
-    return (
-        _of("mul", x, y._replace(inverted=not y.inverted))
-        if isinstance(y, Number)
-        else _of("div", x, y)
-    )
-
-
 def _power(x: Term, exponent: int) -> Term:
+    if exponent < 0:
+        return _of("div", _ONE, _power(x, -exponent))
     if exponent < 2:
-        return (
-            x
-            if exponent == 1
-            else _ONE
-            if exponent == 0
-            else _of("div", _ONE, _power(x, -exponent))
-        )
+        return x if exponent else _ONE
     half = _power(x, exponent // 2)
     return _of("mul", _of("mul", half, half), x) if exponent % 2 else _of("mul", half, half)
 
 
-_SAME = ("convert_element_type", "copy", "stop_gradient", "reshape", "squeeze", "broadcast_in_dim")
+_SAME = ("convert_element_type", "copy", "reshape", "squeeze", "broadcast_in_dim")
 _PRIMITIVES: dict[str, Callable[..., Term]] = {
     name: functools.partial(_of, name)
-    for name in ("add", "sub", "mul", "max", "min", "lt", "le", "eq", "abs", "sign", "sqrt")
+    for name in ("add", "sub", "mul", "div", "max", "min", "lt", "le", "eq", "abs", "sign", "sqrt")
 } | {
     "add_any": functools.partial(_of, "add"),
-    "div": _quotient,
     "neg": lambda x: _of("mul", x, Number(-1.0)),
     "square": lambda x: _of("mul", x, x),
     "rsqrt": lambda x: _of("div", _ONE, _of("sqrt", x)),
@@ -89,50 +73,75 @@ _PRIMITIVES: dict[str, Callable[..., Term]] = {
     "clamp": lambda low, x, high: _of("min", _of("max", x, low), high),
 }
 ELEMENTWISE = frozenset({*_SAME, *_PRIMITIVES, "select_n", "integer_pow"})
+# The parameters that are read below, or that cannot change a value. Any other must be None.
+_KNOWN_PARAMETERS = frozenset(
+    {"shape", "new_sizes", "new_dtype", "weak_type", "sharding", "out_sharding"}
+    | {"y", "axes", "dimension_numbers", "preferred_element_type"}
+)
+_COMPARES_OR_ADDS = ("add", "add_any", "sub", "lt", "le", "eq", "ne", "gt", "ge")
 
 
 class Expressions:
-    def __init__(self, graph: Graph, inputs: Mapping[Value, tuple[int, int]]) -> None:
-        """`inputs` gives the leaf of each array, and which of that leaf's inputs it is."""
+    def __init__(
+        self, graph: Graph, inputs: Mapping[Value, tuple[int, int]], exact: bool = True
+    ) -> None:
+        """`inputs` gives the leaf of each array, and which of that leaf's inputs it is.
+
+        Unless it is `exact`, rounding and derivatives are ignored, as they may be for a sign.
+        """
         self.terms: dict[Value, Term] = {
             value: Expression("input", (), leaf, 1 << place)
             for value, (leaf, place) in inputs.items()
             if _fits(value) and math.prod(value.type.shape) > 1
         }
-        self.sums: dict[
-            Value, Expression
-        ] = {}  # Each is the sum of all elements of its expression.
+        # Each is its term, rounded to 16 bits. A tape can round only as it stores a result.
+        self.rounded: dict[Value, Term] = {}
+        self.sums: dict[Value, Expression] = {}  # Each is the sum of its expression's elements.
         self.obstacles: dict[Value, str] = {}  # For another array, the first primitive in its way.
+        self._exact = exact
+        self._addends: dict[Value, frozenset[Value]] = {}  # Of each 16-bit sum.
         for node in graph.nodes:
             self._read(node)
 
     def _read(self, node: Node) -> None:
         terms = list(map(self._term, node.inputs))
-        known = [own for own in terms if own is not None]
-        leaves = {own.leaf for own in known if isinstance(own, Expression)} - {None}
-        if (
-            len(known) == len(terms)
-            and len(leaves) < 2
-            and len(node.outputs) == 1
-            and _fits(node.outputs[0])
-        ):
+        known = [term for term in terms if term is not None]
+        leaves = {term.leaf for term in known if isinstance(term, Expression)} - {None}
+        fits = len(node.outputs) == 1 and _fits(node.outputs[0]) and _has_plain_parameters(node)
+        if fits and len(known) == len(terms) and len(leaves) < 2:
             (result,) = node.outputs
             if result.is_single:
                 if leaves and (summand := _summand(node, known)):
                     self.sums[result] = summand
                 return
-            term = _elementwise(node, known)
+            is_ignored = node.name == "stop_gradient" and not self._exact
+            term = known[0] if is_ignored else _elementwise(node, known)
             if term and getattr(term, "depth", 0) <= MOST_INSTRUCTIONS:
-                self.terms[result] = term
-                return
-        earlier = (self.obstacles[own] for own in node.inputs if own in self.obstacles)
-        name = next(earlier, node.eqn.primitive.name)
-        self.obstacles.update((own, name) for own in node.outputs if not own.is_single)
+                if self._exact and _narrows(node):
+                    self.rounded[result] = term
+                elif not (self._exact and self._measures_rounding(node)):
+                    self.terms[result] = term
+                    return
+        earlier = (self.obstacles[value] for value in node.inputs if value in self.obstacles)
+        name = next(earlier, node.name)
+        self.obstacles.update((value, name) for value in node.outputs if not value.is_single)
 
     def _term(self, value: Value) -> Term | None:
-        if value.is_single and _fits(value):
-            return Number(float(value.constant) if value.is_literal else value)
-        return self.terms.get(value)
+        if not (value.is_single and _fits(value)):
+            return self.terms.get(value)
+        if not value.is_literal:
+            return Number(value)
+        return Number(number := float(value.constant), str(number) == "-0.0")
+
+    def _measures_rounding(self, node: Node) -> bool:
+        """As `(p + y) - p` does in 16 bits. A tape computes in float32, and would find none."""
+        arrays = [x for x in node.inputs if not x.is_single and x.type.dtype.itemsize == 2]
+        if node.name not in (*_COMPARES_OR_ADDS, "neg") or not arrays:
+            return False
+        addends = [self._addends.get(x, frozenset([x])) for x in arrays]
+        self._addends[node.outputs[0]] = frozenset().union(*addends)
+        is_compound = any(x in self._addends for x in arrays)
+        return is_compound and len(addends) == 2 and not addends[0].isdisjoint(addends[1])
 
 
 def _fits(value: Value) -> bool:
@@ -140,12 +149,28 @@ def _fits(value: Value) -> bool:
     return dtype in KERNEL_DTYPES or dtype == jnp.bool
 
 
+def _has_plain_parameters(node: Node) -> bool:
+    def is_plain(name: str, value: Any) -> bool:
+        if value is None or name in _KNOWN_PARAMETERS:
+            return True
+        if name == "broadcast_dimensions":  # In any other order, it transposes.
+            return list(value) == sorted(value)
+        if name == "precision":  # Not an algorithm that rounds its operands.
+            return isinstance(value, tuple)
+        return (node.name, name) == ("squeeze", "dimensions")
+
+    return all(is_plain(*parameter) for parameter in node.eqn.params.items())
+
+
+def _narrows(node: Node) -> bool:
+    old, new = node.inputs[0].type.dtype, node.outputs[0].type.dtype
+    return node.name == "convert_element_type" and new.itemsize == 2 and old not in (new, jnp.bool)
+
+
 def _elementwise(node: Node, terms: list[Term]) -> Term | None:
-    name, params, result = node.eqn.primitive.name, node.eqn.params, node.outputs[0].type
-    shapes = [own.type.shape for own in node.inputs if not own.is_single]
+    name, result = node.name, node.outputs[0].type
+    shapes = [value.type.shape for value in node.inputs if not value.is_single]
     if name in _SAME and len(terms) == 1:
-        if params.get("dimensions") and name == "reshape":  # That transposes too.
-            return None
         if any(math.prod(shape) != math.prod(result.shape) for shape in shapes):
             return None
         is_test = result.dtype == jnp.bool and node.inputs[0].type.dtype != jnp.bool
@@ -155,12 +180,12 @@ def _elementwise(node: Node, terms: list[Term]) -> Term | None:
     if name == "select_n" and len(terms) == 3:
         return _of("select", terms[2], terms[1], terms[0])
     if name == "integer_pow":
-        return _power(terms[0], params["y"])
+        return _power(terms[0], node.eqn.params["y"])
     return _PRIMITIVES[name](*terms) if name in _PRIMITIVES else None
 
 
 def _summand(node: Node, terms: list[Term]) -> Expression | None:
-    name = node.eqn.primitive.name
+    name = node.name
     if name == "reduce_sum" and isinstance(terms[0], Expression):
         return terms[0]
     if name == "dot_general" and node.inputs[0].type.shape == node.inputs[1].type.shape:

@@ -52,6 +52,8 @@ def summed_once(sums: jax.Array, wholes: Sequence[ArrayType], order: Sequence[st
 class GlobalNorm(Operation):
     """Operands: the leaves, perhaps after a flag. Result: their norm, or 0 if the flag is set."""
 
+    is_norm = True  # See `Surroundings.summaries`.
+
     def result_types(self, *operands: ArrayType) -> list[ArrayType]:
         dtype = real_dtype(arithmetic_dtype(leaf.dtype for leaf in operands))
         mesh = shards.explicit_mesh(operands) or operands[0].sharding.mesh

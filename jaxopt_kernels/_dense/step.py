@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -13,10 +12,8 @@ import numpy as np
 
 from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._xla import shards
-from jaxopt_kernels._xla.notes import ROUNDED_AWAY
-from jaxopt_kernels._xla.operation import Operation, Overwritable
+from jaxopt_kernels._xla.operation import Operation, Overwritable, WholeStep
 from jaxopt_kernels._xla.records import About, Kept, LeafRecord, Record
-from jaxopt_kernels._xla.surroundings import Surroundings
 from jaxopt_kernels.reference import rounding
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype
 from jaxopt_kernels.reference.rules import RuleClass
@@ -66,6 +63,8 @@ class LeafPlan(NamedTuple):
     writes_param: bool
     update_dtype: np.dtype | None  # None if the update is not written.
     guarded: bool = False  # Whether it takes a `skip` flag.
+    is_whole_step: bool = False  # Whether its update is the difference of two 16-bit values.
+    factors: int = 0  # How many later scalings a revision has folded into it.
     # The whole leaf's shape, if the arrays are shards of it: the noise goes by a place in the whole.
     whole_shape: tuple[int, ...] | None = None
     about: About = About()
@@ -107,8 +106,6 @@ class Step(Operation):
     rule: RuleClass
     slots: int
     leaves: tuple[LeafPlan, ...]
-    # The names of the leaves whose whole steps were scaled later in the trace, which fills this in.
-    scaled_later: set[str] = dataclasses.field(default_factory=set, compare=False, kw_only=True)
 
     traits: ClassVar[dict[str, Any]] = {}  # Fields of its `Record`, which a subclass may set.
 
@@ -153,11 +150,17 @@ class Step(Operation):
             )
         )
 
-    def warn(self, around: Surroundings) -> None:
-        if any(
-            not leaf.writes_param and leaf.about.name in self.scaled_later for leaf in self.leaves
-        ):
-            warnings.warn(ROUNDED_AWAY, stacklevel=2)
+    @property
+    def whole_steps(self) -> list[WholeStep]:
+        places = zip(self.inputs(itertools.count(1)), self.outputs(itertools.count()), strict=True)
+        return [
+            WholeStep(
+                *(leaf.about.name, leaf.storage.master, leaf.factors),
+                *(operands.gradient, operands.param, results.update, results.param),  # type: ignore[arg-type]
+            )
+            for leaf, (operands, results) in zip(self.leaves, places, strict=True)
+            if leaf.is_whole_step
+        ]
 
     def state_bytes(self, leaf: LeafPlan, state: Sequence[ArrayType]) -> int:
         return bytes_in(state)
@@ -170,7 +173,6 @@ class Step(Operation):
                 state_bytes=self.state_bytes(leaf, own.state),
                 writes_param=leaf.writes_param,
                 writes_update=leaf.update_dtype is not None,
-                whole_step=own.param is not None and leaf.storage.whole_step(own.param.dtype),
                 donated=all(free.state) and not (leaf.writes_param and not free.param),
                 param=None if own.param is None else Kept.of(own.param),
                 state=tuple(map(Kept.of, own.state)),

@@ -11,7 +11,7 @@ import numpy as np
 from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._dense.dense_step import DenseStep
 from jaxopt_kernels._dense.global_norm import summed_once
-from jaxopt_kernels._dense.step import row_of
+from jaxopt_kernels._dense.step import Step, row_of
 from jaxopt_kernels._xla import shards
 from jaxopt_kernels._xla.operation import Lowering, Operation, Overwritable, Placing, Run
 from jaxopt_kernels._xla.records import Record
@@ -72,3 +72,12 @@ class TapeSums(Operation):
         wholes = [own.gradient for own, count in leaves for _ in range(count)]
         sums = jnp.stack(run(self, *operands))
         return list(summed_once(sums, wholes, shards.explicit_mesh(types).axis_names))
+
+
+def of(step: Step) -> TapeSums:
+    """For the operands of a step whose tapes give what is to be summed."""
+    leaves = tuple(
+        leaf._replace(writes_param=False, update_dtype=None, rule_needs_param=leaf.reads_param)
+        for leaf in step.leaves
+    )
+    return TapeSums(step.backend, DenseStep(step.backend, step.rule, step.slots, leaves))

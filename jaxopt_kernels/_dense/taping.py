@@ -51,12 +51,9 @@ def recorded(results: Sequence[Term], first_number: int = 0) -> Recording | None
 
 def scalar_of(number: Number, known: Known) -> Scalar:
     """A Python float, or a 0-d float32."""
-    own: Scalar = number.source
-    if isinstance(own, Value):
-        own = jnp.reshape(graph.value_of(own, known), ()).astype(jnp.float32)
-    elif number.inverted and own == 0:
-        return float("inf")
-    return 1 / own if number.inverted else own
+    if not isinstance(number.source, Value):
+        return number.source
+    return jnp.reshape(graph.value_of(number.source, known), ()).astype(jnp.float32)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxopt_kernels._dense import taping
 from jaxopt_kernels._dense.expressions import (
@@ -24,6 +25,7 @@ from jaxopt_kernels.reference import tape
 class LeafValues(NamedTuple):
     inputs: Sequence[Value | None]  # The gradient, the parameter and the slots.
     outputs: Sequence[Value]  # The update and the new slots.
+    stored_as: Sequence[np.dtype | None]  # The dtype to which each of those is rounded anyway.
 
 
 @dataclasses.dataclass
@@ -66,9 +68,12 @@ def analysed(
 
     # A sum is there for the stage after that of the scalars which its elements need.
     levels: dict[Value, int] = collections.defaultdict(int)
-    stages = [Stage()]
+    stages, stage_of, last_effect = [Stage()], {}, 0
     for node in graph.nodes:
         level = max((levels[own] for own in node.inputs), default=0)
+        if node.eqn.effects:  # Prints, callbacks and writes to a `Ref` keep their order.
+            level = last_effect = max(level, last_effect)
+        stage_of[id(node)] = level
         if node.outputs and (value := node.outputs[0]) in summands:
             index, term = summands[value]
             if alone := taping.recorded([term]):
@@ -87,7 +92,7 @@ def analysed(
     needs = [value for own in (*steps.values(), *(x for x, _ in sums)) for value in own.needs]
     needs += [value for value, count in kept.items() if count > 0]
     for node in graph.leading_to(needs, (value for _, values in sums for value in values)):
-        stages[max((levels[own] for own in node.inputs), default=0)].nodes.append(node)
+        stages[stage_of[id(node)]].nodes.append(node)
     return Analysis(steps, obstacles, stages)
 
 
@@ -140,8 +145,10 @@ def _recorded(index: int, leaf: LeafValues, found: Expressions) -> Recording | s
     if len(leaf.inputs) > 2 + tape.MOST_SLOTS:
         return f"it has over {tape.MOST_SLOTS} slots"
     results: list[Term] = []
-    for value in leaf.outputs:
+    for value, dtype in zip(leaf.outputs, leaf.stored_as, strict=True):
         term = found.terms.get(value)
+        if term is None and dtype is not None and value.type.dtype == dtype:
+            term = found.rounded.get(value)
         if term is None and value in found.obstacles:
             return f"its step needs `{found.obstacles[value]}` of a whole array"
         if term is None or getattr(term, "leaf", None) not in (index, None):

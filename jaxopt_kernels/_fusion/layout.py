@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from jaxopt_kernels._common.states import FusedState, PrecisionState
-from jaxopt_kernels._common.trees import Leaves, is_trainable
+from jaxopt_kernels._common.trees import Leaves, is_placeholder, is_trainable
 from jaxopt_kernels._common.types import Prefix, Shaped, State, Tree
 from jaxopt_kernels._dense.expressions import Expression, Expressions, Number, is_non_negative
 from jaxopt_kernels._fusion.slots import SlotAt, in_float32, is_narrow_or_float32, slots_of
@@ -26,7 +26,7 @@ _F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
 _INTEGERS = np.dtype(jnp.int8), np.dtype(jnp.int4)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Recipe:
     """The arguments of `fuse`."""
 
@@ -54,7 +54,7 @@ def blank_state(recipe: Recipe, params: Tree) -> State:
     traced, inner = jax.make_jaxpr(recipe.tx.init, return_shape=True)(_types(recipe, params))
     start = Graph(traced)
     arrays, structure = jax.tree.flatten(inner)
-    slots, terms = slots_of(inner, leaves), Expressions(start, {}).terms
+    slots, terms = slots_of(inner, leaves), Expressions(start, {}, exact=False).terms
     constants = [terms.get(own) for own in start.outputs]
     values = [
         x.source if isinstance(x, Number) and isinstance(x.source, float) else None
@@ -93,7 +93,9 @@ def blank_state(recipe: Recipe, params: Tree) -> State:
     if recipe.definition.options.master_weights:
         remainders = jax.tree.map(lambda param: initial.remainder(recipe.definition, param), params)
     step: Shaped = jax.ShapeDtypeStruct((), jnp.int32)
-    return FusedState(inner, PrecisionState(step, remainders, scales))
+    return FusedState(
+        inner, PrecisionState(step, remainders, params if is_placeholder(params) else scales)
+    )
 
 
 def _types(recipe: Recipe, params: Tree) -> Tree:
@@ -143,7 +145,7 @@ def _signs(
         inputs |= {
             graph.inputs[2 * count + slot.place]: (index, k) for k, slot in enumerate(own, 2)
         }
-    terms = Expressions(graph, inputs).terms
+    terms = Expressions(graph, inputs, exact=False).terms
     divisors = dict.fromkeys(slots, 0)
     for term in terms.values():
         if (

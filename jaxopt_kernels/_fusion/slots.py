@@ -23,19 +23,20 @@ def slots_of(state: State, leaves: Leaves) -> dict[int, list[SlotAt]]:
         (state.inner, state.precision.scales) if isinstance(state, FusedState) else (state, {})
     )
     indices = {
-        name: index
-        for index, (name, own) in enumerate(zip(leaves.short_names, leaves.values, strict=True))
-        if own is not None and is_trainable(own)
+        key: index
+        for index, (key, value) in enumerate(zip(leaves.keys, leaves.values, strict=True))
+        if value is not None and is_trainable(value)
     }
     slots: dict[int, list[SlotAt]] = {index: [] for index in indices.values()}
     for place, (path, array) in enumerate(leaves_with_path(inner)):
-        field, name = owner_of(path, indices) or ("", None)
-        if name is None or not getattr(array, "shape", None):
+        field, key = owner_of(path, indices)
+        if key is None or not getattr(array, "shape", None):
             continue  # Beside a 0-d parameter, a slot cannot be told from a hyperparameter.
-        shape, has_scales = np.shape(leaves.values[indices[name]]), name in scales.get(field, ())
-        is_real = jnp.issubdtype(array.dtype, jnp.floating)
-        if (is_real or has_scales) and array.shape == blocks.codes_shape(shape, array.dtype):
-            slots[indices[name]].append(SlotAt(place, field))
+        index = indices[key]
+        has_scales = leaves.short_names[index] in scales.get(field, ())
+        shape = blocks.codes_shape(np.shape(leaves.values[index]), array.dtype)
+        if (has_scales or jnp.issubdtype(array.dtype, jnp.floating)) and array.shape == shape:
+            slots[index].append(SlotAt(place, field))
     return slots
 
 

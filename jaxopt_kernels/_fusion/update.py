@@ -1,139 +1,173 @@
-"""One `update` of `fuse`: traces the transformation, and runs its tapes and the rest."""
+"""One `update` of `fuse`: traces the transformation once, and runs its tapes and the rest."""
 
 import collections
-import dataclasses
 import functools
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._common.states import FusedState, PrecisionState
-from jaxopt_kernels._common.trees import Leaves, is_masked
+from jaxopt_kernels._common.trees import Leaves, present
 from jaxopt_kernels._common.types import Shaped, State, Tree
-from jaxopt_kernels._dense import taping
+from jaxopt_kernels._dense import tape_sums, taping
 from jaxopt_kernels._dense.expressions import ELEMENTWISE
-from jaxopt_kernels._dense.step import bytes_in
+from jaxopt_kernels._dense.step import bytes_in, flat
 from jaxopt_kernels._fusion import analysis
 from jaxopt_kernels._fusion.layout import Recipe
 from jaxopt_kernels._fusion.slots import is_narrow_or_float32, slots_of
-from jaxopt_kernels._fusion.tapes import Group, Tapes
 from jaxopt_kernels._offload.opened import is_on_host
+from jaxopt_kernels._optimizer import calls, planning
+from jaxopt_kernels._optimizer.definition import Rows
 from jaxopt_kernels._optimizer.initial import Blank
-from jaxopt_kernels._xla import graph, notes, records, shards
+from jaxopt_kernels._optimizer.request import Leaf, Request
+from jaxopt_kernels._optimizer.state import storage_of, with_precision
+from jaxopt_kernels._optimizer.transformation import Access, stepped
+from jaxopt_kernels._xla import graph, notes, primitive, records, shards
 from jaxopt_kernels._xla.operation import KERNEL_DTYPES, require_reference
 from jaxopt_kernels.reference import rounding
 from jaxopt_kernels.reference.storage import Stored
+from jaxopt_kernels.reference.tape import Tape
 
-# Steps a group with these tapes, and returns the updates and each leaf's new arrays.
-StepGroup = Callable[[Group, Tapes], tuple[Tree, Mapping[str, Stored]]]
 _MEND = "nothing, unless you can write that part with whole-leaf sums and elementwise arithmetic"
+_ADDS_GRADIENT = Tape(instructions=(), results=(0,))
 
 
 class Update:
     def __init__(
         self, recipe: Recipe, gradients: Tree, state: State, params: Tree, extra: Mapping[str, Any]
     ) -> None:
-        self._recipe, self._leaves = recipe, Leaves(gradients, "gradients")
-        self._state, self._params, self._names = state, params, self._leaves.short_names
-        self._precision: State = state.precision if recipe.is_precise else None
-        self._arrays, self._structure = jax.tree.flatten(
-            state.inner if recipe.is_precise else state
-        )
-        inner = jax.tree.unflatten(self._structure, self._arrays)
+        self._recipe, self._options = recipe, recipe.definition.options
+        self._leaves = leaves = Leaves(gradients, "gradients")
+        self._precision: State
+        inner, self._precision = state if recipe.is_precise else (state, None)
+        self._arrays, self._structure = jax.tree.flatten(inner)
         self._paths = [path for path, _ in jax.tree.leaves_with_path(inner)]
-        self._given = None if params is None else self._leaves.matching(params, "params")
+        self._given = None if params is None else leaves.matching(params, "params")
         # A gradient need not have its parameter's shape: `dpsgd` takes one for each example.
-        pairs = zip(self._leaves.values, self._given or self._leaves.values, strict=True)
-        like = self._leaves.unflatten([None if g is None else own for g, own in pairs])
-        self._slots = slots_of(state, Leaves(like, "params"))
-        self._stored = self._as_stored()
-        self._trace(extra)
+        pairs = zip(leaves.values, self._given or leaves.values, strict=True)
+        like = Leaves(leaves.unflatten([None if g is None else p for g, p in pairs]), "params")
+        self._slots = slots_of(state, like)
+        self._remainders: list[Shaped] = [None] * len(leaves.values)
+        if self._options.master_weights:
+            self._remainders = leaves.matching(self._precision.remainders, "state's remainders")
+        self._stored = {index: self._as_stored(like, index) for index in self._slots}
+        step = self._precision and self._precision.step
+        self._noise_steps = step, self._precision and jnp.add(step, 1)
+        self._trace(params, extra)
 
-    def _as_stored(self) -> dict[int, Stored]:
-        precision, leaves = self._precision, self._leaves
-        remainders = None
-        if self._recipe.definition.options.master_weights:
-            remainders = leaves.matching(precision.remainders, "state's remainders")
-        stored = {}
-        for index, slots in self._slots.items():
-            param = self._given[index] if self._given else None
-            param = (
-                None if param is None else leaves.array(index, param, "params", jnp.shape(param))
-            )
-            remainder = (
-                None if not remainders or is_masked(remainders[index]) else remainders[index]
-            )
-            scales = [
-                precision and precision.scales.get(own.field, {}).get(self._names[index])
-                for own in slots
-            ]
-            stored[index] = Stored(
-                param, [self._arrays[own.place] for own in slots], scales, remainder
-            )
-        return stored
+    def _as_stored(self, like: Leaves, index: int) -> Stored:
+        slots, name = self._slots[index], self._leaves.short_names[index]
+        scales = self._precision.scales if self._precision else {}
+        stored = Stored(
+            like.array(index, self._given[index], "params") if self._given else None,
+            [self._arrays[slot.place] for slot in slots],
+            [scales.get(slot.field, {}).get(name) for slot in slots],
+            self._remainders[index],
+        )
+        return with_precision(self._options, like, index, stored)
 
-    def _trace(self, extra: Mapping[str, Any]) -> None:
+    def _is_widened(self, index: int) -> bool:
+        return self._recipe.is_precise and is_narrow_or_float32(self._leaves.values[index])
+
+    def _trace(self, given: Tree, extra: Mapping[str, Any]) -> None:
         """Makes the graph of the transformation's `update`, on the values that the arrays stand for."""
         recipe, leaves = self._recipe, self._leaves
-        gradients = list(map(recipe.seen, leaves.values))
-        params, arrays = list(self._given or ()), list(self._arrays)
-        for index, stored in self._stored.items():
-            if recipe.is_precise and is_narrow_or_float32(leaves.values[index]):
-                p, *values = jax.tree.map(_on_device, stored).values(gradients[index])
-                params[index : index + 1] = [p] if params else []
-                for slot, value in zip(self._slots[index], values, strict=True):
-                    arrays[slot.place] = value
+        gradients, params, arrays = list(leaves.values), list(self._given or ()), list(self._arrays)
+        for index in filter(self._is_widened, self._stored):
+            # The total of a `MultiSteps`, or a clip's product, before it was rounded to 16 bits.
+            product = notes.read(gradients[index], notes.Product)
+            gradients[index] = recipe.seen(product.values if product else gradients[index])
+            gradients[index] = gradients[index] * product.factor if product else gradients[index]
+            p, *values = jax.tree.map(_on_device, self._stored[index]).values(gradients[index])
+            params[index : index + 1] = [p] if params else []
+            for slot, value in zip(self._slots[index], values, strict=True):
+                arrays[slot.place] = value
         arguments = gradients, params, list(map(_on_device, arrays))
 
         def update(gradients: list[Shaped], params: list[Shaped], arrays: list[Shaped]) -> Tree:
-            updates, state = recipe.tx.update(
+            return recipe.tx.update(
                 leaves.unflatten(gradients),
                 jax.tree.unflatten(self._structure, arrays),
-                None if self._params is None else leaves.unflatten(params, self._params),
+                None if given is None else leaves.unflatten(params, given),
                 **extra,
             )
-            updates = leaves.matching(updates, "transformation's updates")
-            for index, factor in recipe.definition.later_factors.items():
-                updates[index] *= factor
-            return updates, state
 
-        traced, results = jax.make_jaxpr(update, return_shape=True)(*arguments)
+        traced, types = jax.make_jaxpr(update, return_shape=True)(*arguments)
         self._graph = graph.Graph(traced, ELEMENTWISE)
-        inputs = jax.tree.unflatten(jax.tree.structure(arguments), self._graph.inputs)
+        self._inputs = jax.tree.unflatten(jax.tree.structure(arguments), self._graph.inputs)
         self._known = dict(zip(self._graph.inputs, jax.tree.leaves(arguments), strict=True))
-        self._inputs, self._new_structure = inputs, jax.tree.structure(results[1])
-        self._updates, new = jax.tree.unflatten(jax.tree.structure(results), self._graph.outputs)
+        self._results = jax.tree.unflatten(jax.tree.structure(types), self._graph.outputs)
         # By path, since Optax drops the state of a leaf whose gradient is None.
-        self._new = dict(jax.tree.leaves_with_path(new))
-        paths = self._paths
-        self._kept = {
-            i: all(paths[x.place] in self._new for x in own) for i, own in self._slots.items()
-        }
-        if recipe.is_precise and not all(self._kept.values()):
+        self._new = dict(jax.tree.leaves_with_path(self._results[1]))
+        if recipe.is_precise and not all(map(self._keeps_slots, self._slots)):
             raise ValueError(
                 "With precision keywords, the transformation's state must keep its slots."
             )
 
-    def _new_slots(self, index: int) -> list[graph.Value]:
-        return [self._new[self._paths[own.place]] for own in self._slots[index]]
+    def _keeps_slots(self, index: int) -> bool:
+        return all(self._paths[slot.place] in self._new for slot in self._slots[index])
 
-    def analysed(self, may_tape: bool) -> analysis.Analysis:
+    def _new_slots(self, index: int) -> list[graph.Value]:
+        return [self._new[self._paths[slot.place]] for slot in self._slots[index]]
+
+    def run(self, access: Access, may_tape: bool) -> tuple[Tree, State]:
+        try:
+            self._updates = self._leaves.matching(self._results[0], "transformation's updates")
+        except ValueError:
+            if self._recipe.is_precise or access.is_offloaded:
+                raise
+            graph.run(self._graph.nodes, self._known)
+            return jax.tree.map(self._value, self._results)
+        found = self._analysed(may_tape or access.is_offloaded)
+        if access.is_offloaded:
+            self._check_elementwise(found)
+        in_xla = self._naming(found.obstacles)
+        for stage in found.stages:
+            with in_xla():
+                graph.run(stage.nodes, self._known)
+            self._take_sums(stage)
+
+        passes = collections.Counter(index for stage in found.stages for index in stage.sums)
+        leaves = dict(self._taped(found.steps, passes))
+        updates, new = list(self._updates), {}
+        for index in (index for index in range(len(updates)) if index not in leaves):
+            updates[index] = jax.tree.map(self._value, updates[index])
+            if updates[index] is not None and index in self._stored and self._is_widened(index):
+                with in_xla():
+                    new[index] = self._rounded_slots(index, updates[index])
+                    leaf = self._adding(index, updates[index])
+                    updates[index] = updates[index].astype(leaf.update_dtype)
+                leaves |= {index: leaf} if leaf.is_whole_step else {}
+        outputs, shared = stepped(self._request(leaves), access)
+        for index, (_, updates[index], state) in outputs.items():
+            stored = Stored.of(leaves[index].storage, None, state)
+            new[index] = new.get(index, stored)._replace(remainder=stored.remainder)
+        return self._leaves.unflatten(updates), access.closed(self._packed(new), shared)
+
+    def _analysed(self, may_tape: bool) -> analysis.Analysis:
         gradients, params, arrays = self._inputs
         values, refused = {}, {}
         for index, slots in self._slots.items():
-            if why := self._obstacle(index) if may_tape else "it is not under `jit`":
+            if (
+                why := self._obstacle(index)
+                if may_tape
+                else "it is not under `jit`, or shortcuts are off"
+            ):
                 refused[index] = why
                 continue
+            gradient, param = gradients[index], params[index] if params else None
+            is_alike = gradient.type.dtype == (param or gradient).type.dtype
+            stored = self._stored[index]
             values[index] = analysis.LeafValues(
-                [
-                    gradients[index],
-                    params[index] if params else None,
-                    *(arrays[x.place] for x in slots),
-                ],
+                [gradient, param, *(arrays[slot.place] for slot in slots)],
                 [self._updates[index], *self._new_slots(index)],
+                [gradient.type.dtype if is_alike else None]
+                + [
+                    None if any(x is not None for x in stored.scales) else x.dtype
+                    for x in stored.slots
+                ],
             )
         return analysis.analysed(self._graph, values, refused)
 
@@ -141,32 +175,33 @@ class Update:
         stored, update = self._stored[index], self._updates[index]
         gradient = self._leaves.values[index]
         plain = [x for x, scales in zip(stored.slots, stored.scales, strict=True) if scales is None]
-        arrays = [x for x in (gradient, stored.param, *plain) if x is not None]
+        arrays = present((gradient, stored.param, *plain))
         if jnp.size(gradient) < 2 or any(jnp.result_type(x) not in KERNEL_DTYPES for x in arrays):
             return "it is a single number, or of a dtype that has no kernel"
         if plain and len(plain) < len(stored.slots):
             return "only some of its slots have scales"
-        if not self._kept[index] or not isinstance(update, graph.Value):
+        if not self._keeps_slots(index) or not isinstance(update, graph.Value):
             return "its update or state changes its tree"
-        olds = (self._inputs[2][own.place].type for own in self._slots[index])
-        pairs = zip(olds, (own.type for own in self._new_slots(index)), strict=True)
-        changes = ((old.shape, old.dtype) != (new.shape, new.dtype) for old, new in pairs)
-        if update.type.shape != gradient.shape or (any(changes) and not self._recipe.is_precise):
+        olds = (self._inputs[2][slot.place].type for slot in self._slots[index])
+        pairs = zip(olds, (value.type for value in self._new_slots(index)), strict=True)
+        changes = any((old.shape, old.dtype) != (new.shape, new.dtype) for old, new in pairs)
+        is_alike = all(x.shape == update.type.shape for x in arrays)
+        if (
+            not is_alike
+            or update.type.dtype not in KERNEL_DTYPES
+            or (changes and not self._precision)
+        ):
             return "its update or state changes its shape or dtype"
         return None
 
-    def check_elementwise(self, found: analysis.Analysis) -> None:
+    def _check_elementwise(self, found: analysis.Analysis) -> None:
         """An offloaded state passes through the device once, a piece at a time."""
-        causes = {
-            i: "its step needs a sum over the whole leaf"
-            for stage in found.stages
-            for i in stage.sums
-        }
+        summed = (index for stage in found.stages for index in stage.sums)
+        causes = dict.fromkeys(summed, "its step needs a sum over the whole leaf")
         causes |= {i: why for i, why in found.obstacles.items() if self._stored[i].state}
-        nodes = (node for stage in found.stages for node in stage.nodes)
-        read = {value for node in nodes for value in node.inputs}
+        read = {value for stage in found.stages for node in stage.nodes for value in node.inputs}
         for index, slots in self._slots.items():
-            if any(self._inputs[2][own.place] in read for own in slots):
+            if any(self._inputs[2][slot.place] in read for slot in slots):
                 causes.setdefault(index, "XLA reads its state")
         for index, why in causes.items():
             raise ValueError(
@@ -174,139 +209,121 @@ class Update:
                 f"{why}. Put a clip before `fuse`, as `jk.clip_by_global_norm`."
             )
 
-    def run(self, found: analysis.Analysis, step_group: StepGroup) -> tuple[Tree, State]:
-        """Runs each stage, and then the leaves' steps."""
-        passes = collections.Counter(self._names[i] for stage in found.stages for i in stage.sums)
-        for stage in found.stages:
-            with self.naming(found.obstacles):
-                graph.run(stage.nodes, self._known)
-            tapes = self._tapes({index: own for index, (own, _) in stage.sums.items()})
-            sums = {
-                k: v
-                for group in self._groups(stage.sums)
-                for k, v in group.sums({k: tapes[k] for k in group.gradients}).items()
-            }
-            for index, (_, values) in stage.sums.items():
-                for value, total in zip(values, sums[self._names[index]], strict=True):
-                    self._known[value] = total.astype(value.type.dtype).reshape(value.type.shape)
-
-        tapes = self._tapes(found.steps)
-        stepped: dict[str, Stored] = {}
-        results: dict[str, jax.Array] = {}
-        for group in self._groups(found.steps):
-            group.definition = dataclasses.replace(
-                group.definition, passes={k: 1 + n for k, n in passes.items()}
-            )
-            own, arrays = step_group(group, {name: tapes[name] for name in group.gradients})
-            results, stepped = results | own, stepped | dict(arrays)
-        updates = [
-            results[name] if index in found.steps else jax.tree.map(self._value, own)
-            for index, (name, own) in enumerate(zip(self._names, self._updates, strict=True))
-        ]
-        new = {index: stepped[self._names[index]] for index in found.steps}
-        if not self._recipe.is_precise:
-            for index in found.steps:
-                updates[index] = notes.cast_like(updates[index], self._updates[index].type)
-        for index in found.obstacles if self._recipe.is_precise else ():
-            if updates[index] is not None and is_narrow_or_float32(self._leaves.values[index]):
-                with self.naming(found.obstacles):
-                    updates[index], new[index] = self._rounded(index, updates[index])
-        return self._leaves.unflatten(updates), self._packed(new)
-
     def _value(self, value: graph.Value) -> jax.Array:
-        own = graph.value_of(value, self._known)
-        return jnp.asarray(own) if value.is_literal else own
+        array = graph.value_of(value, self._known)
+        return array if value.constant is None else jnp.asarray(array)
 
-    def naming(self, obstacles: Mapping[int, str]) -> Any:
-        """Tells `explain` what stays in XLA."""
+    def _naming(self, obstacles: Mapping[int, str]) -> Any:
+        """Makes contexts that tell `explain` what stays in XLA."""
         leaves = []
         for index, why in sorted(obstacles.items()):
-            gradient = self._leaves.values[index]
+            gradient, stored = self._leaves.values[index], self._stored[index]
             # A kernel would gain nothing on a single number.
             cause = f"{why}, so XLA steps it; {_MEND}" if jnp.size(gradient) > 1 else None
             if cause:
-                require_reference(
-                    self._recipe.definition.options.backend,
-                    f"for {self._leaves.name(index)}, {why}",
-                )
-            about = records.About(self._names[index], to_tape=cause, passes=0)
-            param, state = self._stored[index].param, self._stored[index].state
+                require_reference(self._options.backend, f"for {self._leaves.name(index)}, {why}")
+            if self._options.whole_steps and rounding.is_16_bit(jnp.result_type(stored.param)):
+                stored = stored._replace(param=None, remainder=None)  # See `_adding`.
             leaves.append(
                 records.LeafRecord(
-                    *(about, jnp.shape(gradient), bytes_in(state)),
-                    writes_param=False,
-                    writes_update=False,
-                    whole_step=False,
-                    donated=True,
-                    param=None if param is None else records.Kept.of(param),
-                    state=tuple(map(records.Kept.of, state)),
+                    records.About(self._leaves.short_names[index], to_tape=cause, passes=0),
+                    *(jnp.shape(gradient), bytes_in(stored.state)),
+                    param=None if stored.param is None else records.Kept.of(stored.param),
+                    state=tuple(map(records.Kept.of, stored.state)),
                 )
             )
-        return records.naming(records.Record("fuse", None, None, tuple(leaves)))
+        return functools.partial(records.naming, records.Record("fuse", None, None, tuple(leaves)))
 
-    def _tapes(self, recordings: Mapping[int, taping.Recording]) -> Tapes:
+    def _request(self, leaves: dict[int, Leaf]) -> Request:
+        return Request(self._recipe.definition, self._leaves, leaves, self._noise_steps)
+
+    def _leaf(
+        self, index: int, gradient: jax.Array, stored: Stored, tape: Tape, **more: Any
+    ) -> Leaf:
+        dtype = self._updates[index].type.dtype
+        if self._precision:
+            # The difference of two 16-bit values can need float32.
+            wide = jnp.float32 if self._options.whole_steps else None
+            dtype = jnp.result_type(*present((self._leaves.values[index], stored.param, wide)))
+        storage = storage_of(self._options, stored, self._leaves.short_names[index])
+        return Leaf(
+            gradient,
+            stored.param,
+            stored.state,
+            storage,
+            dtype,
+            tape.reads_param,
+            tape=tape,
+            **more,
+        )
+
+    def _taped(
+        self, recordings: Mapping[int, taping.Recording], passes: Mapping[int, int]
+    ) -> Iterator[tuple[int, Leaf]]:
         scalar_of = functools.cache(lambda number: taping.scalar_of(number, self._known))
-        return {
-            self._names[i]: (own.tape, list(map(scalar_of, own.numbers)))
-            for i, own in recordings.items()
-        }
-
-    def _groups(self, indices: Iterable[int]) -> Iterator[Group]:
-        by_slots = collections.defaultdict(list)
-        for index in indices:
-            by_slots[len(self._slots[index])].append(index)
-        template = dataclasses.replace(self._recipe.definition, later_factors={})
-        for own in by_slots.values():
-            yield Group(
-                template,
-                {self._names[i]: self._leaves.values[i] for i in own},
-                {self._names[i]: self._stored[i] for i in own},
-                self._precision and self._precision.step,
+        for index, (tape, numbers) in recordings.items():
+            gradient = self._leaves.array(index, self._leaves.values[index], "gradients")
+            leaf = self._leaf(
+                *(index, gradient, self._stored[index], tape),
+                backend=self._options.backend,
+                numbers=list(map(scalar_of, numbers)),
+                about=records.About(passes=1 + passes.get(index, 0)),
             )
+            yield index, leaf
 
-    def _rounded(self, index: int, update: jax.Array) -> tuple[jax.Array, Stored]:
+    def _adding(self, index: int, update: jax.Array) -> Leaf:
+        """A step that only adds an update which XLA has computed, and rounds as a kernel would."""
+        stored = self._stored[index]._replace(slots=(), scales=())
+        about = records.About(passes=0)
+        return self._leaf(index, update, stored, _ADDS_GRADIENT, backend="reference", about=about)
+
+    def _take_sums(self, stage: analysis.Stage) -> None:
+        recordings = {index: recording for index, (recording, _) in stage.sums.items()}
+        asked = self._request(dict(self._taped(recordings, {})))
+        for call in calls.of(asked, planning.plan(asked, Rows.DENSE, guard=None)):
+            operation, operands = tape_sums.of(call.step), flat(call.inputs.values())
+            values = (value for index in call.inputs for value in stage.sums[index][1])
+            sums = primitive.run(operation, call.scalars, *operands)
+            for value, total in zip(values, sums, strict=True):
+                self._known[value] = total.astype(value.type.dtype).reshape(value.type.shape)
+
+    def _rounded_slots(self, index: int, update: jax.Array) -> Stored:
         """What a kernel would store for a leaf that XLA has stepped, with the same noise."""
-        options, old = self._recipe.definition.options, self._stored[index]
-        key = rounding.fold_in(1, 0 if options.seed is None else options.seed)
-        key = rounding.fold_in(key, self._precision.step + 1)
+        old = self._stored[index]._replace(param=None, remainder=None)
         axes = shards.varying_axes_of([update])
-        key = functools.reduce(rounding.fold_in, map(jax.lax.axis_index, axes), key)
-        salt = zlib.crc32(self._names[index].encode())
+        key = calls.noise_key(self._options.seed, self._noise_steps[1], axes)
+        salt = storage_of(self._options, old, self._leaves.short_names[index]).salt
 
         def noise(stream: int) -> jax.Array:
             return rounding.noise(key, salt, rounding.element_indices(update.shape), stream)
 
-        p = jnp.zeros_like(update) if old.param is None else self._value(self._inputs[1][index])
         slots = list(map(self._value, self._new_slots(index)))
-        update, new = old.after(options.rounding, noise, p, update, slots)
-        own = [x for x in (self._leaves.values[index], old.param) if x is not None]
-        return update if options.whole_steps else update.astype(jnp.result_type(*own)), new
+        return old.after(self._options.rounding, noise, update, update, slots)[1]
 
-    def _packed(self, stepped: Mapping[int, Stored]) -> State:
+    def _packed(self, new: Mapping[int, Stored]) -> State:
         taken = {
             self._paths[slot.place]: array
-            for index, own in stepped.items()
-            for slot, array in zip(self._slots[index], own.slots, strict=True)
+            for index, stored in new.items()
+            for slot, array in zip(self._slots[index], stored.slots, strict=True)
         }
-        arrays = [taken[i] if i in taken else self._value(own) for i, own in self._new.items()]
-        inner = jax.tree.unflatten(self._new_structure, arrays)
-        if (old := self._precision) is None:
+        inner = jax.tree.map_with_path(
+            lambda path, value: taken[path] if path in taken else self._value(value),
+            self._results[1],
+        )
+        if not (old := self._precision):
             return inner
-        scales = {field: dict(own) for field, own in old.scales.items()}
-        has_masters = self._recipe.definition.options.master_weights
-        remainders = (
-            self._leaves.matching(old.remainders, "state's remainders") if has_masters else []
-        )
-        for index, own in stepped.items():
-            for slot, array in zip(self._slots[index], own.scales, strict=True):
+        scales = {field: dict(arrays) for field, arrays in old.scales.items()}
+        remainders = list(self._remainders)
+        for index, stored in new.items():
+            for slot, array in zip(self._slots[index], stored.scales, strict=True):
                 if array is not None:
-                    scales[slot.field][self._names[index]] = array
-            if own.remainder is not None:
-                remainders[index] = own.remainder
-        masters = (
-            self._leaves.unflatten(remainders, old.remainders) if has_masters else old.remainders
-        )
-        return FusedState(inner, PrecisionState(jnp.add(old.step, 1), masters, scales))
+                    scales[slot.field][self._leaves.short_names[index]] = array
+            if stored.remainder is not None:
+                remainders[index] = stored.remainder
+        masters = old.remainders
+        if self._options.master_weights:
+            masters = self._leaves.unflatten(remainders, masters)
+        return FusedState(inner, PrecisionState(self._noise_steps[1], masters, scales))
 
 
 def _on_device(array: Shaped) -> Shaped:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import weakref
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import optax
 
 from jaxopt_kernels._common import arguments as check
 from jaxopt_kernels._common.states import OffloadedState
-from jaxopt_kernels._common.trees import Leaves, is_masked, is_trainable
+from jaxopt_kernels._common.trees import Leaves, is_masked, is_placeholder, is_trainable
 from jaxopt_kernels._common.types import Shaped, State, Tree
 from jaxopt_kernels._dense.dense_step import DenseStep
 from jaxopt_kernels._offload import catalog, directories
@@ -22,11 +23,12 @@ from jaxopt_kernels._offload.place import (
     locations_of,
     stored_leaves_for,
 )
-from jaxopt_kernels._optimizer import calls, initial, planning, request, results
-from jaxopt_kernels._optimizer.definition import Definition, Rows
+from jaxopt_kernels._optimizer import initial, request
+from jaxopt_kernels._optimizer.calls import Call
+from jaxopt_kernels._optimizer.definition import Definition
 from jaxopt_kernels._optimizer.initial import Blank
 from jaxopt_kernels._optimizer.state import UnpackedState, field_of
-from jaxopt_kernels._optimizer.transformation import Tier
+from jaxopt_kernels._optimizer.transformation import Access, Tier
 from jaxopt_kernels._xla.operation import KERNEL_DTYPES
 
 
@@ -48,7 +50,9 @@ class Disk(Tier):
             catalog.listings[listing.key] = listing
             return handle
 
-        if isinstance(handle, jax.core.Tracer):
+        if is_placeholder(params):
+            pass  # The directory belongs to the real parameters' run.
+        elif isinstance(handle, jax.core.Tracer):
             # Only when the program runs, since `jax.eval_shape` traces `init` too.
             handle_type = jax.ShapeDtypeStruct(handle.shape, jnp.uint32)
             handle = jax.pure_callback(start_run, handle_type, handle)
@@ -56,36 +60,11 @@ class Disk(Tier):
             start_run(handle)
         return OffloadedState(handle, resident_of(blank))
 
-    def update(
-        self, definition: Definition, gradients: Tree, state: State, params: Tree
-    ) -> tuple[Tree, OffloadedState]:
+    def access(self, definition: Definition, gradients: Tree, state: State, params: Tree) -> Access:
         check.state(state, OffloadedState, "jk.offload with a directory")
         request.check_call(definition, state.resident, params)
         like = _params_of_init(definition, gradients, state, params)
-        blank, locations, listing = self.survey(definition, like)
-        whole = with_counts(blank, state.resident)
-        directories.join(listing.place)
-        # A process may step a stored handle without any `init`, and then save a checkpoint.
-        catalog.listings.setdefault(listing.key, listing)
-
-        asked = request.checked(definition, gradients, whole, params)
-        plan = planning.plan(asked, Rows.DENSE)
-        handle = state.handle
-        outputs: calls.Results = {}
-        for call in calls.of(asked, plan):
-            stateless, stored = _split(call, listing.place, locations)
-            if stateless.inputs:
-                outputs |= stateless.run()[0]
-            if stored.inputs:
-                own, (handle,) = stored._replace(extra=[jnp.asarray(handle)]).run()
-                outputs |= {i: new._replace(state=call.inputs[i].state) for i, new in own.items()}
-        updates, whole = results.noted(asked, outputs)
-        if asked.guard:
-            asked.guard.note(handle, state.handle)
-        counts = [x for x in jax.tree.leaves(whole) if not isinstance(x, Blank)]
-        return updates, OffloadedState(
-            handle, jax.tree.unflatten(jax.tree.structure(state.resident), counts)
-        )
+        return DiskAccess(state, *self.survey(definition, like))
 
     def survey(
         self, definition: Definition, params: Tree
@@ -127,32 +106,47 @@ def resident_of(state: State) -> State:
     return initial.filled(state, lambda _: optax.MaskedNode())
 
 
-def with_counts(blank: State, resident: State) -> State:
-    """The blank state, with the counts that JAX holds in the place of its zeros."""
-    counts = jax.tree.leaves(resident)
-    if len(counts) != len(jax.tree.leaves(resident_of(blank))):
-        raise ValueError("`state` was made by an optimizer with other schedules.")
-    return jax.tree.map(lambda x: x if isinstance(x, Blank) else counts.pop(0), blank)
+class DiskAccess(Access):
+    is_offloaded = True
 
+    def __init__(
+        self,
+        state: OffloadedState,
+        blank: State,
+        locations: dict[Blank, Location],
+        listing: catalog.Listing,
+    ) -> None:
+        counts = jax.tree.leaves(state.resident)
+        if len(counts) != len(jax.tree.leaves(resident_of(blank))):
+            raise ValueError("`state` was made by an optimizer with other schedules.")
+        self.state = jax.tree.map(lambda x: x if isinstance(x, Blank) else counts.pop(0), blank)
+        self._old, self._locations, self._place = state, locations, listing.place
+        directories.join(listing.place)
+        # A process may step a stored handle without any `init`, and then save a checkpoint.
+        catalog.listings.setdefault(listing.key, listing)
 
-def _split(
-    call: calls.Call, place: Place, locations: dict[Blank, Location]
-) -> tuple[calls.Call, calls.Call]:
-    """A call for the leaves that have no state, and one for those whose state is in the files."""
-    step = call.step
-    plans = dict(zip(call.inputs, step.leaves, strict=True))
-    stateless = {i: own for i, own in call.inputs.items() if not own.state}
-    stored = {i: own._replace(state=()) for i, own in call.inputs.items() if own.state}
-    in_files = (plans[i]._replace(stored=locations[call.inputs[i].state[0]][0]) for i in stored)
-    common = step.backend, step.rule, step.slots
-    return (
-        calls.Call(DenseStep(*common, tuple(plans[i] for i in stateless)), call.scalars, stateless),
-        calls.Call(
-            DiskStep(*common, tuple(in_files), place, scaled_later=step.scaled_later),
-            call.scalars,
-            stored,
-        ),
-    )
+    def moved(self, call: Call) -> Iterator[Call]:
+        """A call for the leaves that have no state, and one for those whose state is in the files."""
+        common = call.step.backend, call.step.rule, call.step.slots
+        plans = dict(zip(call.inputs, call.step.leaves, strict=True))
+        if stateless := {i: arrays for i, arrays in call.inputs.items() if not arrays.state}:
+            yield Call(
+                DenseStep(*common, tuple(plans[i] for i in stateless)), call.scalars, stateless
+            )
+        if stored := {i: arrays for i, arrays in call.inputs.items() if arrays.state}:
+            leaves = (
+                plans[i]._replace(stored=self._locations[x.state[0]][0]) for i, x in stored.items()
+            )
+            step = DiskStep(*common, tuple(leaves), self._place)
+            inputs = {i: arrays._replace(state=()) for i, arrays in stored.items()}
+            yield Call(step, call.scalars, inputs, shared=[jnp.asarray(self._old.handle)])
+
+    def closed(self, state: State, shared: Sequence[jax.Array]) -> OffloadedState:
+        (handle,) = shared or [self._old.handle]
+        counts = [x for x in jax.tree.leaves(state) if not isinstance(x, Blank)]
+        return OffloadedState(
+            handle, jax.tree.unflatten(jax.tree.structure(self._old.resident), counts)
+        )
 
 
 def _params_of_init(

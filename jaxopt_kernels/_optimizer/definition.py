@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,7 +12,6 @@ from jaxopt_kernels._common import arguments as check
 from jaxopt_kernels._common.types import Prefix, Rate, StateClass
 from jaxopt_kernels._optimizer.options import Options
 from jaxopt_kernels.reference.rules import Rule, Scalar
-from jaxopt_kernels.reference.tape import Tape
 
 
 class Slot(NamedTuple):
@@ -75,7 +74,8 @@ class Rows(enum.Enum):
     EVERY = enum.auto()  # All, from the sparse gradient.
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+# Compared by identity, since Optimistix hashes whatever `init` and `update` close over.
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Definition:
     """The state is that of Optax's chain, a tuple of:
 
@@ -101,14 +101,8 @@ class Definition:
     hyperparameters: Sequence[Scalar] = ()
     dtype_argument: str = "a slot's `dtype`"  # What sets a slot's dtype, for messages.
     options: Options
-    # Whether scaling the learning rate scales the update, and leaves the state as it is.
+    # Whether scaling the rule's first scalar scales the update, and leaves the state as it is.
     is_linear_in_rate: bool = False
-    # From `fuse`, in the place of a rule: by each leaf's name, its tape and that tape's numbers.
-    tapes: Mapping[str, tuple[Tape, Sequence[Scalar]]] = dataclasses.field(default_factory=dict)
-    passes: Mapping[str, int] = dataclasses.field(default_factory=dict)  # If more than one.
-    # What `_optimizer/revision.py` learns from the rest of a trace. See `Step` for the second.
-    later_factors: Mapping[int, Scalar] = dataclasses.field(default_factory=dict)
-    scaled_later: set[str] = dataclasses.field(default_factory=set)
 
     def __post_init__(self) -> None:
         if self.learning_rate is not None:

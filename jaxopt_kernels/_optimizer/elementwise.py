@@ -18,16 +18,6 @@ from jaxopt_kernels.reference.rules import RuleClass
 # The rule is traced for both shapes. Their sizes are primes, which no vector of its own would have.
 _SHAPES = ((101, 103), (107,))
 
-_ELEMENTWISE = """
-abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
-bitcast_convert_type broadcast_in_dim cbrt ceil clamp clz complex conj convert_element_type copy cos
-cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac imag integer_pow
-is_finite le lgamma log log1p log2 logistic lt max min mul ne neg nextafter not or polygamma
-population_count pow real reduce_precision rem round rsqrt select_n shift_left
-shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor
-zeta
-"""
-
 
 def check(rule: RuleClass, slots: int) -> bool:
     """Raises unless the rule is elementwise. Returns whether it reads the parameter."""
@@ -100,7 +90,7 @@ def _is_elementwise(eqn: JaxprEqn, shape: tuple[int, ...]) -> bool:
     shapes = [_shape(var) for var in (*eqn.invars, *eqn.outvars)]
     if not any(_has_elements(own, shape) for own in shapes):
         return True  # Work on scalars is free to be anything.
-    allowed = eqn.primitive.name in _ELEMENTWISE.split()
+    allowed = eqn.primitive.name in jaxprs.ELEMENTWISE
     return allowed and all(own == shape or math.prod(own) == 1 for own in shapes)
 
 

@@ -1,7 +1,7 @@
 """The checks of a tree's leaves that `init` and `update` share."""
 
 from jaxopt_kernels._common import arguments as check
-from jaxopt_kernels._common.trees import Leaves, is_function, present
+from jaxopt_kernels._common.trees import Leaves, present
 from jaxopt_kernels._common.types import Shaped
 from jaxopt_kernels._optimizer.definition import Definition
 
@@ -30,5 +30,5 @@ def decay_mask(definition: Definition, leaves: Leaves) -> list[bool]:
     if definition.decay is None or (mask := definition.decay.mask) is None:
         return [True] * len(leaves.values)
     # As in Optax, a function is shown the gradients in an update, and not the parameters.
-    flags = leaves.broadcast(mask(leaves.tree) if is_function(mask) else mask, "`mask`")
+    flags = leaves.broadcast(mask, "`mask`")
     return [flag is not None and check.flag("mask", flag) for flag in flags]

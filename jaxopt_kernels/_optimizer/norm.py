@@ -9,10 +9,9 @@ import numpy as np
 
 from jaxopt_kernels._common.trees import Leaves, present
 from jaxopt_kernels._dense.global_norm import GlobalNorm, across_shards
-from jaxopt_kernels._tables.bag_operation import varied_alike
 from jaxopt_kernels._tables.sorted_rows import sort
 from jaxopt_kernels._tables.sparse_norm import Float16Overflow, SparseNorm
-from jaxopt_kernels._xla import guards, notes, primitive, shards
+from jaxopt_kernels._xla import guards, native, notes, primitive, shards
 from jaxopt_kernels._xla.operation import KERNEL_DTYPES, Backend, require_reference
 from jaxopt_kernels.reference.features import Gradient
 from jaxopt_kernels.reference.rules import Scalar
@@ -37,7 +36,7 @@ def global_norm(gradients: Leaves, backend: Backend, axis_name: AxisName) -> jax
     dense = [array for index, array in arrays.items() if index not in tables]
     # Tables count by the norm of their merged rows, as if that were a leaf of one element.
     norms = _sparse_norms(tables.values(), backend)
-    products = [*map(notes.as_product, dense), *norms]
+    products = [*(notes.as_product(x, backend) for x in dense), *norms]
     factor, values = products[0].factor, [own.values for own in products]
     if any(own.factor is not factor for own in products):
         factor, values = 1.0, [*dense, *(own.values * own.factor for own in norms)]
@@ -45,7 +44,7 @@ def global_norm(gradients: Leaves, backend: Backend, axis_name: AxisName) -> jax
     idle = present([guard.idle] if guard else [])
 
     def norm_of(leaves: list[jax.Array]) -> jax.Array:
-        return primitive.run(GlobalNorm(backend), *shards.vary_alike([*idle, *leaves]))[0]
+        return primitive.run(GlobalNorm(backend), *shards.varied_alike([*idle, *leaves]))[0]
 
     if axis_name is None:
         return abs(factor) * norm_of(values)
@@ -78,20 +77,23 @@ def all_finite(gradients: Leaves, backend: Backend, axis_name: AxisName) -> jax.
     pairs = [(jnp.float32(factor), own) for factor, own in _sorted(narrow, backend).values()]
     if not pairs:
         return jnp.isfinite(norm)
-    overflow = Leaves(Float16Overflow.run("reference", varied_alike((norm, pairs))), "gradients")
+    overflow = Leaves(
+        Float16Overflow.run("reference", shards.varied_alike((norm, pairs))), "gradients"
+    )
     return jnp.isfinite(norm) & jnp.isfinite(global_norm(overflow, backend, axis_name))
 
 
 def _sorted(arrays: dict[int, jax.Array], backend: Backend) -> dict[int, tuple[Scalar, Gradient]]:
     """Those that are sparse, each with its factor."""
     found = {}
-    for index, product in zip(arrays, map(notes.as_product, arrays.values()), strict=True):
+    for index, array in arrays.items() if native.takes_shortcuts(backend) else ():
+        product = notes.as_product(array, backend)
         note = notes.read(product.values, notes.Sparse)
         if note and note.values.dtype in KERNEL_DTYPES:
             found[index] = product.factor, note
     entries = sort([note for _, note in found.values()], backend)
     return {
-        index: (factor, varied_alike(Gradient(arrays[index].shape, note.values, own)))
+        index: (factor, shards.varied_alike(Gradient(arrays[index].shape, note.values, own)))
         for (index, (factor, note)), own in zip(found.items(), entries, strict=True)
     }
 

@@ -14,7 +14,7 @@ from jaxopt_kernels._optimizer.initial import Blank
 from jaxopt_kernels._optimizer.request import Leaf, Request
 from jaxopt_kernels._optimizer.scalars import Scalars
 from jaxopt_kernels._tables.sparse_gradient import CAUSES_OF_DENSE_GRADIENTS, DenseGradientWarning
-from jaxopt_kernels._xla import notes, primitive, shards
+from jaxopt_kernels._xla import guards, native, notes, primitive, shards
 from jaxopt_kernels._xla.operation import KERNEL_DTYPES, Backend, require_reference
 from jaxopt_kernels._xla.records import About
 from jaxopt_kernels.reference.blocks import has_each_element
@@ -26,6 +26,7 @@ from jaxopt_kernels.reference.tape import Tape
 class Route(NamedTuple):
     """How one leaf is stepped."""
 
+    index: int  # type: ignore[assignment]
     leaf: Leaf
     values: jax.Array  # The gradient, without any factor that the kernel applies itself.
     sparse: notes.Sparse | None  # The rows that `values` is made of, if they are known.
@@ -39,80 +40,83 @@ class Route(NamedTuple):
 class Plan(NamedTuple):
     scalars: Scalars
     routes: list[Route]  # An empty leaf has none, since it would make XLA copy the others.
+    guard: guards.Guard | None
 
 
-def plan(request: Request, rows: Rows) -> Plan:
+def plan(request: Request, rows: Rows, guard: guards.Guard | None) -> Plan:
     definition = request.definition
-    products = [notes.as_product(leaf.gradient) for leaf in request.leaves]
+    products = [notes.as_product(leaf.gradient, leaf.backend) for leaf in request.leaves.values()]
     scalars = Scalars(request, [product.factor for product in products])
-    shared = About(
-        to_kernel=scalars.no_kernel,
-        to_precision=_obstacle_to_precision(request),
-    )
+    shared = About(to_kernel=scalars.no_kernel, to_precision=_obstacle_to_precision(request))
     routes = [
-        _route(request, leaf, product.values, row, tape, rows, shared)
-        for leaf, product, row, tape in zip(
+        _route(request, index, product.values, row, tape, rows, shared, guard is not None)
+        for index, product, row, tape in zip(
             request.leaves, products, scalars.rows, scalars.tapes, strict=True
         )
-        if leaf.gradient.size != 0
+        if request.leaves[index].gradient.size != 0
     ]
-    dense = [route.leaf.index for route in routes if route.plan.about.to_sparsity]
+    dense = [route.index for route in routes if route.plan.about.to_sparsity]
     if names := ", ".join(map(request.gradients.name, dense)):
         problem = (
             f"the gradient of {names} is dense, so every row is read. {CAUSES_OF_DENSE_GRADIENTS}"
         )
         require_reference(definition.options.backend, problem)
-        warnings.warn(f"The result is the same, but {problem}.", DenseGradientWarning, stacklevel=2)
-    return Plan(scalars, routes)
+        if native.takes_shortcuts(definition.options.backend):
+            message = f"The result is the same, but {problem}."
+            warnings.warn(message, DenseGradientWarning, stacklevel=2)
+    return Plan(scalars, routes, guard)
 
 
 def _route(
     request: Request,
-    leaf: Leaf,
+    index: int,
     values: jax.Array,
     row: int,
     tape: Tape | None,
     rows: Rows,
     shared: About,
+    is_guarded: bool,
 ) -> Route:
     """`shared` has the obstacles that are the same for all leaves."""
-    no_kernel = shared.to_kernel
-    sparse, common_spec = notes.read(values, notes.Sparse), _common_spec(leaf)
+    leaf, no_kernel = request.leaves[index], shared.to_kernel
+    sparse = notes.read(values, notes.Sparse) if native.takes_shortcuts(leaf.backend) else None
+    common_spec = _common_spec(leaf)
     floats = [x for x in leaf.state if x.dtype.kind not in "iu"]
     arrays = present((leaf.gradient, sparse.values if sparse else None, leaf.param, *floats))
     dtypes = {x.dtype for x in arrays}
 
-    backend, to_kernel = request.definition.options.backend, None
+    backend, to_kernel = leaf.backend, None
     obstacle = _obstacle(leaf, dtypes, common_spec)
     if backend != "reference" and (no_kernel or obstacle):
-        require_reference(backend, no_kernel or f"{request.gradients.name(leaf.index)} {obstacle}")
+        require_reference(backend, no_kernel or f"{request.gradients.name(index)} {obstacle}")
         backend, to_kernel = "reference", no_kernel or f"the leaf {obstacle}"
     to_sparsity = None
     if request.definition.is_sparse and sparse is None:
         to_sparsity = f"every row is read; mend whichever applies. {CAUSES_OF_DENSE_GRADIENTS}"
-    name = request.gradients.short_names[leaf.index]
 
     # A hyperparameter can make Optax's update wider than the arithmetic. It is widened afterwards.
     widest = arithmetic_dtype(dtypes)
-    own = LeafPlan(
+    plan = LeafPlan(
         row=row,
         storage=leaf.storage,
-        rule_needs_param=leaf.rule_needs_param,
+        rule_needs_param=leaf.rule_reads_param or leaf.is_whole_step,
         writes_param=primitive.is_staged(leaf.param),
         update_dtype=leaf.update_dtype if leaf.update_dtype.itemsize <= widest.itemsize else widest,
-        guarded=request.guard is not None,
-        about=About(
-            name,
-            to_kernel,
-            _obstacle_to_one_pass(leaf),
-            to_sparsity,
-            shared.to_precision,
-            passes=request.definition.passes.get(name, 1),
+        guarded=is_guarded,
+        is_whole_step=leaf.is_whole_step,
+        about=leaf.about._replace(
+            name=request.gradients.short_names[index],
+            to_kernel=to_kernel,
+            to_fusion=_obstacle_to_one_pass(leaf),
+            to_sparsity=to_sparsity,
+            to_precision=shared.to_precision,
         ),
         tape=tape,
     )
     by_rows = sparse is not None if rows is Rows.IF_SPARSE else rows is not Rows.DENSE
-    return Route(leaf, values, sparse, by_rows, common_spec, backend, real_dtype(widest), own)
+    return Route(
+        index, leaf, values, sparse, by_rows, common_spec, backend, real_dtype(widest), plan
+    )
 
 
 def _whole_arrays(leaf: Leaf) -> list[jax.Array]:
@@ -151,9 +155,9 @@ def _obstacle(leaf: Leaf, dtypes: set[np.dtype], common_spec: shards.Spec | None
 
 
 def _obstacle_to_precision(request: Request) -> str | None:
-    options = request.definition.options
-    params = present(leaf.param for leaf in request.leaves)
-    slots = [array for leaf in request.leaves for array in leaf.state if not leaf.storage.scaled]
+    options, leaves = request.definition.options, request.leaves.values()
+    params = present(leaf.param for leaf in leaves)
+    slots = [array for leaf in leaves for array in leaf.state if not leaf.storage.scaled]
     for keyword, is_given, arrays in (
         ("master_weights", options.master_weights, params),
         ("rounding", options.rounding != "nearest", params + slots),

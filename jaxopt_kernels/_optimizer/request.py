@@ -14,31 +14,41 @@ from jaxopt_kernels._common.types import Rate, Shaped, State, Tree
 from jaxopt_kernels._optimizer.definition import Definition, StepInfo
 from jaxopt_kernels._optimizer.leaf_checks import check_leaf, decay_mask
 from jaxopt_kernels._optimizer.state import UnpackedState, check_entries
-from jaxopt_kernels._xla import guards
+from jaxopt_kernels._xla.operation import Backend
+from jaxopt_kernels._xla.records import About
 from jaxopt_kernels.reference.rules import Scalar
 from jaxopt_kernels.reference.storage import Storage
+from jaxopt_kernels.reference.tape import Tape
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Leaf:
-    index: int  # Among the gradients' leaves.
     gradient: jax.Array
     param: jax.Array | None
     state: tuple[Shaped, ...]  # Arrays, or a `Blank` for each that is in a file.
     storage: Storage
     update_dtype: np.dtype
-    rule_needs_param: bool
-    lr_ratio: Scalar
-    decayed: bool
+    rule_reads_param: bool
+    backend: Backend
+    lr_ratio: Scalar = 1.0
+    decayed: bool = False
+    # From `fuse`, in the place of a rule: a tape, its numbers, and what `explain` should know.
+    tape: Tape | None = None
+    numbers: Sequence[Scalar] = ()
+    about: About = dataclasses.field(default_factory=About)
+
+    @property
+    def is_whole_step(self) -> bool:
+        return self.param is not None and self.storage.whole_step(self.param.dtype)
 
 
 class Request(NamedTuple):
     definition: Definition
     gradients: Leaves
-    state: UnpackedState
-    leaves: list[Leaf]  # One for each gradient that is not None.
-    info: StepInfo  # Before each leaf's ratio and mask.
-    guard: guards.Guard | None
+    leaves: dict[int, Leaf]  # By its index among the gradients, for each that is not None.
+    # The count from which noise is derived, before and after this step.
+    noise_steps: tuple[Scalar, Scalar]
+    info: StepInfo | None = None  # Before each leaf's ratio and mask. Tapes need none.
 
 
 def check_call(definition: Definition, state: State, params: Tree) -> None:
@@ -56,22 +66,21 @@ def check_call(definition: Definition, state: State, params: Tree) -> None:
             )
 
 
-def checked(definition: Definition, updates: Tree, state: State, params: Tree) -> Request:
-    check_call(definition, state, params)
-    gradients = Leaves(updates, "gradients")
-    unpacked = UnpackedState(definition, gradients, state)
+def checked(
+    definition: Definition, gradients: Leaves, unpacked: UnpackedState, params: Tree
+) -> Request:
     rate = _value_at(definition.learning_rate, unpacked.schedules[-1], "learning_rate")
     decay = 0.0
     if definition.decay:
         decay = _value_at(definition.decay.rate, unpacked.schedules[0], "weight_decay")
-    leaves = list(_leaves(definition, gradients, unpacked, params, decay))
+    leaves = dict(_leaves(definition, gradients, unpacked, params, decay))
     info = StepInfo(
         # Without a learning rate, Optax neither scales nor negates.
         -1.0 if rate is None else check.scalar("learning_rate", rate),
         check.scalar("weight_decay", decay),
         unpacked.count,
     )
-    return Request(definition, gradients, unpacked, leaves, info, guards.current())
+    return Request(definition, gradients, leaves, unpacked.noise_steps, info)
 
 
 def _value_at(rate: Rate, schedule_state: State, name: str) -> Scalar:
@@ -87,7 +96,7 @@ def _value_at(rate: Rate, schedule_state: State, name: str) -> Scalar:
 
 def _leaves(
     definition: Definition, gradients: Leaves, state: UnpackedState, params: Tree, decay: Scalar
-) -> Iterator[Leaf]:
+) -> Iterator[tuple[int, Leaf]]:
     param_values = None if params is None else gradients.matching(params, "params")
     ratios = definition.options.lr_ratio
     ratios = jax.tree.map(check.ratio, ratios(params) if is_function(ratios) else ratios)
@@ -103,24 +112,15 @@ def _leaves(
         decayed = has_decay and mask[index]
         needs_param = definition.reads_params or decayed
         operands = _optax_operands(definition, gradient, param, slots)
-        yield Leaf(
-            index=index,
-            gradient=gradient,
-            param=param,
-            state=arrays,
-            storage=storage,
+        leaf = Leaf(
+            *(gradient, param, arrays, storage),
             update_dtype=jnp.result_type(*operands, *[param, decay] * needs_param),
-            rule_needs_param=needs_param or (param is not None and storage.whole_step(param.dtype)),
-            lr_ratio=_ratio(ratios[index], definition.later_factors.get(index)),
+            rule_reads_param=needs_param,
+            backend=definition.options.backend,
+            lr_ratio=1.0 if ratios[index] is None else ratios[index],
             decayed=decayed,
         )
-
-
-def _ratio(given: Scalar, later: Scalar) -> Scalar:
-    if later is None:
-        return 1.0 if given is None else given
-    factor = check.scalar("the updates' factor", later, check.NOT_NAN)
-    return factor if given is None else given * factor
+        yield index, leaf
 
 
 def _optax_operands(

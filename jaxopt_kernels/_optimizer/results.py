@@ -1,36 +1,61 @@
-"""Stage 4 of an update: notes the results, and puts them into the trees that `update` returns."""
+"""Stage 4 of an update: binds a call, and notes what is known of its results."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from jaxopt_kernels._common.types import Shaped, State, Tree
-from jaxopt_kernels._dense.step import Outputs
-from jaxopt_kernels._optimizer.calls import Results
-from jaxopt_kernels._optimizer.request import Leaf, Request
-from jaxopt_kernels._xla import guards, notes
-
-
-def noted(request: Request, results: Results) -> tuple[Tree, State]:
-    updates, stepped = list(request.gradients.values), {}
-    for leaf in request.leaves:
-        # An empty leaf was in no call.
-        own = results.get(leaf.index) or Outputs(None, jnp.zeros_like(leaf.gradient), leaf.state)
-        updates[leaf.index] = _noted_update(leaf, own, request.guard)
-        stepped[leaf.index] = leaf.storage, own.state
-    return request.gradients.unflatten(updates), request.state.packed(stepped)
+from jaxopt_kernels._dense.dense_step import DenseStep
+from jaxopt_kernels._dense.step import Outputs, flat
+from jaxopt_kernels._optimizer.calls import Call
+from jaxopt_kernels._optimizer.request import Leaf
+from jaxopt_kernels._xla import guards, native, notes, primitive, shards
 
 
-def _noted_update(leaf: Leaf, outputs: Outputs[Shaped], guard: guards.Guard | None) -> jax.Array:
-    new_param, update, state = outputs
-    assert update is not None
-    if update.dtype != leaf.update_dtype:
-        update = update.astype(leaf.update_dtype)
-    if guard:
-        # The kernel obeyed the guard, so the wrapper need not select among these.
-        for new, old in zip((update, *state), (None, *leaf.state), strict=True):
-            guard.note(new, old)
-        if not state:
-            guard.stateless_results.append(update if new_param is None else new_param)
-    if leaf.param is not None and new_param is not None:
-        notes.attach(update, notes.Applied(leaf.param, new_param))
-    return update
+class Outcome(NamedTuple):
+    leaves: dict[int, Outputs[jax.Array]]  # By the leaf's index.
+    shared: Sequence[jax.Array]  # The new values of the call's `shared`.
+    norms: Sequence[jax.Array]
+
+    @property
+    def state(self) -> list[jax.Array]:
+        return [*(array for leaf in self.leaves.values() for array in leaf.state), *self.shared]
+
+
+def noted(call: Call, leaves: Mapping[int, Leaf], guard: guards.Guard | None) -> Outcome:
+    step = call.step
+    if _can_measure(call):
+        # Unless `jk.global_norm` takes them, the norms are dropped like any unused result.
+        step = dataclasses.replace(step, measures=(True, True))  # type: ignore[call-arg]
+    operands = *flat(call.inputs.values()), *call.extra, *call.shared
+    arrays = primitive.run(step, call.scalars, *operands)
+    outputs = dict(zip(call.inputs, step.outputs(arrays), strict=True))
+    further = arrays[len(flat(outputs.values())) :]
+    shared, norms = further[: len(call.shared)], further[len(call.shared) :]
+    for place, (index, (new_param, update, state)) in enumerate(outputs.items()):
+        leaf = leaves[index]
+        assert update is not None
+        for array, vector in zip((update, new_param), norms, strict=False):
+            notes.attach(array, notes.Measured(vector, place))  # type: ignore[arg-type]
+        if update.dtype != leaf.update_dtype:
+            update = update.astype(leaf.update_dtype)
+        if guard:
+            # The kernel obeyed the guard, so the wrapper need not select among these.
+            for new, old in zip((update, *state), (None, *leaf.state), strict=False):
+                guard.note(new, old)
+            if not leaf.state:
+                guard.stateless_results[leaf] = update if new_param is None else new_param
+        outputs[index] = Outputs(new_param, update, state)
+    for new, old in zip(shared, call.shared, strict=True) if guard else ():
+        guard.note(new, old)  # type: ignore[union-attr]
+    return Outcome(outputs, shared, norms)
+
+
+def _can_measure(call: Call) -> bool:
+    return (
+        type(call.step) is DenseStep
+        and native.takes_shortcuts(call.step.backend)
+        and all(leaf.writes_param for leaf in call.step.leaves)
+        and not any(shards.varying_axes(arrays.gradient) for arrays in call.inputs.values())
+    )

@@ -1,138 +1,222 @@
-"""Traces a step again, once the rest of the trace has shown what becomes of its updates.
+"""Lets `param + update` answer from the kernel, even if the update is scaled on the way.
+
+A call yields each leaf's update and its new parameter. The update is noted with its call, so that
+`param + update` can return that new parameter and leave the update as dead code.
 
 A number that scales the updates, or parameters that `update` did not get, appear only after the
-step. So when every update has been added to a parameter, the step is traced again with those, and
-the arrays that the user holds are rebound to its results. The first step is then dead code.
+call. So when all of its updates have been added, the call is *revised*: it is bound once more with
+those, and the arrays that it made are rebound to the new results. The first call is then dead code.
+None of the user's Python runs again, and none of the user's containers is looked at again.
 """
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import get_opaque_trace_state
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxopt_kernels._common.trees import Leaves
-from jaxopt_kernels._common.types import State, Tree
-from jaxopt_kernels._optimizer.definition import Definition
-from jaxopt_kernels._xla import guards, notes, rebinding
-from jaxopt_kernels._xla.primitive import is_jit_tracer
-from jaxopt_kernels.reference.rounding import is_16_bit
+from jaxopt_kernels._common.trees import present
+from jaxopt_kernels._common.types import Shaped, Tree
+from jaxopt_kernels._optimizer import results
+from jaxopt_kernels._optimizer.calls import Call
+from jaxopt_kernels._optimizer.changed_calls import Factor, Factors, changed, key_of
+from jaxopt_kernels._optimizer.request import Request
+from jaxopt_kernels._xla import guards, native, notes, rebinding
+from jaxopt_kernels._xla.primitive import is_jit_tracer, is_staged
 from jaxopt_kernels.reference.rules import Scalar
 
-Update = Callable[[Definition, Tree], tuple[Tree, State]]  # Takes the parameters too.
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Update:
+    """The note on the update of a call's leaf, once it has been scaled by these factors."""
+
+    revision: "Revision"
+    index: int
+    factors: Factors = ()
 
 
 class _Sum(NamedTuple):
     update: jax.Array
-    factor: Scalar
-    param: jax.Array
-    new_param: jax.Array
+    factors: Factors
+    param: jax.Array | None
+    new_param: jax.Array | None
 
 
 class Revision:
-    def __init__(self, update: Update, definition: Definition, params: Tree, old: State) -> None:
-        self._old = set(map(id, jax.tree.leaves(old)))
-        self._update, self._params, self._scaled_later = update, params, set[str]()
-        self._definition = dataclasses.replace(definition, scaled_later=self._scaled_later)
-        self._guard, self._trace = guards.current(), get_opaque_trace_state()
-        self._sums: dict[int, _Sum] = {}
+    """Runs a call, and revises it if the rest of the trace gives a reason to."""
 
-    def first(self) -> tuple[Tree, State]:
-        """The step as `update` was asked for it."""
-        updates, self._state = self._update(self._definition, self._params)
-        self._updates = Leaves(updates, "updates")
-        self._given = (
-            None if self._params is None else self._updates.matching(self._params, "params")
-        )
-        values = enumerate(self._updates.values)
-        self._open = {i for i, own in values if own is not None and own.size != 0}
-        for index in self._open:
-            notes.attach(self._updates.values[index], notes.Revisable(self, index))
-        return updates, self._state
+    def __init__(self, request: Request, call: Call, guard: guards.Guard | None) -> None:
+        self._call, self._leaves = call, {i: request.leaves[i] for i in call.inputs}
+        self._guard, self._trace = guard, get_opaque_trace_state()
+        self._is_linear = request.definition.is_linear_in_rate
+        self.outcome = results.noted(call, self._leaves, self._guard)
+        # For each leaf, the sum that the call gives as it stands, and the latest that it does not.
+        self._known: dict[int, _Sum] = {}
+        self._wanted: dict[int, _Sum] = {}
+        self.is_open = True
+        # If anything reads one of these, the first call stays alive beside a second.
+        self._firsts = list(self.outcome.norms)
+        for index, (new_param, update, _) in self.outcome.leaves.items():
+            assert update is not None
+            self._known[index] = _Sum(update, (), self._leaves[index].param, new_param)
+            if self.is_whole_step(index) or native.takes_shortcuts(call.step.backend):
+                self.note(update, index, ())
 
-    def scaled(self, index: int) -> None:
-        if self._is_whole_step(index):
-            self._scaled_later.add(self._updates.short_names[index])
+    def is_whole_step(self, index: int) -> bool:
+        return self._leaves[index].is_whole_step
 
-    def _is_whole_step(self, index: int) -> bool:
-        whole_steps = self._definition.options.whole_steps
-        return (
-            whole_steps
-            and self._given is not None
-            and is_16_bit(jnp.result_type(self._given[index]))
-        )
+    def note(self, update: jax.Array, index: int, factors: Factors) -> jax.Array:
+        # A scaled whole step is right only if it is revised, whatever that costs.
+        if self.is_open and not self.is_whole_step(index):
+            self._firsts.append(update)
+        return notes.attach(update, Update(self, index, factors), **_OPERATORS)
 
-    def added(
-        self, note: notes.Revisable, update: jax.Array, param: jax.Array, new: jax.Array
-    ) -> None:
-        is_own = self._given is None or param is self._given[note.index]
-        if note.index not in self._open or not is_own or param.dtype.kind in "iub":
-            return
-        self._sums.setdefault(note.index, _Sum(update, note.factor, param, new))
-        if self._sums.keys() != self._open:
-            return
-        sums = self._sums
-        held = [x for own in sums.values() for x in (own.update, own.new_param)]
-        revised = self.revised({i: own.factor for i, own in sums.items()}, held)
-        for index, own in sums.items() if revised else ():
-            new_update = notes.cast_like(revised[index], own.update)
-            if applied := notes.read(new_update, notes.Applied):
-                rebinding.rebind([(own.update, new_update), (own.new_param, applied.new_param)])
+    def takes(self, note: Update, other: object) -> bool:
+        """Whether a sum with this array could come from the call."""
+        known = self._known[note.index]
+        if known.param is not None:
+            return other is known.param and is_staged(other)
+        is_alike = is_staged(other) and other.shape == known.update.shape
+        return is_alike and jnp.issubdtype(other.dtype, jnp.inexact)  # type: ignore[attr-defined]
 
-    def revised(self, factors: Mapping[int, Scalar], held: list[jax.Array]) -> list[jax.Array]:
-        """The new updates, by their leaves' indices, after rebinding the state; or none at all.
+    def added(self, note: Update, update: jax.Array, param: jax.Array) -> jax.Array:
+        """`(param + update).astype(param.dtype)`."""
+        known = self._known[note.index]
+        if known.new_param is not None and key_of(known.factors) == key_of(note.factors):
+            new = known.new_param
+        else:
+            new = jnp.add(param, _unread(update)).astype(param.dtype)
+        if self.is_open and self._trace == get_opaque_trace_state():
+            self._wanted[note.index] = _Sum(update, note.factors, param, new)
+            if len(self._wanted) == len(self._known):
+                self.is_open = False  # The state now belongs to these sums.
+                self.revise(self._wanted)
+        return new
 
-        `held` are the arrays that the caller means to replace.
-        """
-        leaves, self._open = self._open, set()
-        scaled = {index: factor for index, factor in factors.items() if factor is not None}
-        can_fold = self._definition.is_linear_in_rate if scaled else self._given is None
-        params = self._given or [
-            self._sums[i].param if i in self._sums else None
-            for i in range(len(self._updates.values))
-        ]
-        state = [x for x in jax.tree.leaves(self._state) if isinstance(x, jax.core.Tracer)]
-        # Counts, and the arrays of leaves without a gradient, do not come from the step.
-        state = [x for x in state if id(x) not in self._old and (x.ndim or x.dtype != jnp.int32)]
+    def revise(self, sums: Mapping[int, _Sum]) -> None:
+        """Binds the call again so that it gives these sums, if that is proven to change no value."""
+        ends = (x.update if x.new_param is None else x.new_param for x in sums.values())
+        olds = [*self.outcome.state, *ends]
+        factors = {i: x.factors for i, x in sums.items()}
+        params = {i: x.param for i, x in sums.items() if self._leaves[i].param is None}
+        is_scaled = any(key_of(x) != key_of(self._known[i].factors) for i, x in factors.items())
         if not (
-            can_fold
-            and leaves == factors.keys()
+            (is_scaled or present(params.values()))
+            and (self._is_linear or not any(factors.values()))
+            and sums.keys() == self._known.keys()
             and self._trace == get_opaque_trace_state()
-            and all(map(is_jit_tracer, [*held, *state, *(params[i] for i in leaves)]))
+            and all(map(is_jit_tracer, [*olds, *(x.update for x in sums.values())]))
             and rebinding.works()
         ):
-            return []
-        # An update that something else reads keeps the first step alive, and the two would clash.
-        firsts = [self._updates.values[i] for i in leaves if not self._is_whole_step(i)]
-        if not rebinding.read_so_far(held[0]).isdisjoint(map(id, [*held, *state, *firsts])):
-            return []
-        with guards.resumed(self._guard):
-            definition = dataclasses.replace(
-                self._definition, later_factors=scaled, scaled_later=set()
-            )
-            updates, new_state = self._update(
-                definition,
-                self._updates.unflatten(params) if self._params is None else self._params,
-            )
-        wanted = set(map(id, state))
-        pairs = zip(jax.tree.leaves(self._state), jax.tree.leaves(new_state), strict=True)
-        rebinding.rebind((old, new) for old, new in pairs if id(old) in wanted and old is not new)
-        return Leaves(updates, "updates").values
+            return
+        read = rebinding.read_so_far(next(iter(sums.values())).update)
+        is_needed = any(map(self.is_whole_step, sums))
+        if not read.isdisjoint(map(id, olds if is_needed else [*olds, *self._firsts])):
+            return
+        if not (call := changed(self._call, factors, params)):
+            return
+        new = results.noted(call, self._leaves, self._guard)
+        known, pairs = {}, list(zip(self.outcome.state, new.state, strict=True))
+        for index, old in sums.items():
+            new_param, update, _ = new.leaves[index]
+            param = None if new_param is None else params.get(index, self._leaves[index].param)
+            if old.new_param is not None and new_param is not None:
+                pairs.append((old.new_param, new_param))
+                new_param = old.new_param
+            if id(old.update) not in read:
+                update = _cast(update, old.update)
+                pairs.append((old.update, self.note(update, index, old.factors)))
+            known[index] = _Sum(old.update, old.factors, param, new_param)
+        if all(_strong_type(old) == _strong_type(new) for old, new in pairs):
+            rebinding.rebind(pairs)
+            self._known, self._wanted, self._firsts = known, {}, [*self._firsts, *new.norms]
 
 
-def settled(updates: Tree) -> Tree:
+def _strong_type(array: jax.Array) -> object:
+    return jax.typeof(array).update(weak_type=False)
+
+
+def settle(updates: Tree) -> None:
     """For a wrapper, whose inner updates are applied as they are: folds in any scaling of them now."""
-    leaves, structure = jax.tree.flatten(updates)
-    found: dict[Revision, dict[int, tuple[int, Scalar]]] = {}
-    for place, update in enumerate(leaves):
-        if (note := notes.read(update, notes.Revisable)) and isinstance(note.revision, Revision):
-            found.setdefault(note.revision, {})[note.index] = place, note.factor
-    for revision, own in found.items():
-        if any(factor is not None for _, factor in own.values()):
-            held = [leaves[place] for place, _ in own.values()]
-            revised = revision.revised({i: factor for i, (_, factor) in own.items()}, held)
-            for index, (place, _) in own.items() if revised else ():
-                leaves[place] = notes.cast_like(revised[index], leaves[place])
-    return jax.tree.unflatten(structure, leaves)
+    found: dict[Revision, dict[int, _Sum]] = {}
+    for update in jax.tree.leaves(updates):
+        if (note := notes.read(update, Update)) and note.revision.is_open:
+            sums = found.setdefault(note.revision, {})
+            sums[note.index] = _Sum(update, note.factors, None, None)
+    for revision, sums in found.items():
+        revision.revise(sums)
+
+
+def _cast(update: Shaped, like: Shaped) -> jax.Array:
+    return update if update.dtype == like.dtype else update.astype(like.dtype)
+
+
+def cast_like(update: jax.Array, like: Shaped) -> jax.Array:
+    """The update in another dtype, from which its parameter's new value is still known."""
+    if update is like or update.dtype == like.dtype:
+        return update
+    return scaled(update, None, lambda unread: unread.astype(like.dtype))
+
+
+def _unread(update: jax.Array) -> jax.Array:
+    """An update to compute a stand-in from, so that the update itself can still be rebound."""
+    may_be_revised = notes.read(update, Update) and is_jit_tracer(update) and rebinding.works()
+    return rebinding.twin(update) if may_be_revised else update
+
+
+def scaled(
+    update: jax.Array, factor: Factor | None, product_of: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    """`product_of(update)`, which applies the factor. If that is a call's update, it is noted so."""
+    product = product_of(_unread(update))
+    if (note := notes.read(update, Update)) is None:
+        return product
+    return note.revision.note(product, note.index, (*note.factors, *present([factor])))
+
+
+def _is_number(value: object) -> bool:
+    """Not a flag, by which `optax.MultiSteps` multiplies, nor another 0-d update."""
+    is_array = isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
+    if not is_array or np.ndim(value) != 0 or notes.read(value, Update):  # type: ignore[arg-type]
+        return False
+    return jnp.issubdtype(dtype := jnp.result_type(value), jnp.floating) or dtype.kind in "iu"
+
+
+def _scale(update: jax.Array, other: Scalar, divides: bool = False) -> jax.Array:
+    operation = jnp.true_divide if divides else jnp.multiply
+    if not _is_number(other):
+        return operation(update, other)
+    number = other if isinstance(other, jax.core.Tracer) else float(other)
+    return scaled(update, Factor(number, divides), lambda unread: operation(unread, other))
+
+
+def _add(update: jax.Array, other: ArrayLike) -> jax.Array:
+    note = notes.read(update, Update)
+    if note is None or not note.revision.takes(note, other):
+        return jnp.add(update, other)
+    assert isinstance(other, jax.Array)
+    # A whole step leads to a 16-bit value, so a wider sum would hold nothing more.
+    if jnp.result_type(other, update) == other.dtype or note.revision.is_whole_step(note.index):
+        return note.revision.added(note, update, other)
+
+    # The sum has a wider dtype than the parameter, and the kernel's result is that sum cast back.
+    # So the answer waits for the `astype` that `optax.apply_updates` calls next.
+    def astype(total: jax.Array, dtype: DTypeLike | None, *args: Any, **kwargs: Any) -> jax.Array:
+        if not args and not kwargs and dtype is not None and jnp.dtype(dtype) == other.dtype:
+            return note.revision.added(note, update, other)
+        return jnp.add(other, update).astype(dtype, *args, **kwargs)
+
+    return notes.attach(jnp.add(other, _unread(update)), None, astype=astype)
+
+
+_OPERATORS: dict[str, Callable[..., jax.Array]] = {
+    "__add__": _add,
+    "__radd__": _add,
+    "__mul__": _scale,
+    "__rmul__": _scale,
+    "__truediv__": lambda update, other: _scale(update, other, divides=True),
+}

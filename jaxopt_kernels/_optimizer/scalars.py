@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxopt_kernels._optimizer.definition import StepInfo
 from jaxopt_kernels._optimizer.request import Leaf, Request
 from jaxopt_kernels.reference import blocks
 from jaxopt_kernels.reference.rules import RuleClass, Scalar
-from jaxopt_kernels.reference.tape import Tape, Taped
+from jaxopt_kernels.reference.tape import Taped
 
 _RESOLUTIONS = {"int8": 2.0**-4, "uint8": 2.0**-4, "bfloat16": 2.0**-7, "float16": 2.0**-10}
 _RESOLUTIONS |= dict.fromkeys(map(str, blocks.PACKED), 1.0)
@@ -23,21 +23,19 @@ class Scalars:
     """Leaves share a row where they can, so most steps have one or two."""
 
     def __init__(self, request: Request, factors: Sequence[Scalar]) -> None:
-        definition, names = request.definition, request.gradients.short_names
-        self.tapes: list[Tape | None] = [None] * len(request.leaves)  # For each leaf.
+        definition, leaves = request.definition, request.leaves.values()
+        self.tapes = [leaf.tape for leaf in leaves]
         self.no_kernel: str | None = None  # Why the rule has neither a kernel nor a tape.
         self._rule_tape: taping.RuleTape | None = None
-        if definition.tapes:
-            found = [definition.tapes[names[leaf.index]] for leaf in request.leaves]
-            self.tapes = [tape for tape, _ in found]
-            numbers = itertools.zip_longest(*(own for _, own in found), fillvalue=0.0)
+        if request.info is None:
+            numbers = itertools.zip_longest(*(leaf.numbers for leaf in leaves), fillvalue=0.0)
             self.rule: RuleClass = Taped
             self._columns = self._distinct(list(zip(factors, *numbers, strict=True)))
         else:
             factor, ratio, decayed, resolution = self._distinct(
                 [
                     (factor, leaf.lr_ratio, float(leaf.decayed), _resolution(leaf))
-                    for factor, leaf in zip(factors, request.leaves, strict=True)
+                    for factor, leaf in zip(factors, leaves, strict=True)
                 ]
             )
             rate, decay, number, _ = request.info
@@ -49,9 +47,9 @@ class Scalars:
 
     def _distinct(self, owns: Sequence[tuple[Scalar, ...]]) -> tuple[Scalar, ...]:
         """Gives each leaf its row, and returns the columns."""
-        distinct = {_key(own): own for own in owns or [(1.0, 1.0, 0.0, 0.0)]}
+        distinct = {key_of(own): own for own in owns or [(1.0, 1.0, 0.0, 0.0)]}
         numbers = {key: number for number, key in enumerate(distinct)}
-        self.rows, self._count = [numbers[_key(own)] for own in owns], len(distinct)
+        self.rows, self._count = [numbers[key_of(own)] for own in owns], len(distinct)
         return tuple(map(_column, zip(*distinct.values(), strict=True)))
 
     def _find_kernel(self, slots: int) -> None:
@@ -78,15 +76,15 @@ def _resolution(leaf: Leaf) -> float:
     return max((_RESOLUTIONS.get(array.dtype.name, 0.0) for array in leaf.state), default=0.0)
 
 
-def _key(row: tuple[Scalar, ...]) -> Hashable:
-    """Tracers cannot be compared, so they are equal only if they are the same object."""
-    return tuple(x if isinstance(x, float) else (id(x),) for x in row)
+def key_of(numbers: Iterable[Scalar]) -> Hashable:
+    """Tracers are equal only if they are the same object, and -0.0 is not 0.0."""
+    return tuple(x.hex() if isinstance(x, float) else id(x) for x in numbers)
 
 
 def _column(values: tuple[Scalar, ...]) -> Scalar:
     """The one scalar that all rows share, or else a vector."""
     if all(isinstance(x, float) for x in values):
-        return values[0] if len(set(values)) == 1 else np.array(values)
+        return values[0] if len(set(map(float.hex, values))) == 1 else np.array(values)
     return values[0] if all(x is values[0] for x in values) else jnp.stack(values)
 
 

@@ -13,9 +13,9 @@ from jaxopt_kernels._common.trees import Leaves, is_masked, leaf_name
 from jaxopt_kernels._common.types import Shaped, State, Tree
 from jaxopt_kernels._optimizer.definition import Definition
 from jaxopt_kernels._optimizer.initial import Blank, can_be_scaled, entry
+from jaxopt_kernels._optimizer.options import Options
 from jaxopt_kernels.reference import blocks, rounding
-from jaxopt_kernels.reference.rules import Scalar
-from jaxopt_kernels.reference.storage import Storage
+from jaxopt_kernels.reference.storage import Storage, Stored
 
 _OTHER_PRECISION = (
     "`state` was made with other precision keywords, or for parameters of another dtype. "
@@ -64,7 +64,7 @@ class UnpackedState:
         self._scales: dict[str, list[Shaped]] = {}
         self._remainders: list[Shaped] | None = None
         self.count = optax.safe_increment(state[0].count) if definition.has_count else None
-        self.noise_step: Scalar = self.count  # The step's number, from which its noise is derived.
+        self.noise_steps: tuple[Shaped, Shaped] = getattr(state[0], "count", None), self.count
         if definition.has_precision_state:
             self._unpack_precision(state[-1])
 
@@ -82,7 +82,7 @@ class UnpackedState:
         if wants_masters:
             self._remainders = leaves.matching(precision.remainders, "state's remainders")
         # Optax's counts stop at the largest int32. This one wraps, so that the noise stays new.
-        self.noise_step = jnp.add(precision.step, 1)
+        self.noise_steps = precision.step, jnp.add(precision.step, 1)
 
     def of_leaf(self, index: int, param: Shaped | None) -> tuple[Storage, tuple[Shaped, ...]]:
         """How the leaf is stored, and its checked arrays in the order that `Storage` describes."""
@@ -96,22 +96,17 @@ class UnpackedState:
             )
         arrays = []
         for slot, column in zip(self._definition.slots, self._slots.values(), strict=True):
-            own = shape[:1] if slot.per_row else shape
+            wanted, dtypes = shape[:1] if slot.per_row else shape, blocks.CODES if scaled else None
             if scaled:
-                own = blocks.codes_shape(shape, getattr(column[index], "dtype", np.dtype(object)))
-            arrays.append(
-                self._checked(index, column, slot.field, own, blocks.CODES if scaled else None)
-            )
-        for column in self._scales.values() if scaled else ():
-            own = blocks.scales_shape(shape)
-            arrays.append(self._checked(index, column, "scales", own, [jnp.float32]))
-        master = False
-        if self._remainders is not None and param is not None and rounding.is_16_bit(param.dtype):
-            master, dtype = True, rounding.remainder_dtype(param.dtype, options.rounding)
-            arrays.append(self._checked(index, self._remainders, "remainders", shape, [dtype]))
-        # The salt comes from the path, so that the noise does not depend on the other leaves.
-        salt = zlib.crc32(leaf_name(self._leaves.paths[index]).encode()) if options.noisy else 0
-        return Storage(options.rounding, master, scaled, salt), tuple(arrays)
+                dtype = getattr(column[index], "dtype", np.dtype(object))
+                wanted = blocks.codes_shape(shape, dtype)
+            arrays.append(_checked(self._leaves, index, column[index], slot.field, wanted, dtypes))
+        scales = [column[index] if scaled else None for column in self._scales.values()]
+        remainder = self._remainders[index] if self._remainders else None
+        stored = with_precision(
+            options, self._leaves, index, Stored(param, arrays, scales, remainder)
+        )
+        return storage_of(options, stored, leaf_name(self._leaves.paths[index])), stored.state
 
     def _has_codes(self, index: int, param: Shaped | None) -> bool:
         """A restore into another optimizer's state may keep the codes and drop their scales."""
@@ -124,26 +119,6 @@ class UnpackedState:
             s.dtype is not None for s in self._definition.slots
         )
         return can_be_scaled(self._definition, like) and not (is_plain and dtypes == {"float16"})
-
-    def _checked(
-        self,
-        index: int,
-        column: list[Shaped],
-        field: str,
-        shape: tuple[int, ...],
-        dtypes: Collection[object] | None,
-    ) -> Shaped:
-        """Without `dtypes`, any floating-point array will do."""
-        what, value = f"state's {field}", column[index]
-        if not isinstance(value, Blank):
-            if dtypes is None:
-                return self._leaves.array(index, value, what, shape)
-            if is_masked(value) or value.dtype not in dtypes:
-                name = self._leaves.name(index)
-                raise ValueError(f"In the {what}, {name} does not fit. {_OTHER_PRECISION}")
-            value = jnp.asarray(value)
-        self._leaves.check_shape(index, value, what, shape)
-        return value
 
     def packed(self, stepped: Mapping[int, tuple[Storage, Sequence[Shaped]]]) -> State:
         """The new state, in which the leaves that took a step have their new arrays."""
@@ -165,5 +140,49 @@ class UnpackedState:
         if definition.has_precision_state:
             masters = optax.MaskedNode() if self._remainders is None else unflatten(remainders)
             trees = {f: unflatten(column, self._old[-1].scales[f]) for f, column in scales.items()}
-            state.append(PrecisionState(self.noise_step, masters, trees))
+            state.append(PrecisionState(self.noise_steps[1], masters, trees))
         return tuple(state)
+
+
+def with_precision(options: Options, leaves: Leaves, index: int, stored: Stored) -> Stored:
+    """Checks a leaf's scales and remainder, and leaves out a remainder that has no use."""
+    param, shape, remainder = stored.param, np.shape(leaves.values[index]), None
+    scales = [
+        x
+        if x is None
+        else _checked(leaves, index, x, "scales", blocks.scales_shape(shape), [jnp.float32])
+        for x in stored.scales
+    ]
+    if options.master_weights and param is not None and rounding.is_16_bit(param.dtype):
+        dtype = rounding.remainder_dtype(param.dtype, options.rounding)
+        remainder = _checked(leaves, index, stored.remainder, "remainders", shape, [dtype])
+    return stored._replace(scales=scales, remainder=remainder)
+
+
+def storage_of(options: Options, stored: Stored, name: str) -> Storage:
+    # The salt comes from the name, so that the noise does not depend on the other leaves.
+    salt = zlib.crc32(name.encode()) if options.noisy else 0
+    is_scaled = any(scales is not None for scales in stored.scales)
+    return Storage(options.rounding, stored.remainder is not None, is_scaled, salt)
+
+
+def _checked(
+    leaves: Leaves,
+    index: int,
+    value: Shaped,
+    field: str,
+    shape: tuple[int, ...],
+    dtypes: Collection[object] | None,
+) -> Shaped:
+    """Without `dtypes`, any floating-point array will do."""
+    what = f"state's {field}"
+    if not isinstance(value, Blank):
+        if dtypes is None:
+            return leaves.array(index, value, what, shape)
+        if getattr(value, "dtype", object) not in dtypes:
+            raise ValueError(
+                f"In the {what}, {leaves.name(index)} does not fit. {_OTHER_PRECISION}"
+            )
+        value = jnp.asarray(value)
+    leaves.check_shape(index, value, what, shape)
+    return value

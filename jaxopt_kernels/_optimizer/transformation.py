@@ -1,20 +1,59 @@
-"""An optimizer's `init` and `update`. `Tier.update` is the whole way from a gradient to a kernel."""
+"""An optimizer's `init` and `update`. `stepped` is the whole way from a request to a kernel."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from jaxopt_kernels._common.types import State, Tree
-from jaxopt_kernels._optimizer import calls, initial, planning, request, results
-from jaxopt_kernels._optimizer.definition import Definition
+from jaxopt_kernels._common import boxes
+from jaxopt_kernels._common.trees import Leaves, dereferenced
+from jaxopt_kernels._common.types import Shaped, State, Tree
+from jaxopt_kernels._dense.step import Outputs
+from jaxopt_kernels._optimizer import calls, eager, initial, planning, request
+from jaxopt_kernels._optimizer.definition import Definition, Rows
 from jaxopt_kernels._optimizer.revision import Revision
-from jaxopt_kernels._xla.primitive import is_staged
+from jaxopt_kernels._optimizer.state import UnpackedState
+from jaxopt_kernels._xla import guards, native
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
+
+
+class Access:
+    """How one update reaches its state. This is a state on the device: `_offload` has the others."""
+
+    is_offloaded = False
+
+    def __init__(self, state: State) -> None:
+        self.state = state  # As an optimizer's own, but with a `Blank` for each array in a file.
+
+    def moved(self, call: calls.Call) -> Iterable[calls.Call]:
+        """The calls that do this one's work where the state is."""
+        return [call]
+
+    def closed(self, state: State, shared: Sequence[jax.Array]) -> State:
+        """What `update` returns for a new `self.state`, and for the calls' new `shared` arrays."""
+        return state
+
+
+def stepped(
+    asked: request.Request, access: Access
+) -> tuple[dict[int, Outputs[Shaped]], list[jax.Array]]:
+    """Each leaf's outputs, and the arrays for `access.closed`."""
+    obeys = access.is_offloaded or native.takes_shortcuts(asked.definition.options.backend)
+    rows = Rows.DENSE if access.is_offloaded else asked.definition.rows
+    plan = planning.plan(asked, rows, guards.current() if obeys else None)
+    moved = (part for call in calls.of(asked, plan) for part in access.moved(call))
+    outcomes = [Revision(asked, call, plan.guard).outcome for call in moved]
+    outputs = {i: new for outcome in outcomes for i, new in outcome.leaves.items()}
+    eager.check_weights(asked, outputs)
+    for index, leaf in asked.leaves.items():
+        # An empty leaf was in no call, and a state in files is no result of one.
+        new = outputs.get(index) or Outputs(None, jnp.zeros_like(leaf.gradient), ())
+        outputs[index] = new._replace(state=new.state or leaf.state)
+    return outputs, [array for outcome in outcomes for array in outcome.shared]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,13 +67,21 @@ class Tier:
     def init(self, definition: Definition, params: Tree) -> State:
         return initial.filled(initial.blank_state(definition, params), initial.Blank.array)
 
+    def access(self, definition: Definition, gradients: Tree, state: State, params: Tree) -> Access:
+        return Access(state)
+
     def update(
         self, definition: Definition, gradients: Tree, state: State, params: Tree
     ) -> tuple[Tree, State]:
-        asked = request.checked(definition, gradients, state, params)
-        plan = planning.plan(asked, definition.rows)
-        outputs = calls.run(calls.of(asked, plan))
-        return results.noted(asked, outputs)
+        access = self.access(definition, gradients, state, params)
+        request.check_call(definition, access.state, params)
+        leaves = Leaves(gradients, "gradients")
+        unpacked = UnpackedState(definition, leaves, access.state)
+        asked = request.checked(definition, leaves, unpacked, params)
+        outputs, shared = stepped(asked, access)
+        updates = [outputs[i].update if i in outputs else None for i in range(len(leaves.values))]
+        new = unpacked.packed({i: (asked.leaves[i].storage, x.state) for i, x in outputs.items()})
+        return leaves.unflatten(updates), access.closed(new, shared)
 
 
 DEVICE = Tier()
@@ -46,29 +93,34 @@ offered_tier = jax.make_user_context(None)
 
 class Optimizer(Definition):
     def transformation(self) -> Transformation:
-        # Plain functions, as in Optax: Flax hashes and compares them.
-        def init(params: Tree) -> State:
-            with taking_tier(self) as tier:
-                return tier.init(self, params)
-
-        def update(
-            updates: Tree, state: State, params: Tree = None, **extra_args: object
-        ) -> tuple[Tree, State]:
-            with taking_tier(self) as tier:
-
-                def step(definition: Definition, params: Tree) -> tuple[Tree, State]:
-                    return tier.update(definition, updates, state, params)
-
-                if not any(map(is_staged, jax.tree.leaves(updates))):
-                    return step(self, params)
-                return Revision(step, self, params, state).first()
-
-        return optax.GradientTransformationExtraArgs(init, update)
+        return in_offered_tier(
+            self,
+            lambda tier, params: tier.init(self, params),
+            lambda tier, /, *arguments, **_: tier.update(self, *arguments),
+        )
 
 
-@contextlib.contextmanager
-def taking_tier(definition: Definition) -> Iterator[Tier]:
-    """Withdraws the offer meanwhile, or JAX would compile eager operations for every tier."""
-    tier = (offered_tier.value or DEVICE).serving(definition)
-    with offered_tier(None):
-        yield tier
+def in_offered_tier(
+    definition: Definition,
+    init_in: Callable[[Tier, Tree], State],
+    update_in: Callable[..., tuple[Tree, State]],
+) -> Transformation:
+    """Both functions take the tier first, and then the arguments of Optax's."""
+
+    def in_tier(function: Callable[..., Tree], /, *args: Tree, **extra_args: object) -> Tree:
+        tier = (offered_tier.value or DEVICE).serving(definition)
+        # The offer is withdrawn meanwhile, or JAX would compile eager operations for every tier.
+        with offered_tier(None):
+            return function(tier, *args, **extra_args)
+
+    # Plain functions, as in Optax: Flax hashes and compares them.
+    def init(params: Tree) -> State:
+        state = in_tier(init_in, arrays := dereferenced(params))
+        return state if arrays is params else boxes.without_empty_ones(state)
+
+    def update(
+        updates: Tree, state: State, params: Tree = None, **extra_args: object
+    ) -> tuple[Tree, State]:
+        return in_tier(update_in, updates, state, dereferenced(params), **extra_args)
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 
 from jaxopt_kernels._common.states import AccumulatedRows, OffloadedState
 from jaxopt_kernels._common.trees import Leaves, is_trainable, leaves_with_path, owner_of
-from jaxopt_kernels._common.types import Shaped, State, Tree
+from jaxopt_kernels._common.types import Key, Shaped, State, Tree
 from jaxopt_kernels._tables.row_buffer import as_buffer
 from jaxopt_kernels._tables.sparse_gradient import each_alone, table_gradient
 from jaxopt_kernels._xla import guards
 
-Absent = dict[str, jax.Array]  # By a leaf's name: whether its window has no gradient.
+Absent = dict[Key, jax.Array]  # By a leaf's key: whether its window has no gradient.
 
 
 def with_a_none_for_each_leaf(updates: Tree, totals: Tree) -> Leaves:
@@ -37,16 +37,16 @@ def with_zeros(gradients: Leaves, totals: list[Shaped], params: Tree) -> tuple[L
     values, absent, outer = list(gradients.values), {}, guards.current()
     likes = totals if params is None else gradients.matching(params, "params")
     for index, (total, like) in enumerate(zip(totals, likes, strict=True)):
-        name = gradients.short_names[index]
-        if outer and name in outer.absent:
+        key = gradients.keys[index]
+        if outer and key in outer.absent:
             # The zeros come from a MultiSteps around this one, which leaves the undoing to us.
-            absent[name] = outer.absent.pop(name) & _is_empty(total)
+            absent[key] = outer.absent.pop(key) & _is_empty(total)
         elif (
             values[index] is None and total is not None and like is not None and is_trainable(like)
         ):
             empty = _is_empty(total)
             if isinstance(empty, jax.core.Tracer):
-                absent[name] = empty
+                absent[key] = empty
             elif empty:
                 continue
             values[index] = _zeros(like, total, gradients.name(index))
@@ -72,13 +72,13 @@ def undone(absent: Absent, gradients: Leaves, new: Tree, old: State | None) -> T
     if not absent:
         return new
     _check_files_obeyed(new, absent)
-    names = set(gradients.short_names)
+    keys = set(gradients.keys)
     arrays, structure = jax.tree.flatten(new)
     olds = [None] * len(arrays) if old is None else jax.tree.leaves(old)
     for index, (path, array) in enumerate(leaves_with_path(new)):
-        _, name = owner_of(path, names) or ("", None)
-        if name in absent and (jnp.ndim(array) > 0 or is_trainable(array)):  # Not a count.
-            arrays[index] = guards.selected(absent[name], array, olds[index])
+        _, key = owner_of(path, keys)
+        if key in absent and (jnp.ndim(array) > 0 or is_trainable(array)):  # Not a count.
+            arrays[index] = guards.selected(absent[key], array, olds[index])
     return jax.tree.unflatten(structure, arrays)
 
 
@@ -87,6 +87,7 @@ def _check_files_obeyed(state: State, absent: Absent) -> None:
     for node in jax.tree.leaves(state, lambda node: isinstance(node, OffloadedState)):
         if isinstance(node, OffloadedState) and not guards.is_guarded(node.handle):
             raise ValueError(
-                f"The gradient of {next(iter(absent))} is None, in a MultiSteps whose optimizer has "
-                "its state on disk and is inside an inner `jit`. Remove that `jit`, or pass zeros."
+                f"The gradient of {'/'.join(next(iter(absent)))} is None, in a MultiSteps whose "
+                "optimizer has its state on disk and is inside an inner `jit`. Remove that `jit`, or "
+                "pass zeros."
             )

@@ -58,11 +58,6 @@ class TableOperation(Operation):
             require(largest < rows, ID_PAST_TABLE, largest, jnp.asarray(rows))
 
 
-def varied_alike(tree: Tree) -> Tree:
-    leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, shards.vary_alike(leaves))
-
-
 def own_part(feature: Feature, table: ArrayType) -> Feature:
     """Inside `shard_map`: the feature for one shard of its table. Other shards' ids become padding."""
     count = shards.shard_shape(table)[0]

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxopt_kernels._common.types import ArrayType, Shaped
 from jaxopt_kernels._tables.sparse_gradient import Scatter, each_alone
@@ -19,26 +20,17 @@ class Value(NamedTuple):
     parts: tuple[notes.Sparse, ...] | None = None
 
 
-def evaluate(jaxpr: Jaxpr, inputs: Sequence[Value]) -> list[Value]:
-    """`inputs` are the jaxpr's constants, then its arguments."""
-    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs, strict=True))
+def evaluate(body: jaxprs.Body, inputs: Sequence[Value] = ()) -> list[Value]:
+    return jaxprs.walk(body, inputs, lambda _, constant: Value(constant), _applied)
 
-    def read(atom: Var | Literal) -> Value:
-        return Value(atom.val) if isinstance(atom, Literal) else values[atom]
 
-    for eqn in jaxpr.eqns:
-        operands = list(map(read, eqn.invars))
-        with jaxprs.context_of(eqn):
-            body = jaxprs.body_of(eqn)
-            if body is not None and (_scatters(body.jaxpr) or any(x.parts for x in operands)):
-                arrays = jaxprs.operands_to_inline(eqn, [x.array for x in operands])
-                inner = [x._replace(array=array) for x, array in zip(operands, arrays, strict=True)]
-                results = evaluate(body.jaxpr, [*map(Value, body.consts), *inner])
-            else:
-                arrays = jaxprs.bind(eqn, [x.array for x in operands])
-                results = [Value(array, _parts_of(eqn, operands)) for array in arrays]
-        values.update(zip(eqn.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+def _applied(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    arrays, body = [x.array for x in operands], jaxprs.body_of(eqn)
+    with jaxprs.context_of(eqn):
+        if body is None or not (_scatters(body.jaxpr) or any(x.parts for x in operands)):
+            return [Value(array, _parts_of(eqn, operands)) for array in jaxprs.bind(eqn, arrays)]
+        pairs = zip(jaxprs.operands_to_inline(eqn, arrays), operands, strict=True)
+        return evaluate(body, [Value(array, x.parts) for array, x in pairs])
 
 
 def _scatters(jaxpr: Jaxpr) -> bool:
@@ -56,8 +48,8 @@ def _parts_of(eqn: JaxprEqn, operands: list[Value]) -> tuple[notes.Sparse, ...] 
     match eqn.primitive.name, operands:
         case "broadcast_in_dim", [Value(fill)] if isinstance(eqn.invars[0], Literal):
             return () if jnp.ndim(fill) == 0 and fill == 0 else None
-        case "convert_element_type", [Value(array, parts)] if _both_real(array, eqn):
-            return parts
+        case "convert_element_type", [Value(array, tuple(parts))]:
+            return parts if _keeps_rows(array, parts, eqn.params["new_dtype"]) else None
         case "reshard", [Value(_, tuple(parts))]:
             return tuple(_resharded(part, eqn.outvars[0].aval) for part in parts)
         case "add_any", [Value(_, tuple(first)), Value(_, tuple(second))]:
@@ -80,9 +72,14 @@ def _resharded(part: notes.Sparse, table: ArrayType) -> notes.Sparse:
     return notes.Sparse(jax.reshard(part.features, whole), values)
 
 
-def _both_real(array: Shaped, eqn: JaxprEqn) -> bool:
-    dtypes = (jnp.result_type(array), eqn.params["new_dtype"])
-    return all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
+def _keeps_rows(array: Shaped, parts: Sequence[notes.Sparse], dtype: np.dtype) -> bool:
+    """Whether the rows still describe a cast of their sum.
+
+    One cast to a narrower dtype only rounds the gradient on its way to a narrow table. A cast back
+    shows that the program wants that rounding, which the rows have not had.
+    """
+    is_exact = all(part.values.dtype.itemsize <= array.dtype.itemsize for part in parts)
+    return is_exact and all(jnp.issubdtype(x, jnp.floating) for x in (array.dtype, dtype))
 
 
 def _scattered_rows(

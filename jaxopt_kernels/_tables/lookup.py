@@ -15,10 +15,9 @@ from jaxopt_kernels._tables.bag_operation import (
     numbers,
     own_part,
     record_of,
-    varied_alike,
 )
 from jaxopt_kernels._tables.sparse_gradient import joined, table_gradient
-from jaxopt_kernels._xla import collectives, notes, pieces, primitive, shards
+from jaxopt_kernels._xla import collectives, native, notes, pieces, primitive, shards
 from jaxopt_kernels._xla.operation import (
     Batch,
     Derivative,
@@ -139,7 +138,7 @@ class BagSums(TableOperation):
         if size == 0:
             return None
         lookup = lookup.with_features(list(map(_members_as_one, features)))
-        results = BagSums.run(self.backend, varied_alike(lookup))
+        results = BagSums.run(self.backend, shards.varied_alike(lookup))
         stacked = []
         for sums, members in zip(results[::2], results[1::2], strict=True):
             stacked.append(sums.reshape(size, sums.shape[0] // size, *sums.shape[1:]))
@@ -230,7 +229,10 @@ class BagTangent(TableOperation):
 
 def _uncopied(features: tuple[Feature], values: jax.Array) -> notes.Sparse:
     """If one feature's sums were concatenated with others, reads their gradient where it lies."""
-    if values.ndim == 2 and values.size > 0 and jax.typeof(values).sharding.mesh.empty:
+    is_plain_matrix = (
+        values.ndim == 2 and values.size > 0 and jax.typeof(values).sharding.mesh.empty
+    )
+    if is_plain_matrix and native.takes_shortcuts("auto"):
         (whole, column), width = pieces.whole_of(values), values.shape[1]
         is_aligned = column % width == 0 and whole.shape[1] % width == 0
         if whole is not values and is_aligned and whole.size // width <= LIMIT:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_kernels._common import arguments as check
-from jaxopt_kernels._tables.bag_operation import LIMIT, varied_alike
+from jaxopt_kernels._tables.bag_operation import LIMIT
 from jaxopt_kernels._tables.bounds import BagBounds
 from jaxopt_kernels._tables.checking import Asked
 from jaxopt_kernels._tables.lookup import BagSums, Lookup, Read
@@ -66,7 +66,7 @@ def _groups(asked: Sequence[Asked], backend: Backend) -> list[_Group]:
         if dtype:
             require_reference(backend, f"the table is {dtype}, which has no kernel")
         lookup = _lookup([[(asked[i], features[i]) for i in own] for own in batches.values()])
-        results = iter(BagSums.run("reference" if dtype else backend, varied_alike(lookup)))
+        results = iter(BagSums.run("reference" if dtype else backend, shards.varied_alike(lookup)))
         for indices in batches.values():
             rows = _pooled([asked[i] for i in indices], next(results), next(results))
             groups.append(_Group(indices, rows))

@@ -14,9 +14,8 @@ from jaxopt_kernels._tables.bag_operation import (
     TableOperation,
     numbers,
     record_of,
-    varied_alike,
 )
-from jaxopt_kernels._xla import notes
+from jaxopt_kernels._xla import notes, shards
 from jaxopt_kernels._xla.operation import Backend, Lowering
 from jaxopt_kernels.reference import features as reference
 from jaxopt_kernels.reference.bags import SortedRows
@@ -126,7 +125,7 @@ def sort(gradients: Sequence[notes.Sparse], backend: Backend) -> list[SortedRows
         has_kernel = weights is None or weights.dtype == jnp.float32
         kinds.setdefault(backend if has_kernel else "reference", []).append(note)
     for kind, unsorted in kinds.items():
-        tables = [varied_alike(note.features) for note in unsorted]
+        tables = [shards.varied_alike(note.features) for note in unsorted]
         for note, rows in zip(unsorted, _grouped(tables, Sort.run(kind, tables)), strict=True):
             found[note] = rows
             if note.trace == trace:

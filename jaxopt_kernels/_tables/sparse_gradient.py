@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._common.types import ArrayType
-from jaxopt_kernels._tables.bag_operation import TableOperation, own_part, varied_alike
+from jaxopt_kernels._tables.bag_operation import TableOperation, own_part
 from jaxopt_kernels._xla import notes, shards
 from jaxopt_kernels._xla.operation import Run
 from jaxopt_kernels.reference.features import Feature, Gradient, Shape, entries, own_rows
@@ -75,7 +75,7 @@ def table_gradient(
     table: ArrayType,
     readers: tuple[jax.Array, ...] = (),
 ) -> jax.Array:
-    (dense,) = Scatter.run("reference", varied_alike((tuple(features), values)), table)
+    (dense,) = Scatter.run("reference", shards.varied_alike((tuple(features), values)), table)
     return notes.attach(dense, notes.Sparse(tuple(features), values, readers))
 
 

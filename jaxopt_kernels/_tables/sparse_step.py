@@ -159,7 +159,6 @@ class SparseStep(Step):
         return step, [placing.typed(own, specs.get(i, ())) for i, own in enumerate(types)]
 
     def warn(self, around: Surroundings) -> None:
-        super().warn(around)
         for leaf, table, own in zip(
             self.leaves, self.tables, self.inputs(itertools.count(1)), strict=True
         ):

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jaxopt_kernels._xla.records import Record
+
 _INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)$", re.MULTILINE)
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*?^}", re.MULTILINE | re.DOTALL)
 _ARRAY = re.compile(r"\w+\[([\d,]*)\](\{[\d,]*)?")
@@ -46,9 +48,18 @@ class Program:
         for match in _COMPUTATION.finditer(text):
             self._bodies[match[2]] = [_Instruction(*own) for own in _INSTRUCTION.findall(match[0])]
             self._entry = match[2] if match[1] else self._entry
+        self._finds_calls = bool(self._entry) and any(
+            call.is_ours and call.sources and _ARRAY.search(call.type)
+            for body in self._bodies.values()
+            for call in body
+        )
         head = text.partition("\n")[0]
         self._donated = set(re.findall(r"\((\d+), \{\}, \w+-alias\)", head))
         self._devices = int((re.findall(r"num_partitions=(\d+)", head) or [1])[0])
+
+    def shows(self, record: Record) -> bool:
+        """Whether the patterns above still find what must be there, and so would find a copy."""
+        return self._finds_calls if record.platform else bool(self._bodies.get(self._entry))
 
     def may_be(self, shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
         """Whether an array here can be a leaf of the shape `whole`, or one device's part of it."""

@@ -1,7 +1,7 @@
 """The arguments of the program that is being lowered, as the attributes of its `main` give them."""
 
 import collections
-import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -32,64 +32,65 @@ def _attributes(function: Any, key: str) -> list[dict[str, Any]]:
     return [{pair.name: pair.attr for pair in own} for own in listed]
 
 
-class Arguments:
-    def __init__(self, module: Module) -> None:
-        self._main = _main(module)
+_read: weakref.WeakKeyDictionary[Module, "Arguments"] = weakref.WeakKeyDictionary()
 
-    def _attribute(self, index: int, name: str) -> Any:
-        if "arg_attrs" not in self._main.attributes:
-            return None
-        # Not `type.inputs`, which makes a list of all arguments each time it is read.
-        listed = self._main.attributes["arg_attrs"]
-        own = listed[index % len(listed)]
-        return own[name] if name in own else None  # noqa: SIM401
+
+class Arguments:
+    """Holds no part of the module, so that it can be kept for as long as that lives."""
+
+    def __init__(self, module: Module) -> None:
+        main = _main(module)
+        shapes = [tuple(getattr(kind, "shape", ())) for kind in main.type.inputs]
+        attributes = _attributes(main, "arg_attrs") or [{}] * len(shapes)
+        self._donated = [not named.keys().isdisjoint(_DONATED) for named in attributes]
+        listed = [named.get("sdy.sharding") for named in attributes]
+        shardings = [sharding and sdy.TensorShardingAttr(sharding) for sharding in listed]
+        self._shapes, self._specs = (
+            shapes,
+            [_spec(sharding) if sharding else None for sharding in shardings],
+        )
+        self._specs_by_shape: dict[tuple[int, ...], list[Spec]] = collections.defaultdict(list)
+        # By the size of an argument's first axis: the mesh axes that split it.
+        self.first_axes: dict[int, shards.Axes] = {}
+        for shape, spec in zip(shapes, self._specs, strict=True):
+            self._specs_by_shape[shape] += [] if spec is None else [spec]
+            self.first_axes |= {shape[0]: spec[0]} if spec and spec[0] else {}
+        named = {sharding.mesh_or_ref for sharding in shardings if sharding}
+        meshes = [sdy.MeshAttr(mesh) for mesh in named if sdy.MeshAttr.isinstance(mesh)]
+        meshes = [mesh for mesh in meshes if mesh.axes]
+        # The size of each axis of the arguments' mesh, if they have just one.
+        self.mesh_shape: dict[str, int] = {}
+        if len(meshes) == 1 and not meshes[0].device_ids:
+            self.mesh_shape = {x.name: x.size for x in map(sdy.MeshAxisAttr, meshes[0].axes)}
+
+    @classmethod
+    def of(cls, module: Module) -> "Arguments":
+        if module not in _read:
+            _read[module] = cls(module)
+        return _read[module]
 
     def overwritable(self, value: Value, origin: Origin) -> Overwritable:
         is_argument = isinstance(value, mlir.ir.BlockArgument)
-        is_mains = is_argument and value.owner == self._main.entry_block
+        is_mains = is_argument and str(getattr(value.owner.owner, "sym_name", "")) == '"main"'
         index = value.arg_number if is_mains else origin.argument if origin.is_argument else None
-        if index is not None and not any(self._attribute(index, name) for name in _DONATED):
+        if index is not None and not self._donated[index % len(self._donated)]:
             return Overwritable.NO
         return Overwritable.PERHAPS if is_argument and not is_mains else Overwritable.YES
 
-    @functools.cached_property
-    def _shardings(self) -> list[tuple[tuple[int, ...], Any]]:
-        """Each argument's shape, and its sharding or None."""
-        found = (self._attribute(i, "sdy.sharding") for i in range(len(self._main.type.inputs)))
-        return [
-            (tuple(getattr(own, "shape", ())), sharding and sdy.TensorShardingAttr(sharding))
-            for own, sharding in zip(self._main.type.inputs, found, strict=True)
-        ]
-
-    @functools.cached_property
-    def mesh_shape(self) -> dict[str, int] | None:
-        """The size of each axis of the arguments' mesh, if they have just one."""
-        meshes = [own.mesh_or_ref for _, own in self._shardings if own]
-        meshes = [sdy.MeshAttr(own) for own in set(meshes) if sdy.MeshAttr.isinstance(own)]
-        meshes = [own for own in meshes if own.axes]
-        if len(meshes) != 1 or meshes[0].device_ids:
-            return None
-        return {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, meshes[0].axes)}
-
-    @functools.cached_property
-    def first_axes(self) -> dict[int, shards.Axes]:
-        """By the size of an argument's first axis: the mesh axes that split it."""
-        found = ((shape[0], _spec(own)[0]) for shape, own in self._shardings if shape and own)
-        return {size: axes for size, axes in found if axes}
-
     def known_spec(self, value: Value, origin: Origin) -> Spec | None:
         """How an operand is split, if it comes from a `shard_map`, a constraint or an argument."""
-        shape = tuple(value.type.shape)
+        shape, spec = tuple(value.type.shape), None
+        asked = getattr(origin.sharding, "spec", None)
         if isinstance(value, mlir.ir.OpResult) and "out_shardings" in value.owner.attributes:
             listed = sdy.TensorShardingPerValueAttr(value.owner.attributes["out_shardings"])
-            return _spec(sdy.TensorShardingAttr(listed.shardings[value.result_number]))
-        asked = getattr(origin.sharding, "spec", None)
-        if asked is not None and jax.P.UNCONSTRAINED not in tuple(asked):
-            return shards.padded(asked, len(shape))
-        if origin.argument is None:
-            return None
-        own, sharding = self._shardings[origin.argument]
-        return _spec(sharding) if sharding and own == shape else None
+            spec = _spec(sdy.TensorShardingAttr(listed.shardings[value.result_number]))
+        elif asked is not None and jax.P.UNCONSTRAINED not in tuple(asked):
+            spec = shards.padded(asked, len(shape))
+        # Either may name the axes of another mesh of the same devices.
+        if spec is not None and self.mesh_shape.keys() >= set(sum(spec, ())):
+            return spec
+        is_known = origin.argument is not None and self._shapes[origin.argument] == shape
+        return self._specs[origin.argument] if is_known else None  # type: ignore[index]
 
     def likely_specs(self, shapes: Sequence[tuple[int, ...]]) -> list[Spec]:
         """For the leaves of a tree like the parameters, whose own specs are not known.
@@ -97,9 +98,7 @@ class Arguments:
         The arguments of one shape are taken to be some such trees, one after another. Under ZeRO-1
         the gradients follow the state, so the tree that is split most counts.
         """
-        specs: dict[tuple[int, ...], list[Spec]] = collections.defaultdict(list)
-        for shape, sharding in self._shardings:
-            specs[shape] += [_spec(sharding)] if sharding else []
+        specs = self._specs_by_shape
         counts, seen, likely = collections.Counter(shapes), collections.Counter[object](), []
         for shape in shapes:
             own = specs[shape][seen[shape] :: counts[shape]]

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
-from jax.interpreters import partial_eval as pe
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._xla import jaxprs
@@ -39,56 +38,49 @@ class Node(NamedTuple):
     outputs: list[Value]
     instead: Callable[..., list[jax.Array]] | None = None  # What runs in the equation's place.
 
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
 
 Known = MutableMapping[Value, jax.Array]
 
 
 class Graph:
-    """Inner `jit`s are inlined, and scalar work that is repeated for each leaf is done once."""
+    """Plain calls are inlined, and scalar work that is repeated for each leaf is done once."""
 
     def __init__(self, closed: Any, understood: Container[str] | None = None) -> None:
-        """A `jit` stays whole if it takes an array from a primitive that is not `understood`.
+        """A call stays whole if it takes an array from a primitive that is not `understood`.
 
         Nothing could be learned from its inside, and XLA then compiles it as it would have.
         """
         self._understood, self._opaque = understood, set[Value]()
-        jaxpr, consts = jaxprs.opened(closed)
-        jaxpr, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
         self.nodes: list[Node] = []
         self._seen: dict[Hashable, list[Value]] = {}
-        self.inputs = [Value(var.aval) for var in jaxpr.invars]
-        self.outputs = self._inline(jaxpr, consts, self.inputs)
+        body = jaxprs.live(closed)
+        self.inputs = [Value(var.aval) for var in body.jaxpr.invars]
+        self.outputs = self._inlined(body, self.inputs)
 
-    def _inline(self, jaxpr: Jaxpr, consts: Sequence[Any], inputs: list[Value]) -> list[Value]:
-        values = dict(zip(jaxpr.invars, inputs, strict=True))
-        values |= {
-            var: Value(var.aval, own) for var, own in zip(jaxpr.constvars, consts, strict=True)
-        }
+    def _inlined(self, body: jaxprs.Body, inputs: Sequence[Value]) -> list[Value]:
+        return jaxprs.walk(body, inputs, self._constant, self._applied)
 
-        def read(atom: Var | Literal) -> Value:
-            if not isinstance(atom, Literal):
-                return values[atom]
-            key = np.asarray(atom.val).tobytes(), atom.aval
-            return self._seen.setdefault(key, [Value(atom.aval, atom.val, True)])[0]
+    def _constant(self, atom: Var | Literal, constant: Any) -> Value:
+        value = Value(atom.aval, constant, is_number(atom))
+        if not value.is_literal:
+            return value
+        return self._seen.setdefault((np.asarray(constant).tobytes(), atom.aval), [value])[0]
 
-        for eqn in jaxpr.eqns:
-            operands = list(map(read, eqn.invars))
-            if eqn.primitive.name == "jit" and self._opaque.isdisjoint(operands):
-                results = self._inline(*jaxprs.opened(eqn.params["jaxpr"]), operands)
-            else:
-                results = self._added(eqn, operands)
-            values.update(zip(eqn.outvars, results, strict=True))
-        return list(map(read, jaxpr.outvars))
-
-    def _added(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    def _applied(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+        name, is_clear = eqn.primitive.name, self._opaque.isdisjoint(operands)
+        if (body := jaxprs.body_of(eqn)) and is_clear and not _tells_xla_something(eqn):
+            return self._inlined(body, operands)
         results = [Value(var.aval) for var in eqn.outvars]
-        if not eqn.effects and all(own.is_single for own in (*operands, *results)):
+        if name in jaxprs.PURE and all(value.is_single for value in (*operands, *results)):
             key = (eqn.primitive, *eqn.params.items(), *operands)
             if (earlier := self._seen.setdefault(key, results)) is not results:
                 return earlier
-        is_understood = self._understood is None or eqn.primitive.name in self._understood
-        if not (is_understood and self._opaque.isdisjoint(operands)):
-            self._opaque.update(own for own in results if not own.is_single)
+        if not (is_clear and (self._understood is None or name in self._understood)):
+            self._opaque.update(value for value in results if not value.is_single)
         self.nodes.append(Node(eqn, operands, results))
         return results
 
@@ -100,6 +92,17 @@ class Graph:
                 needed.update(node.inputs)
                 found.append(node)
         return reversed(found)
+
+
+def is_number(atom: Var | Literal) -> bool:
+    return isinstance(atom, Literal) and np.ndim(atom.val) == 0
+
+
+def _tells_xla_something(call: JaxprEqn) -> bool:
+    """A `jit`'s shardings, or the barrier of a `remat`, which inlining would lose."""
+    shardings = (*call.params.get("in_shardings", ()), *call.params.get("out_shardings", ()))
+    is_placed = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+    return is_placed or call.params.get("differentiated", False)
 
 
 def value_of(value: Value, known: Known) -> Any:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
-from jaxopt_kernels._common.types import State, Tree
+from jaxopt_kernels._common.types import Key, State, Tree
 from jaxopt_kernels._xla import notes
 from jaxopt_kernels._xla.primitive import is_staged
 
@@ -28,12 +28,12 @@ class Guard:
     outer: "Guard | None"
     trace: object  # The trace in which `skip` is a value.
     # To wait for a kernel is to wait for its new state. These stand in for kernels that have none.
-    stateless_results: list[jax.Array]
-    # By a leaf's name: true if its gradient is zeros that stand for None. See _optimizer/windows.py.
-    absent: dict[str, jax.Array]
+    stateless_results: dict[object, jax.Array]
+    # By a leaf's key: true if its gradient is zeros that stand for None. See _optimizer/windows.py.
+    absent: dict[Key, jax.Array]
 
-    def skip_of(self, name: str) -> jax.Array:
-        return self.skip | self.absent[name] if name in self.absent else self.skip
+    def skip_of(self, key: Key) -> jax.Array:
+        return self.skip | self.absent[key] if key in self.absent else self.skip
 
     def note(self, new: jax.Array, old: jax.Array | None) -> jax.Array:
         """Notes that on a skipped step `new` is `old`, or zero for None."""
@@ -103,7 +103,7 @@ def resumed(guard: Guard | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def guarding(
-    skip: jax.Array, *, idle: bool = False, absent: dict[str, jax.Array] | None = None
+    skip: jax.Array, *, idle: bool = False, absent: dict[Key, jax.Array] | None = None
 ) -> Iterator[Guard]:
     outer = current()
     skip = skip | outer.skip if outer else skip
@@ -112,7 +112,7 @@ def guarding(
         skip if idle else outer.idle if outer else None,
         outer,
         get_opaque_trace_state(),
-        outer.stateless_results if outer else [],
+        outer.stateless_results if outer else {},
         absent if absent is not None else outer.absent if outer else {},
     )
     with resumed(guard):

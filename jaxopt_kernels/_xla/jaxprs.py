@@ -1,12 +1,34 @@
-"""The pieces of a jaxpr interpreter that depend on how JAX represents its own primitives."""
+"""How to read a jaxpr: what counts as a call, the one walk over equations, and binding one again."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.interpreters import partial_eval as pe
+
+T = TypeVar("T")
+
+# Running the inner equations in the place of such a call gives the same values and derivatives.
+PLAIN_CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2")
+# The others have shapes or derivatives of their own inside, so they can be read but not inlined.
+CALLS = (*PLAIN_CALLS, "shard_map", "custom_jvp_call", "custom_vjp_call")
+
+# Each element of the result is a function of the same element of the operands, and of nothing else.
+_ELEMENTWISE = """
+abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
+bitcast_convert_type broadcast_in_dim cbrt ceil clamp clz complex conj convert_element_type copy cos
+cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac imag integer_pow
+is_finite le lgamma log log1p log2 logistic lt max min mul ne neg nextafter not or polygamma
+population_count pow real reduce_precision rem round rsqrt select_n shift_left
+shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor
+zeta
+"""
+ELEMENTWISE = frozenset(_ELEMENTWISE.split())
+# Nobody can tell whether one of these runs once or twice, unlike a callback or a custom call.
+PURE = ELEMENTWISE | {"reshape", "squeeze", "reduce_sum", "reduce_max", "reduce_min", "dot_general"}
 
 
 class Body(NamedTuple):
@@ -19,11 +41,37 @@ def opened(jaxpr: Any) -> Body:
     return Body(getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ()))
 
 
-def body_of(eqn: JaxprEqn) -> Body | None:
-    """What a `jit` or `remat` runs, or None for any other equation."""
-    if eqn.primitive.name in ("jit", "remat2"):
-        return opened(eqn.params["jaxpr"])
-    return opened(eqn.params["call_jaxpr"]) if eqn.primitive.name == "closed_call" else None
+def live(jaxpr: Any) -> Body:
+    """Without the equations that none of its results need. The rest keep their variables."""
+    whole, consts = opened(jaxpr)
+    return Body(pe.dce_jaxpr(whole, [True] * len(whole.outvars), instantiate=True)[0], consts)
+
+
+def body_of(eqn: JaxprEqn, calls: Container[str] = PLAIN_CALLS) -> Body | None:
+    """What a call runs, or None for any other equation."""
+    if eqn.primitive.name not in calls:
+        return None
+    return opened(eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"])
+
+
+def walk(
+    body: Body,
+    inputs: Sequence[T],
+    constant: Callable[[Var | Literal, Any], T],
+    apply: Callable[[JaxprEqn, list[T]], Sequence[T]],
+) -> list[T]:
+    """Interprets a jaxpr. `apply` gives an equation's results, and may walk a call's body."""
+    jaxpr = body.jaxpr
+    values = dict(zip(jaxpr.invars, inputs, strict=True))
+    for index, var in enumerate(jaxpr.constvars):
+        values[var] = constant(var, body.consts[index] if body.consts else None)
+
+    def read(atom: Var | Literal) -> T:
+        return constant(atom, atom.val) if isinstance(atom, Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, apply(eqn, list(map(read, eqn.invars))), strict=True))
+    return list(map(read, jaxpr.outvars))
 
 
 def operands_to_inline(eqn: JaxprEqn, operands: list[jax.Array]) -> list[jax.Array]:

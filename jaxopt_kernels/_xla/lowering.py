@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import mlir
 from jax.sharding import AxisType
 
 from jaxopt_kernels._common.types import ArrayType
-from jaxopt_kernels._xla import entry, native, records, shards
+from jaxopt_kernels._xla import entry, native, records, shards, whole_steps
 from jaxopt_kernels._xla.operation import Lowering, Operation, Overwritable, require_reference
-from jaxopt_kernels._xla.surroundings import Origin, Surroundings
+from jaxopt_kernels._xla.surroundings import Surroundings
 
 Context: TypeAlias = Any  # JAX's class for it has no public name.
 Function: TypeAlias = Callable[..., Sequence[jax.Array]]
@@ -48,10 +49,43 @@ def lower(ctx: Context, *operands: entry.Value, operation: Operation) -> Sequenc
     """One rule serves all platforms, since JAX cannot export an uncached rule for each."""
     if any(own.memory_space == jax.memory.Space.Host for own in ctx.avals_out):
         entry.donate_within_each_memory(ctx.module_context.module)
-    ctx = ctx.replace(avals_in=_on_device(ctx.avals_in), avals_out=_on_device(ctx.avals_out))
-    site = _Site(ctx, operands, operation)
+    around = Surroundings(operation)
+    used = around.used_results() or [True] * len(ctx.avals_out)
+    kept, made = [True] * len(operands), used
+    if any(used) and not all(used):
+        operation, kept, made = operation.pruned(used, len(operands))
+    results: Iterator[entry.Value] = iter(())
+    if any(made):
+        around.locate(kept)
+        results = iter(_lowered(_part(ctx, kept, made), _chosen(operands, kept), operation, around))
+    # Only dead code reads the other results.
+    dropped = _part(ctx, (), [not is_made for is_made in made])
+    zeros = mlir.lower_fun(lambda: [jnp.zeros(x.shape, x.dtype) for x in dropped.avals_out])
+    others = iter(zeros(dropped) if dropped.avals_out else ())
+    return [next(results if is_made else others) for is_made in made]
+
+
+def _chosen(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
+    return list(itertools.compress(values, flags))
+
+
+def _part(ctx: Context, operands: Sequence[bool], results: Sequence[bool]) -> Context:
+    """The context for some of the operands and results, all typed as on the device."""
+    avals_in, avals_out = (
+        [kind.update(memory_space=jax.memory.Space.Device) for kind in _chosen(types, flags)]
+        for types, flags in ((ctx.avals_in, operands), (ctx.avals_out, results))
+    )
+    return ctx.replace(avals_in=avals_in, avals_out=avals_out)
+
+
+def _lowered(
+    ctx: Context, operands: Sequence[entry.Value], operation: Operation, around: Surroundings
+) -> Sequence[entry.Value]:
+    site = _Site(ctx, operands, around)
     operation.check_devices(site.device_count)
-    operation.warn(site.around)
+    operation.warn(around)
+    if around.program and operation.whole_steps:
+        site.rounding = whole_steps.checked(around.program)
     functions: dict[str, Any] = {
         platform: site.function(operation, platform)
         for platform in ctx.platforms or ctx.module_context.platforms
@@ -60,10 +94,6 @@ def lower(ctx: Context, *operands: entry.Value, operation: Operation) -> Sequenc
     if others:
         function = functools.partial(jax.lax.platform_dependent, **functions)
     return mlir.lower_fun(function)(ctx, *operands)
-
-
-def _on_device(types: Sequence[ArrayType]) -> list[ArrayType]:
-    return [own.update(memory_space=jax.memory.Space.Device) for own in types]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,14 +108,13 @@ class _Placed:
 class _Site:
     """One operation's place in the program."""
 
-    def __init__(self, ctx: Context, operands: Sequence[entry.Value], operation: Operation) -> None:
+    def __init__(self, ctx: Context, operands: Sequence[entry.Value], around: Surroundings) -> None:
         self._ctx, self._operands, self._axes = ctx, operands, ctx.module_context.axis_context
-        self._arguments = entry.Arguments(ctx.module_context.module)
-        self.around = Surroundings(operation)
-        has_kernel = operation.backend != "reference"
-        self._origins = [
-            self.around.origin(i) if has_kernel else Origin() for i in range(len(operands))
-        ]
+        self._arguments, self.around = entry.Arguments.of(ctx.module_context.module), around
+        self._origins = list(map(around.origin, range(len(operands))))
+        self.rounding: dict[
+            str, str
+        ] = {}  # By a leaf's name: what goes wrong with its whole steps.
 
     @property
     def device_count(self) -> int:
@@ -131,13 +160,11 @@ class _Site:
 
         def part(wanted: Sequence[bool], arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
             own, kept, _ = operation.pruned(wanted, len(types))
-
-            def chosen(values: Sequence[Any]) -> list[Any]:
-                return list(itertools.compress(values, kept))
-
-            own_placed = _Placed(own, chosen(placed.types), placed.mesh)
-            function = self._whole(own, chosen(types), own_placed, chosen(overwritable), platform)
-            return function(*chosen(arrays))
+            types_placed, types_given, free, operands = (
+                _chosen(values, kept) for values in (placed.types, types, overwritable, arrays)
+            )
+            on_mesh = _Placed(own, types_placed, placed.mesh)
+            return self._whole(own, types_given, on_mesh, free, platform)(*operands)
 
         def function(*arrays: jax.Array) -> list[jax.Array]:
             parts = {x: iter(part([own == x for own in splitting], arrays)) for x in (True, False)}
@@ -168,6 +195,10 @@ class _Site:
             return list(own.kernel(lowering, *arrays) if lowering else own.reference(*arrays))
 
         record = operation.record(types, overwritable)
+        leaves = (
+            leaf._replace(rounding=self.rounding.get(leaf.about.name)) for leaf in record.leaves
+        )
+        record = record._replace(leaves=tuple(leaves))
 
         @records.naming(record._replace(platform=platform, obstacle=obstacle, slower=slower))
         def function(*arrays: jax.Array) -> Sequence[jax.Array]:
@@ -224,7 +255,6 @@ class _Site:
 
     def _mesh(self, kind: AxisType) -> shards.Mesh:
         shape = self._arguments.mesh_shape
-        assert shape
         # A type's own mesh also names the kind of device, and JAX compares that.
         meshes = (own.sharding.mesh for own in self._ctx.avals_in)
         plain = jax.sharding.AbstractMesh(tuple(shape.values()), tuple(shape))

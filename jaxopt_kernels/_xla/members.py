@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -10,7 +11,7 @@ import jax
 
 from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._xla import shards
-from jaxopt_kernels._xla.operation import Lowering, Operation, Overwritable, Placing
+from jaxopt_kernels._xla.operation import Lowering, Operation, Overwritable, Placing, Require
 from jaxopt_kernels._xla.records import Record
 from jaxopt_kernels._xla.surroundings import Surroundings
 
@@ -23,6 +24,15 @@ class Members(Operation):
     """Every operand and result has a leading axis more than those of `inner`."""
 
     inner: Operation
+
+    # These need nothing of the arrays' shapes, so the inner operation answers.
+    runs_on, check_devices, warn, ordered, whole_steps = (
+        property(operator.attrgetter(f"inner.{name}"))
+        for name in ("runs_on", "check_devices", "warn", "ordered", "whole_steps")
+    )
+    # A device has whole members, and JAX's transformations work on the batch as a whole.
+    splitting_results, on_shards = Operation.splitting_results, Operation.on_shards
+    batched, jvp, transposed = Operation.batched, Operation.jvp, Operation.transposed
 
     def result_types(self, *operands: ArrayType) -> list[ArrayType]:
         size, axes = operands[0].shape[0], (*operands[0].sharding.spec, None)[0]
@@ -70,17 +80,26 @@ class Members(Operation):
         axes = shards.spec_of(types[0])[0]
         return all(shards.axes_of(own) == shards.spec_of(own)[0] == axes for own in types)
 
-    def runs_on(self, platform: str) -> bool:
-        return self.inner.runs_on(platform)
+    def scheduled(
+        self, types: Sequence[ArrayType], around: Surroundings, runs_kernel: bool
+    ) -> Operation:
+        inner = self.inner.scheduled(list(map(_member, types)), around, runs_kernel)
+        return dataclasses.replace(self, inner=inner)
 
-    def warn(self, around: Surroundings) -> None:
-        self.inner.warn(around)
+    def check(self, require: Require, *operands: jax.Array) -> None:
+        jax.vmap(functools.partial(self.inner.check, require))(*operands)
 
     def pruned(
         self, used: Sequence[bool], operand_count: int
     ) -> tuple[Self, list[bool], list[bool]]:
         inner, operands, results = self.inner.pruned(used, operand_count)
         return dataclasses.replace(self, inner=inner), operands, results
+
+
+# A hook that is added to `Operation` is abstract here until someone decides what it means for a batch.
+Members.__abstractmethods__ = frozenset(
+    name for name in vars(Operation).keys() - vars(Members).keys() if not name.startswith("_")
+)
 
 
 def _member(own: ArrayType) -> ArrayType:

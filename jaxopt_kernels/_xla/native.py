@@ -18,6 +18,7 @@ from jaxopt_kernels._common.types import Shaped, Tree
 # As kInterfaceVersion in cpp/ffi/handlers.h.
 INTERFACE_VERSION = 8
 INSTRUCTION_SET_VARIABLE = "JAXOPT_KERNELS_ISA"
+PLAIN_VARIABLE = "JAXOPT_KERNELS_PLAIN"
 
 _REINSTALL = "Reinstall jaxopt_kernels (`pip install .` in its checkout)."
 
@@ -77,6 +78,12 @@ def _load_cuda() -> ModuleType | None:
 
 cpu = _load_cpu()
 cuda = _load_cuda()
+is_plain = os.environ.get(PLAIN_VARIABLE, "").lower() not in ("", "0", "false", "no", "off")
+
+
+def takes_shortcuts(backend: str) -> bool:
+    """False if the user has asked for the plainest program, to find out whether a fault is ours."""
+    return backend == "native" or not is_plain
 
 
 def handler_names() -> list[str]:

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol, Self, get_args
+from typing import Any, Literal, NamedTuple, Protocol, Self, get_args
 
 import jax
 import jax.numpy as jnp
@@ -115,6 +115,19 @@ class Batch:
     leading: Callable[[int], jax.Array]  # An operand, moved or broadcast to a leading batch axis.
 
 
+class WholeStep(NamedTuple):
+    """A leaf whose update is the difference of two 16-bit values. See whole_steps.py."""
+
+    name: str
+    has_master: bool
+    factors: int  # How many later scalings are folded into it.
+    # Places among the operands, and among the results if the operation yields them.
+    gradient: int
+    param: int
+    update: int | None
+    new_param: int | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Operation(abc.ABC):
     """A computation on a flat list of arrays, without the arrays. JAX hashes and compares it."""
@@ -179,6 +192,10 @@ class Operation(abc.ABC):
     def warn(self, around: Surroundings) -> None:
         """Warns of what can be seen only in the whole program."""
         return
+
+    @property
+    def whole_steps(self) -> Sequence[WholeStep]:
+        return ()
 
     def on_shards(
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array

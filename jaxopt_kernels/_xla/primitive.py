@@ -3,6 +3,7 @@
 Here are its rules for JAX's transformations. lowering.py has the rule that makes it a program.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeGuard
@@ -13,7 +14,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from jaxopt_kernels._common.types import ArrayType
-from jaxopt_kernels._xla import lowering, records, value_checks
+from jaxopt_kernels._xla import lowering, native, records, value_checks
 from jaxopt_kernels._xla.members import Members
 from jaxopt_kernels._xla.operation import (
     Batch,
@@ -41,6 +42,8 @@ mlir.register_lowering(_retype, lambda ctx, array, space: [array])
 
 
 def run(operation: Operation, *operands: jax.Array) -> Sequence[jax.Array]:
+    if not native.takes_shortcuts(operation.backend):
+        operation = dataclasses.replace(operation, backend="reference")
     return _primitive.bind(*operands, operation=operation)
 
 
@@ -127,7 +130,8 @@ def _batch(axis: Any, operands: Any, dims: Any, *, operation: Operation) -> Any:
         return batching.bdim_at_front(operands[i], dims[i], axis.size, axis.explicit_mesh_axis)
 
     results = operation.batched(Batch(operands, dims, leading))
-    if results is None and operation.backend == "reference":
+    # Whole steps stay an operation, so that its lowering can see what becomes of them.
+    if results is None and operation.backend == "reference" and not operation.whole_steps:
         results = jax.vmap(functools.partial(lowering.reference, operation), tuple(dims))(*operands)
     elif results is None:
         results = run(Members(operation.backend, operation), *map(leading, range(len(dims))))

@@ -4,6 +4,7 @@ This reaches into JAX's tracers. If a version of JAX lays them out otherwise, `w
 """
 
 import functools
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,12 +12,15 @@ import jax
 
 _SLOTS = ("val", "parent")  # The variable, and the equation that it keeps alive.
 
+# For each trace: how many of its equations have been looked at, and the ids of their operands.
+_seen: weakref.WeakKeyDictionary[object, tuple[int, set[int]]] = weakref.WeakKeyDictionary()
+
 
 def twin(tracer: Any) -> jax.Array:
     """A tracer of the same value without notes. What reads it does not count as reading `tracer`."""
-    kind = next(own for own in type(tracer).__mro__ if own.__module__.startswith("jax."))
-    other: Any = object.__new__(kind)
-    for name in {name for own in kind.__mro__ for name in getattr(own, "__slots__", ())}:
+    plain = next(kind for kind in type(tracer).__mro__ if kind.__module__.startswith("jax."))
+    other: Any = object.__new__(plain)
+    for name in {name for kind in plain.__mro__ for name in getattr(kind, "__slots__", ())}:
         if not name.startswith("__") and hasattr(tracer, name):
             setattr(other, name, getattr(tracer, name))
     return other
@@ -24,8 +28,12 @@ def twin(tracer: Any) -> jax.Array:
 
 def read_so_far(tracer: Any) -> set[int]:
     """The ids of the tracers that any equation in this one's trace takes."""
-    eqns = (own() if callable(own) else own for own in tracer._trace.frame.tracing_eqns)
-    return {id(operand) for eqn in eqns for operand in getattr(eqn, "in_tracers", ())}
+    entries = tracer._trace.frame.tracing_eqns
+    count, ids = _seen.get(tracer._trace, (0, set()))
+    eqns = (entry() if callable(entry) else entry for entry in entries[count:])
+    ids.update(id(operand) for eqn in eqns for operand in getattr(eqn, "in_tracers", ()))
+    _seen[tracer._trace] = len(entries), ids
+    return ids
 
 
 def rebind(pairs: Iterable[tuple[Any, Any]]) -> None:
@@ -51,9 +59,5 @@ def works() -> bool:
     except (AttributeError, TypeError, StopIteration):
         return False
     made_by = {eqn.outvars[0]: eqn.primitive.name for eqn in eqns}
-    return [made_by.get(var) for eqn in eqns[1:] for var in eqn.invars] == [
-        "sin",
-        None,
-        "cos",
-        "exp",
-    ]
+    makers = [made_by.get(var) for eqn in eqns[1:] for var in eqn.invars]
+    return makers == ["sin", None, "cos", "exp"]

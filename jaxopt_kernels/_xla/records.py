@@ -6,6 +6,7 @@ lowered under a name, which stays in the program and leads to its record here.
 
 import hashlib
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -43,12 +44,12 @@ class LeafRecord(NamedTuple):
     about: About
     shape: tuple[int, ...]
     state_bytes: int
-    writes_param: bool
-    writes_update: bool
-    whole_step: bool
-    donated: bool
+    writes_param: bool = False
+    writes_update: bool = False
+    donated: bool = True
     param: Kept | None = None
     state: tuple[Kept, ...] = ()
+    rounding: str | None = None  # What goes wrong with its whole steps, as "cause; mend".
 
 
 class Record(NamedTuple):
@@ -75,3 +76,8 @@ def naming(record: Record) -> Any:
 def found_in(text: str) -> list[Record]:
     tags = dict.fromkeys(re.findall(r"jk_[0-9a-f]{12}", text))
     return [_records[tag] for tag in tags if tag in _records]
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    shown = ", ".join(name or "the only leaf" for name in names[:most])
+    return shown + (f" and {len(names) - most} more" if len(names) > most else "")

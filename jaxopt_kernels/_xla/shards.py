@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_kernels._common.types import ArrayType, Shaped
+from jaxopt_kernels._common.types import ArrayType, Shaped, Tree
 from jaxopt_kernels.reference.rules import Scalar
 
 Mesh = Any  # Concrete or abstract.
@@ -162,12 +162,12 @@ def varying_axes_of(values: Sequence[jax.Array]) -> list[Hashable]:
     return [axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in axes]
 
 
-def vary_alike(values: Sequence[jax.Array], *others: jax.Array) -> Sequence[jax.Array]:
-    """Types the values as differing along every axis along which they, or the others, do."""
-    axes = frozenset().union(*map(varying_axes, (*values, *others)))
-    if not axes:
-        return values
-    missing = [tuple(axes - varying_axes(x)) for x in values]
-    return [
-        jax.lax.pcast(x, m, to="varying") if m else x for x, m in zip(values, missing, strict=True)
-    ]
+def varied_alike(tree: Tree, *others: jax.Array) -> Tree:
+    """Types the arrays as differing along every axis along which they, or the others, do."""
+    axes = frozenset().union(*map(varying_axes, (*jax.tree.leaves(tree), *others)))
+
+    def varied(array: jax.Array) -> jax.Array:
+        missing = tuple(axes - varying_axes(array))
+        return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+    return jax.tree.map(varied, tree) if axes else tree

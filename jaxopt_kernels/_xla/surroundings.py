@@ -1,27 +1,27 @@
-"""What the program around an operation does with its operands.
+"""What the program around an operation does with its operands and results.
 
 JAX tells a lowering rule nothing of that, so this reads it from the frames of JAX's own lowering. If
-a version of JAX hides them, every answer is "unknown", which costs only speed.
-tests/xla/test_habits.py and test_auto_meshes.py would notice.
+a version of JAX hides them, every answer is "unknown". docs/architecture.md says what that costs.
 """
 
-import collections
 import functools
 import inspect
 import itertools
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from jaxopt_kernels._xla import jaxprs
-from jaxopt_kernels._xla.turns import Flow
+from jaxopt_kernels._xla import graph, jaxprs
+from jaxopt_kernels._xla.graph import Node, Value
+from jaxopt_kernels._xla.program import Crossing, Program
 
-Atom = Var | Literal
-_CALLS = ("jit", "closed_call", "remat2", "shard_map")
 _SAME_VALUE = ("copy", "pvary", "sharding_constraint", "reshard")
-_SAME_PLACE = ("select_n", "convert_element_type", "add", "jit")
+_SAME_PLACE = ("select_n", "convert_element_type", "add")
+
+_needed: weakref.WeakKeyDictionary[Jaxpr, set[Var]] = weakref.WeakKeyDictionary()
 
 
 class Origin(NamedTuple):
@@ -33,153 +33,130 @@ class Origin(NamedTuple):
     sharding: Any = None  # What a constraint on the way asks for.
 
 
-class _Level:
-    """A jaxpr that is being lowered, and the equation that it has reached."""
-
-    def __init__(self, jaxpr: Jaxpr, eqn: JaxprEqn) -> None:
-        self.jaxpr, self.eqn = jaxpr, eqn
-
-    @functools.cached_property
-    def makers(self) -> dict[Var, JaxprEqn]:
-        return {var: eqn for eqn in self.jaxpr.eqns for var in eqn.outvars}
-
-    @functools.cached_property
-    def readers(self) -> dict[Var, list[JaxprEqn]]:
-        found = collections.defaultdict(list)
-        for eqn in self.jaxpr.eqns:
-            for var in dict.fromkeys(_variables(eqn.invars)):
-                found[var].append(eqn)
-        return found
-
-    @functools.cached_property
-    def places(self) -> dict[Var, int]:
-        """From the end, since a loop or branch has operands of its own before its body's."""
-        return {var: i - len(self.jaxpr.invars) for i, var in enumerate(self.jaxpr.invars)}
-
-
 class Surroundings:
     def __init__(self, operation: object) -> None:
-        self._levels: list[_Level] = []  # The innermost first.
-        frame = inspect.currentframe()
+        self._jaxprs: list[Jaxpr] = []  # Those that are being lowered, the outermost first.
+        eqns, frame = [], inspect.currentframe()
         while frame := frame and frame.f_back:
-            own = frame.f_locals if frame.f_code.co_name == "jaxpr_subcomp" else {}
-            if "jaxpr" in own and isinstance(own.get("eqn"), JaxprEqn):
-                self._levels.append(_Level(own["jaxpr"], own["eqn"]))
-        if self._levels and self._levels[0].eqn.params.get("operation") is not operation:
-            self._levels = []
+            names = frame.f_locals if frame.f_code.co_name == "jaxpr_subcomp" else {}
+            if "jaxpr" in names and isinstance(names.get("eqn"), JaxprEqn):
+                self._jaxprs.insert(0, names["jaxpr"])
+                eqns.append(names["eqn"])
+        self._eqn = eqns[0] if eqns and eqns[0].params.get("operation") is operation else None
+        self.program: Program | None = None
+        self.operands: list[Value] = []
+
+    def used_results(self) -> list[bool] | None:
+        """Before 0.12, JAX leaves the dead code in the body of a `while_loop`."""
+        if self._eqn is None:
+            return None
+        if (jaxpr := self._jaxprs[-1]) not in _needed:
+            live = jaxprs.live(jaxpr).jaxpr
+            atoms = (*live.outvars, *(atom for eqn in live.eqns for atom in eqn.invars))
+            _needed[jaxpr] = {atom for atom in atoms if isinstance(atom, Var)}
+        return [var in _needed[jaxpr] for var in self._eqn.outvars]
+
+    def locate(self, kept: Sequence[bool]) -> None:
+        """Finds the operation, with these of its operands, in the outermost program that shows it."""
+        if (eqn := self._eqn) is None:
+            return
+        for jaxpr in self._jaxprs:
+            program = Program.of(jaxpr)
+            if places := sorted({i for var in eqn.outvars for i in program.places.get(var, ())}):
+                self.program, self._place, node = program, places[0], program.nodes[places[0]]
+                # JAX lowers a function once for all its calls, which may pass it other arrays.
+                self._is_outermost, self._is_shared = jaxpr is self._jaxprs[0], len(places) > 1
+                values = dict(zip(map(id, node.eqn.invars), node.inputs, strict=True))
+                atoms = itertools.compress(eqn.invars, kept)
+                self.operands = [values.get(id(atom)) or Value(atom.aval) for atom in atoms]
+                return
 
     def origin(self, operand: int) -> Origin:
-        if not self._levels:
+        if not self.program:
             return Origin()
-        return self._origin(0, self._levels[0].eqn.invars[operand], Origin())
-
-    def _origin(self, depth: int, var: Atom, found: Origin, patience: int = 3) -> Origin:
-        level = self._levels[depth]
-        if isinstance(var, Literal):
-            return found
-        if var in level.places:
-            place = level.places[var]
-            if depth + 1 == len(self._levels):
-                return found._replace(argument=place)
-            outer = self._levels[depth + 1].eqn
-            if -place > len(outer.invars):
-                return found
-            if outer.primitive.name not in _CALLS:
+        value, found, patience = self.operands[operand], Origin(is_argument=not self._is_shared), 4
+        while node := self.program.maker(value):
+            shapes, shape = list(map(_shape, node.eqn.invars)), _shape(node.eqn.outvars[0])
+            value = node.inputs[0] if node.inputs else value
+            if node.name == "sharding_constraint" and found.sharding is None:
+                found = found._replace(sharding=node.eqn.params["sharding"])
+            if isinstance(node, Crossing):
                 found = found._replace(is_argument=False)
-            return self._origin(depth + 1, outer.invars[place], found, patience)
-        if (eqn := level.makers.get(var)) is None:
-            return found
-        name, shape = eqn.primitive.name, _shape(var)
-        if name == "sharding_constraint" and found.sharding is None:
-            found = found._replace(sharding=eqn.params["sharding"])
-        if name in ("squeeze", "reshape") and _shape(eqn.invars[0]) == (1, *shape):
-            found = found._replace(squeezed=found.is_argument)
-        elif name in _SAME_PLACE and patience and shape in map(_shape, eqn.invars):
-            source = next(own for own in eqn.invars[::-1] if _shape(own) == shape)
-            return self._origin(depth, source, found._replace(is_argument=False), patience - 1)
-        elif name not in _SAME_VALUE:
-            return found
-        return self._origin(depth, eqn.invars[0], found, patience)
-
-    @functools.cached_property
-    def _after(self) -> set[int]:
-        """The ids of the equations that need a result of the operation."""
-        level = self._levels[0]
-        known, found = set(level.eqn.outvars), set()
-        for eqn in level.jaxpr.eqns:
-            if not known.isdisjoint(_variables(eqn.invars)):
-                known.update(eqn.outvars)
-                found.add(id(eqn))
-        return found
-
-    def _leading_to(self, wanted: Iterable[Atom], eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
-        needed, found = set(_variables(wanted)), []
-        for eqn in reversed(eqns):
-            if not needed.isdisjoint(eqn.outvars):
-                needed.update(_variables(eqn.invars))
-                found.append(eqn)
-        return found[::-1]
+            elif node.name in ("squeeze", "reshape") and shapes[0] == (1, *shape):
+                found = found._replace(squeezed=found.is_argument)
+            elif node.name in _SAME_PLACE and patience and shape in shapes:
+                value = node.inputs[::-1][shapes[::-1].index(shape)]
+                found, patience = found._replace(is_argument=False), patience - 1
+            elif node.name not in _SAME_VALUE:
+                return found
+        argument = self.program.arguments.get(value) if self._is_outermost else None
+        return found._replace(argument=argument)
 
     def read_later(self, operands: Iterable[int]) -> list[int]:
         """Those whose old value is needed together with a result, so that both must exist."""
-        if not self._levels:
+        if not (program := self.program):
             return []
-        level = self._levels[0]
-        later = (eqn for eqn in level.jaxpr.eqns if id(eqn) in self._after)
-        read = {var for eqn in later for var in _variables(eqn.invars)}
-        return [i for i in operands if read.intersection(_variables([level.eqn.invars[i]]))]
+        return [
+            i for i in operands if program.needs(program.readers[self.operands[i]], self._place)
+        ]
 
     def summaries(self, operands: Iterable[int], arrays: Sequence[jax.Array]) -> list[jax.Array]:
         """The scalars, such as norms, that the program computes from these operands on the side.
 
-        They are computed again from `arrays`, which are all the operands. XLA merges the two, so
-        whatever waits for these waits for the program's.
+        The program's own may not be lowered yet, so plain arithmetic, and nothing else, is written
+        out again from `arrays`, which are all the operands. XLA merges the two, so whatever waits
+        for these waits for the program's.
         """
-        if not self._levels:
+        if not (program := self.program):
             return []
-        jaxpr, own = self._levels[0].jaxpr, self._levels[0].eqn
-        before = {id(eqn) for eqn in self._leading_to(own.invars, jaxpr.eqns)}
-        values = {v: x for v, x in zip(own.invars, arrays, strict=True) if isinstance(v, Var)}
-        known, derived = set(values), set(_variables(own.invars[i] for i in operands))
-        usable, wanted = [], []
-        for eqn in jaxpr.eqns:
-            inputs = _variables(eqn.invars)
-            is_known = known.issuperset(inputs) and values.keys().isdisjoint(eqn.outvars)
-            if eqn is own or eqn.effects or not is_known:
-                continue
-            known.update(eqn.outvars)
-            usable.append(eqn)
-            if not derived.isdisjoint(inputs):
-                derived.update(var for var in eqn.outvars if _shape(var))
-                wanted += [var for var in eqn.outvars if not (_shape(var) or id(eqn) in before)]
-        for eqn in self._leading_to(wanted, usable):
-            with jaxprs.context_of(eqn):
-                read = [x.val if isinstance(x, Literal) else values[x] for x in eqn.invars]
-                values.update(zip(eqn.outvars, jaxprs.bind(eqn, read), strict=True))
-        return [values[var] for var in wanted]
+        known = dict(zip(self.operands, arrays, strict=True))
 
-    def flow(self) -> Flow | None:
-        """Of the outermost function, or of the loop or branch that the operation is in."""
-        if not self._levels:
-            return None
-        calls = itertools.takewhile(lambda own: own.eqn.primitive.name in _CALLS, self._levels[1:])
-        return Flow([self._levels[0], *calls][-1].jaxpr, self._levels[0].eqn)
+        @functools.cache
+        def recipe(place: int | None, depth: int = 0) -> frozenset[int] | None:
+            """The nodes that make this one's results from the operands, if all are plain."""
+            if (
+                place is None
+                or depth > 8
+                or program.scopes[place] is not program.scopes[self._place]
+            ):
+                return None
+            node, places = program.nodes[place], frozenset([place])
+            if not _is_plain(node):
+                return None
+            for value in (x for x in node.inputs if x not in known and not x.is_literal):
+                if (more := recipe(program.makers.get(value), depth + 1)) is None:
+                    return None
+                places |= more
+            return places
+
+        waiting, seen, wanted = [self.operands[i] for i in operands], set[int](), []
+        while waiting:
+            for place in program.readers[waiting.pop()]:
+                if place not in seen and recipe(place):
+                    seen.add(place)
+                    if _shape(program.nodes[place].eqn.outvars[0]):
+                        waiting += program.nodes[place].outputs
+                    elif not program.needs([self._place], place):
+                        wanted.append(place)
+        needed = {place for last in wanted for place in recipe(last) or ()}
+        graph.run((program.nodes[place] for place in sorted(needed)), known)
+        return [known[program.nodes[place].outputs[0]] for place in sorted(wanted)]
 
     def other_readers(self, operand: int) -> list[JaxprEqn]:
         """The other equations that take an operand, or the arrays that it is put together from."""
-        if not self._levels:
+        if not (program := self.program):
             return []
-        level = self._levels[0]
-        sources = _variables([level.eqn.invars[operand]])
-        for var in sources:
-            if (eqn := level.makers.get(var)) and eqn.primitive.name in ("reshape", "concatenate"):
-                sources += _variables(eqn.invars)
-        return [eqn for var in sources for eqn in level.readers[var] if eqn is not level.eqn]
+        sources = [self.operands[operand]]
+        for value in sources:
+            if (node := program.maker(value)) and node.name in ("reshape", "concatenate"):
+                sources += node.inputs
+        places = (place for value in sources for place in program.readers[value])
+        return [program.nodes[place].eqn for place in places if place != self._place]
 
 
-def _shape(atom: Atom) -> tuple[int, ...]:
+def _is_plain(node: Node) -> bool:
+    return node.name in jaxprs.PURE or getattr(node.eqn.params.get("operation"), "is_norm", False)
+
+
+def _shape(atom: Any) -> tuple[int, ...]:
     return getattr(atom.aval, "shape", ())
-
-
-def _variables(atoms: Iterable[Atom]) -> list[Var]:
-    return [atom for atom in atoms if isinstance(atom, Var)]

@@ -6,14 +6,15 @@ a gradient that can only be made once its weight has been read for the last time
 """
 
 import bisect
+import collections
+import functools
 import itertools
-import math
+import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax.extend.core import Jaxpr, JaxprEqn, Var
-
-from jaxopt_kernels._xla import jaxprs
+from jaxopt_kernels._xla.graph import Value
+from jaxopt_kernels._xla.program import Crossing, Program
 
 # A turn is filled up to this share of the elements, or to so many, which repay a GPU's launch.
 _SHARE, _FEWEST_ELEMENTS = 1 / 24, 2**20
@@ -26,9 +27,6 @@ _STORED = frozenset(
     {"dot_general", "ragged_dot_general", "conv_general_dilated", "scan", "while", "cond"}
     | {"ffi_call", "pallas_call", "jaxopt_kernels"}
 )
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "shard_map": "jaxpr"} | dict.fromkeys(
-    ("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"
-)
 
 
 class Turn(NamedTuple):
@@ -37,69 +35,29 @@ class Turn(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """Of one leaf, by their places in the step's equation."""
+    """Of one leaf."""
 
-    gradient: int
-    param: int | None  # If the step overwrites it.
+    gradient: Value
+    param: Value | None  # If the step overwrites it.
     elements: int
 
 
-class Flow:
-    """The operations before a step, with inner calls inlined. A value is the index of its maker."""
-
-    def __init__(self, jaxpr: Jaxpr, step: JaxprEqn) -> None:
-        self.inputs: list[list[int]] = []
-        self.is_stored: list[bool] = []
-        self.operands: list[int | None] = []  # The step's. None stands for a literal.
-        self._step = step
-        self._inline(jaxpr, [])
-
-    def _added(self, inputs: Sequence[int | None], is_stored: bool) -> int:
-        self.inputs.append([own for own in inputs if own is not None])
-        self.is_stored.append(is_stored)
-        return len(self.inputs) - 1
-
-    def _inline(self, jaxpr: Jaxpr, given: Sequence[int | None]) -> list[int | None]:
-        values: dict[Var, int | None] = dict(zip(jaxpr.invars, given, strict=False))
-
-        def read(atom: Any) -> int | None:
-            if isinstance(atom, Var) and atom not in values:
-                values[atom] = self._added((), False)
-            return values[atom] if isinstance(atom, Var) else None
-
-        for eqn in jaxpr.eqns:
-            operands, name = list(map(read, eqn.invars)), eqn.primitive.name
-            if eqn is self._step:
-                self.operands = operands
-            elif _CALLS.get(name) in eqn.params:
-                results = self._inline(jaxprs.opened(eqn.params[_CALLS[name]]).jaxpr, operands)
-            elif name == "optimization_barrier":
-                results = operands
-            else:
-                results = [self._added(operands, name in _STORED)] * len(eqn.outvars)
-            if self.operands:
-                return []
-            values.update(zip(eqn.outvars, results, strict=True))
-        return list(map(read, jaxpr.outvars))
-
-
-def planned(flow: Flow, leaves: Sequence[Operands], shared: Sequence[int]) -> list[Turn] | None:
+def planned(
+    program: Program, leaves: Sequence[Operands], shared: Sequence[Value]
+) -> list[Turn] | None:
     """None if nothing would be gained. `shared` are the operands that every leaf needs."""
-    gradients = [flow.operands[leaf.gradient] for leaf in leaves] if flow.operands else [None]
-    if None in gradients:
-        return None
-    made = _last_stored_before(flow)
-    times = [made[value] for value in gradients if value is not None]
-    needs = [made[value] for i in shared if (value := flow.operands[i]) is not None]
-    if max([*needs, min(times)]) >= max(times):  # As after a clip, which needs every gradient.
-        return None
-    order = sorted(range(len(leaves)), key=times.__getitem__)
-    proofs = _proofs_of_last_read(flow, [gradients[i] for i in order])
-    params = (None if leaf.param is None else flow.operands[leaf.param] for leaf in leaves)
-    awaits = [tuple(order[rank] for rank in sorted(() if x is None else proofs[x])) for x in params]
-    ready = [max(times[i] for i in (index, *own)) for index, own in enumerate(awaits)]
     sizes = [leaf.elements for leaf in leaves]
     small = _smallest(sizes)
+    if len(leaves) - len(small) < 2 or sum(sizes) <= _FEWEST_ELEMENTS:
+        return None
+    made = program.once(_last_stored_before)
+    times = [made.get(leaf.gradient, -1) for leaf in leaves]
+    if max(min(times), *(made.get(value, -1) for value in shared)) >= max(times):
+        return None  # As after a clip, which needs every gradient.
+    order = sorted(range(len(leaves)), key=times.__getitem__)
+    proofs = _proofs_of_last_read(program, [leaves[i] for i in order])
+    awaits = [tuple(order[rank] for rank in sorted(proofs[leaf.param])) for leaf in leaves]
+    ready = [max(times[i] for i in (index, *own)) for index, own in enumerate(awaits)]
     large = sorted(set(order) - small, key=lambda index: (ready[index], times[index], index))
     # A bias's gradient should still be made early, since until then it holds an activation's.
     moments = [ready[index] for index in large]
@@ -111,11 +69,16 @@ def planned(flow: Flow, leaves: Sequence[Operands], shared: Sequence[int]) -> li
     return [Turn(numbers.get(i, last), own) for i, own in enumerate(awaits)] if last else None
 
 
-def _last_stored_before(flow: Flow) -> list[int]:
-    """When each value can be had. Cheap work on a whole tree, traced last, says nothing of that."""
-    times: list[int] = []
-    for index, (inputs, is_stored) in enumerate(zip(flow.inputs, flow.is_stored, strict=True)):
-        times.append(index if is_stored else max((times[own] for own in inputs), default=-1))
+def _last_stored_before(program: Program) -> dict[Value, int]:
+    """For each value, the last matrix product or other stored result that it needs.
+
+    A gradient is ready when that is. Elementwise work after it, such as a cast, does not count.
+    """
+    times: dict[Value, int] = {}
+    for index, node in enumerate(program.nodes):
+        if not isinstance(node, Crossing):
+            latest = max((times.get(value, -1) for value in node.inputs), default=-1)
+            times.update(dict.fromkeys(node.outputs, index if node.name in _STORED else latest))
     return times
 
 
@@ -134,21 +97,26 @@ def _numbers(sizes: Sequence[int]) -> Iterator[int]:
         yield number
 
 
-def _proofs_of_last_read(flow: Flow, gradients: Sequence[int | None]) -> list[frozenset[int]]:
-    """For each value, ranks of gradients that cannot all be made while it is still to be read."""
-    first = [math.inf] * len(flow.inputs)  # The earliest gradient that needs each value.
-    for rank, value in reversed(list(enumerate(gradients))):
-        if value is not None:
-            first[value] = rank
-    proofs = [frozenset[int]()] * len(flow.inputs)
-    is_gradient = set(gradients)
-    for index in reversed(range(len(flow.inputs))):
-        if first[index] == math.inf:
+def _proofs_of_last_read(
+    program: Program, leaves: Sequence[Operands]
+) -> dict[Value | None, frozenset[int]]:
+    """For each weight, ranks of gradients that cannot all be made while it is still to be read."""
+    # The rank of the earliest gradient that needs each value.
+    first = {leaf.gradient: rank for rank, leaf in reversed(list(enumerate(leaves)))}
+    gradients = set(first)
+    proofs: dict[Value | None, frozenset[int]] = collections.defaultdict(frozenset)
+    start = min((program.readers[leaf.param][0] for leaf in leaves if leaf.param), default=0)
+    end = max(program.makers.get(value, -1) for value in gradients)
+    for node in reversed(program.nodes[start : end + 1]):
+        needed = [value for value in node.outputs if value in first]
+        if not needed or isinstance(node, Crossing):
             continue
-        own = frozenset([int(first[index])])
-        if not flow.is_stored[index]:
-            own = proofs[index] | own if index in is_gradient else proofs[index]
-        for value in flow.inputs[index]:
-            first[value] = min(first[value], first[index])
-            proofs[value] = proofs[value] | own if proofs[value] else own
+        rank = min(first[value] for value in needed)
+        proof = frozenset([rank])
+        if node.name not in _STORED:
+            later = functools.reduce(operator.or_, (proofs[value] for value in needed))
+            proof = later if gradients.isdisjoint(needed) else later | proof
+        for value in node.inputs:
+            first[value] = min(first.get(value, rank), rank)
+            proofs[value] = proofs[value] | proof if proofs[value] else proof
     return proofs

@@ -30,6 +30,9 @@ class Storage(NamedTuple):
     def state_count(self, slots: int) -> int:
         return slots * (1 + self.scaled) + self.master
 
+    def slot_count(self, arrays: int) -> int:
+        return (arrays - self.master) // (1 + self.scaled)
+
 
 Noise = Callable[[int], jax.Array]  # Takes a stream: 0 for the parameter, and the slots from 1.
 
@@ -44,7 +47,7 @@ class Stored(NamedTuple):
 
     @classmethod
     def of(cls, storage: Storage, param: jax.Array | None, state: Sequence[jax.Array]) -> "Stored":
-        count = (len(state) - storage.master) // (1 + storage.scaled)
+        count = storage.slot_count(len(state))
         scales = state[count : 2 * count] if storage.scaled else [None] * count
         return cls(param, state[:count], scales, state[-1] if storage.master else None)
 

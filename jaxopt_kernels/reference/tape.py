@@ -41,6 +41,14 @@ class Tape(NamedTuple):
     def reads_param(self) -> bool:
         return 1 in self.results or any(1 in operands for _, operands in self.instructions)
 
+    def times(self, number: int) -> "Tape | None":
+        """With its first result multiplied by that one of its numbers; or None if it has no room."""
+        if number >= MOST_NUMBERS or len(self.instructions) >= MOST_INSTRUCTIONS:
+            return None
+        product = "mul", (self.results[0], FIRST_NUMBER + number)
+        place = FIRST_RESULT + len(self.instructions)
+        return Tape((*self.instructions, product), (place, *self.results[1:]))
+
     def run(self, numbers: Sequence[Scalar], *inputs: jax.Array) -> tuple[jax.Array, ...]:
         like = inputs[0]
         values = dict(enumerate(inputs)) | dict(enumerate(numbers, FIRST_NUMBER))

@@ -46,9 +46,10 @@ def test_a_jax_that_moves_checkify_loses_only_that(monkeypatch):
     assert primitive not in sys.modules["jax._src.checkify"].error_checks
 
 
-def test_nothing_private_of_jax_is_imported_at_the_top():
-    for path in (ROOT / "jaxopt_kernels").rglob("*.py"):
-        assert not re.search(r"^(from|import) jax\._src", path.read_text(), re.MULTILINE), path
+def test_one_private_module_of_jax_is_named_and_only_where_its_loss_is_caught():
+    paths = (ROOT / "jaxopt_kernels").rglob("*.py")
+    named = [(p.name, name) for p in paths for name in re.findall(r"\b_src\b[\w.]*", p.read_text())]
+    assert named == [("value_checks.py", "_src.checkify")]
 
 
 @pytest.mark.parametrize("python", ["3.11", "3.14", "3.15", "3.16"])

@@ -1,5 +1,7 @@
 """`jk.explain` agrees with the compiled program, and each mend that it gives works."""
 
+import re
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ from jax.sharding import AxisType
 from meshes import mesh_of, placed
 
 import jaxopt_kernels as jk
-from jaxopt_kernels._xla import native
+from jaxopt_kernels._xla import copies, native
 
 pytestmark = pytest.mark.version_sensitive
 
@@ -136,6 +138,7 @@ def test_forgotten_params():
     assert "no `params`" in finding(report, "second pass").cause
 
 
+@pytest.mark.filterwarnings("ignore:.*whole step")
 @pytest.mark.parametrize("keywords", [{}, {"master_weights": True}, {"rounding": "stochastic"}])
 def test_a_later_transformation(keywords):
     report = explained(optax.chain(jk.adamw(0.1, **keywords), optax.ema(0.9)), params_of(BF16))
@@ -244,3 +247,14 @@ def test_a_leaf_is_named_with_an_attribute_called_value_but_without_flaxs_variab
     for params in (model, nnx.state(model, nnx.Param)):
         (group,) = jk.explain(jax.jit(tx.update), params, tx.init(params)).groups
         assert list(group.leaves) == names
+
+
+@pytest.mark.parametrize("pattern", ["_COMPUTATION", "_INSTRUCTION", "_ARRAY"])
+def test_a_program_that_cannot_be_read_is_not_called_in_place(pattern, monkeypatch):
+    tx, params = jk.adam(0.1), jnp.ones(8)
+    args = jax.jit(step_of(tx), donate_argnums=(0, 1)), params, tx.init(params), params
+    assert jk.explain(*args)
+    monkeypatch.setattr(copies, pattern, re.compile("(?!)"))
+    report = jk.explain(*args)
+    assert [finding.kind for finding in report.findings] == ["unknown"]
+    assert not report.groups[0].in_place

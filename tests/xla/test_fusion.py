@@ -24,6 +24,7 @@ from helpers import (
 )
 
 import jaxopt_kernels as jk
+from jaxopt_kernels._optimizer import revision
 from jaxopt_kernels._xla import notes
 
 pytestmark = pytest.mark.version_sensitive
@@ -197,12 +198,24 @@ def test_only_the_results_that_are_read_are_computed():
     assert_close(one_moment(params, tree(1)), 0.1 * tree(1)["b"])
 
 
-def test_losing_every_note_loses_only_speed(monkeypatch):
-    tx = optax.chain(jk.clip_by_global_norm(1.0), ours("adamw"))
-    want = train(tx, tree(0), [tree(1)])
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_losing_every_note_loses_speed_and_at_most_two_roundings(dtype, monkeypatch):
+    """Those of the clipped gradient and of the update, which a kernel keeps in float32."""
+    tx, params = optax.chain(jk.clip_by_global_norm(1.0), ours("sgd")), tree(0, dtype)
+    zeros = optax.tree.zeros_like(params)  # So that the new weights are the updates themselves.
+    want = train(tx, zeros, [params])
     monkeypatch.setattr(notes, "is_staged", lambda _: False)
-    assert_close(train(tx, tree(0), [tree(1)]), want)
-    assert max(donated_step(tx).sizes("fusion")) >= SIZE
+    got = train(tx, zeros, [params])
+    assert_close(got, want, rtol=float(jnp.finfo(dtype).eps), atol=0)
+    assert dtype == F32 or (got[0]["w"] != want[0]["w"]).any()
+    assert max(donated_step(tx, dtype).sizes("fusion")) >= SIZE
+
+
+def test_losing_every_note_is_loud_where_it_would_cost_more(monkeypatch):
+    tx = optax.chain(ours("sgd", master_weights=True), optax.scale(0.1))
+    monkeypatch.setattr(notes, "is_staged", lambda _: False)
+    with pytest.warns(UserWarning, match="rounded away"):
+        train(tx, tree(0, BF16), [tree(1, BF16)])
 
 
 def test_a_trace_that_raises_leaves_no_note_alive():
@@ -210,7 +223,7 @@ def test_a_trace_that_raises_leaves_no_note_alive():
 
     def step(params):
         updates, _ = tx.update(params, tx.init(params), params)
-        alive.append(weakref.ref(notes.read(updates, notes.Applied)))
+        alive.append(weakref.ref(notes.read(updates, revision.Update)))
         raise KeyError
 
     with pytest.raises(KeyError):

@@ -1,5 +1,7 @@
 """What people do around `update` gives Optax's results, and stays in one pass where it can."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -123,28 +125,40 @@ def test_reduce_on_plateau():
     assert_in_place(step_with(tx), tx)
 
 
-@pytest.mark.parametrize("use", ["logs", "state read", "in a branch", "one leaf", "trust"])
-def test_a_step_that_cannot_be_revised_is_still_right(use):
+@pytest.mark.parametrize(
+    ("use", "is_revised"),
+    [
+        ("factors for each leaf", True),
+        ("logs", False),
+        ("state read", False),
+        ("in a branch", False),
+        ("one leaf added", False),
+        ("trust", False),
+    ],
+)
+def test_a_step_is_right_whether_or_not_it_can_be_revised(use, is_revised, monkeypatch):
     def after(tx):
         def step(params, gradients):
             updates, state = tx.update(gradients, tx.init(params), params)
             seen = optax.tree.norm(state[0].mu) if use == "state read" else 0.0
             factor = optax.tree.norm(updates) if use == "trust" else 0.5
-            scaled = {
-                "w": factor * updates["w"],
-                "b": updates["b"] * (1 if use == "one leaf" else 3),
-            }
+            scaled = {"w": factor * updates["w"], "b": updates["b"] * 3}
             if use == "in a branch":
                 new = jax.lax.cond(
                     True, lambda: optax.apply_updates(params, scaled), lambda: params
                 )
+            elif use == "one leaf added":
+                new = params["w"] + scaled["w"]
             else:
                 new = optax.apply_updates(params, updates if use == "logs" else scaled)
             return new, state, seen, updates, scaled
 
         return jax.jit(step)(leaves(0), leaves(1))
 
+    assert rebinding.works()
+    monkeypatch.setattr(rebinding, "rebind", rebind := mock.Mock(wraps=rebinding.rebind))
     assert_close(after(ours("adamw", "auto")), after(theirs("adamw")))
+    assert rebind.called == is_revised
 
 
 @pytest.mark.parametrize("recipe", ["ftrl", "rmsprop_momentum"])

@@ -1,0 +1,105 @@
+"""The whole program that is being lowered, indexed once for all the operations in it."""
+
+import collections
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeVar
+
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+
+from jaxopt_kernels._xla import jaxprs
+from jaxopt_kernels._xla.graph import Graph, Node, Value, is_number
+
+T = TypeVar("T")
+
+# Where loops and branches keep their bodies. A `while`'s condition gives only a flag.
+BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
+
+_programs: weakref.WeakKeyDictionary[Jaxpr, "Program"] = weakref.WeakKeyDictionary()
+
+
+class Crossing(Node):
+    """Takes one value into or out of the loop or branch that is its `eqn`."""
+
+
+class Program(Graph):
+    """Every call is inlined. A loop's or branch's own node follows those of its bodies.
+
+    Nodes are known by their indices.
+    """
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self.makers: dict[Value, int] = {}
+        self.readers: dict[Value, list[int]] = collections.defaultdict(list)
+        # By a result of one of our operations: its nodes. A function that is called twice has two.
+        self.places: dict[Var, list[int]] = {}
+        # For each node, the innermost equation around it that is not a plain call.
+        self.scopes: list[JaxprEqn | None] = []
+        self._scope: JaxprEqn | None = None
+        self._findings: dict[object, Any] = {}
+        super().__init__(jaxpr)
+        self.arguments = {value: i - len(self.inputs) for i, value in enumerate(self.inputs)}
+
+    @classmethod
+    def of(cls, jaxpr: Jaxpr) -> "Program":
+        if jaxpr not in _programs:
+            _programs[jaxpr] = cls(jaxpr)
+        return _programs[jaxpr]
+
+    def once(self, analysis: Callable[[Self], T]) -> T:
+        if analysis not in self._findings:
+            self._findings[analysis] = analysis(self)
+        return self._findings[analysis]
+
+    def maker(self, value: Value) -> Node | None:
+        return self.nodes[self.makers[value]] if value in self.makers else None
+
+    def needs(self, later: Iterable[int], earlier: int) -> bool:
+        """Whether any of these nodes needs a result of the earlier one."""
+        waiting, seen = list(later), set[int]()
+        while waiting and earlier not in seen:
+            inputs = self.nodes[waiting.pop()].inputs
+            found = {i for value in inputs if (i := self.makers.get(value, -1)) >= earlier} - seen
+            waiting += found
+            seen |= found
+        return earlier in seen
+
+    def _constant(self, atom: Var | Literal, constant: Any) -> Value:
+        """Each literal is a value of its own, so that none has thousands of readers."""
+        return Value(atom.aval, constant, is_number(atom))
+
+    def _applied(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+        name, outer = eqn.primitive.name, self._scope
+        if name == "optimization_barrier":
+            return operands
+        self._scope = outer if name in jaxprs.PLAIN_CALLS else eqn
+        if body := jaxprs.body_of(eqn, jaxprs.CALLS):
+            results = self._inlined(body, operands)
+        else:
+            results = [Value(var.aval) for var in eqn.outvars]
+            bodies = eqn.params[BODIES[name]] if name in BODIES else ()
+            for inner in bodies if isinstance(bodies, tuple) else [bodies]:
+                self._enter(eqn, jaxprs.live(inner), operands, results)
+        self._scope = outer
+        if not body:
+            for var in eqn.outvars if "operation" in eqn.params else ():
+                self.places.setdefault(var, []).append(len(self.nodes))
+            self._add(Node(eqn, operands, results))
+        return results
+
+    def _enter(
+        self, eqn: JaxprEqn, body: jaxprs.Body, operands: list[Value], results: list[Value]
+    ) -> None:
+        inputs = [Value(var.aval) for var in body.jaxpr.invars]
+        # From the end, since a loop or branch has operands of its own before its body's.
+        for outer, inner in zip(operands[::-1], inputs[::-1], strict=False):
+            self._add(Crossing(eqn, [outer], [inner]))
+        for inner, outer in zip(self._inlined(body, inputs), results, strict=True):
+            self._add(Crossing(eqn, [inner], [outer]))
+
+    def _add(self, node: Node) -> None:
+        for value in dict.fromkeys(node.inputs):
+            self.readers[value].append(len(self.nodes))
+        self.makers.update(dict.fromkeys(node.outputs, len(self.nodes)))
+        self.nodes.append(node)
+        self.scopes.append(self._scope)
