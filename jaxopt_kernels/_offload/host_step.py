@@ -9,11 +9,13 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
+from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._dense.dense_step import DenseStep
 from jaxopt_kernels._dense.step import Inputs, LeafPlan, Outputs, bytes_in, flat
 from jaxopt_kernels._offload.offloaded_step import OffloadedStep, all_skipped
 from jaxopt_kernels._xla import primitive
 from jaxopt_kernels._xla.operation import LEAVES_PER_CALL, Lowering, Overwritable, Run
+from jaxopt_kernels._xla.surroundings import Surroundings
 from jaxopt_kernels.reference.blocks import BLOCK
 from jaxopt_kernels.reference.rules import Scalar
 
@@ -38,8 +40,19 @@ class HostStep(OffloadedStep):
     """
 
     budget: int
+    # XLA keeps the contents of a host array that is written in pieces only if it is an argument of
+    # the program. It refuses one that comes from the device, and leaves one that `init` has just
+    # filled uninitialised. So any other state is only read, and the pieces go to a new array.
+    in_place: bool = dataclasses.field(default=False, kw_only=True)
 
     traits: ClassVar = {"state_in": "host"}
+
+    def scheduled(
+        self, types: Sequence[ArrayType], around: Surroundings, runs_kernel: bool
+    ) -> DenseStep:
+        state = [around.origin(i) for own in self.inputs(range(1, len(types))) for i in own.state]
+        in_place = all(own.is_argument and own.argument is not None for own in state)
+        return dataclasses.replace(self, in_place=in_place)
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
         if lowering.platform == "cpu":
@@ -70,27 +83,21 @@ class HostStep(OffloadedStep):
                 for new in step.outputs(run(step, scalars, *flat(fetched)))
             ]
 
-        def step_all(inputs: list[Arrays]) -> list[Results]:
-            outputs: list[Results] = []
-            # The first piece waits for every gradient, and each other for the piece before it.
-            # XLA would otherwise fetch them all at once.
-            inputs = jax.lax.optimization_barrier(inputs)
-            last = slice(0)
-            for part in self._parts(inputs):
-                own, outputs[last] = jax.lax.optimization_barrier((inputs[part], outputs[last]))
-                if bytes_in(own[0].state) > self._piece_bytes:
-                    outputs.append(self._by_rows(step_leaves, self.leaves[part][0], own[0]))
-                else:
-                    outputs += step_leaves(self.leaves[part], own)
-                last = part
-            return outputs
-
-        def move_nothing(inputs: list[Arrays]) -> list[Results]:
-            return list(map(_unchanged, self.leaves, inputs))
-
-        if inputs[0].skip is None:
-            return flat(step_all(inputs))
-        return flat(jax.lax.cond(all_skipped(inputs), move_nothing, step_all, inputs))
+        outputs: list[Results] = []
+        # The first piece waits for every gradient, and each other for the piece before it.
+        # XLA would otherwise fetch them all at once.
+        inputs, last = jax.lax.optimization_barrier(inputs), slice(0)
+        for part in self._parts(inputs):
+            own, outputs[last] = jax.lax.optimization_barrier((inputs[part], outputs[last]))
+            leaves, last = self.leaves[part], part
+            if bytes_in(own[0].state) > self._piece_bytes:
+                outputs.append(self._by_rows(step_leaves, leaves[0], own[0]))
+            elif own[0].skip is None:
+                outputs += step_leaves(leaves, own)
+            else:
+                branches = (functools.partial(f, leaves) for f in (_unchanged, step_leaves))
+                outputs += jax.lax.cond(all_skipped(own), *branches, own)
+        return flat(outputs)
 
     def _parts(self, inputs: Sequence[Arrays]) -> Iterator[slice]:
         start = total = 0
@@ -107,9 +114,12 @@ class HostStep(OffloadedStep):
         ragged = leaf.storage.scaled and shape[-1] % BLOCK
         width = shape[-1] if ragged else math.gcd(math.prod(shape), BLOCK)
         rows = math.prod(shape) // width
-        whole = _unchanged(leaf, inputs)
+        (whole,) = _unchanged([leaf], [inputs])
         as_rows = functools.partial(jax.tree.map, lambda x: x.reshape(rows, -1))
         gradient, param, results = as_rows((inputs.gradient, inputs.param, whole))
+        state = results.state
+        if not self.in_place:
+            results = results._replace(state=tuple(map(jnp.zeros_like, state)))
         row_bytes = bytes_in(jax.tree.leaves((gradient, param, results))) // rows
         stride = self._piece_bytes // row_bytes
         if stride == 0 or rows >= 2**31:
@@ -118,9 +128,11 @@ class HostStep(OffloadedStep):
                 f"can only be split into {rows} rows of {row_bytes} bytes."
             )
 
-        def step_rows(start: Scalar, count: int, old: Results) -> Results:
+        def step_rows(offset: int, count: int, index: Scalar, old: Results) -> Results:
+            start = offset + index * count
             cut = {"start_index": start, "axis": 0, "allow_negative_indices": False}
-            own = Inputs(gradient, param if old.param is None else old.param, None, None, old.state)
+            own = Inputs(gradient, param if old.param is None else old.param, None, None, state)
+            own = own._replace(state=old.state) if self.in_place else own
             own = jax.tree.map(
                 lambda x: jax.lax.dynamic_slice_in_dim(x, slice_size=count, **cut), own
             )
@@ -131,18 +143,21 @@ class HostStep(OffloadedStep):
                 functools.partial(jax.lax.dynamic_update_slice_in_dim, **cut), old, new
             )
 
-        results = jax.lax.fori_loop(
-            0, rows // stride, lambda i, old: step_rows(i * stride, stride, old), results
-        )
-        if rest := rows % stride:
-            results = step_rows(rows - rest, rest, results)
+        # A skipped step goes round its loops no times. For a `cond`, XLA would copy the whole leaf.
+        moves = 1 if inputs.skip is None or not self.in_place else jnp.where(inputs.skip, 0, 1)
+        runs, rest = divmod(rows, stride)
+        for offset, count, times in [(0, stride, runs)] + [(rows - rest, rest, 1)] * bool(rest):
+            body = functools.partial(step_rows, offset, count)
+            results = jax.lax.fori_loop(0, moves * times, body, results)
         return jax.tree.map(lambda new, old: new.reshape(old.shape), results, whole)
 
 
-def _unchanged(leaf: LeafPlan, inputs: Arrays) -> Results:
-    dtype = leaf.update_dtype
-    return Outputs(
-        inputs.param if leaf.writes_param else None,
-        None if dtype is None else jnp.zeros_like(inputs.gradient, dtype),
-        inputs.state,
-    )
+def _unchanged(leaves: Sequence[LeafPlan], inputs: Sequence[Arrays]) -> list[Results]:
+    return [
+        Outputs(
+            own.param if leaf.writes_param else None,
+            None if leaf.update_dtype is None else jnp.zeros_like(own.gradient, leaf.update_dtype),
+            own.state,
+        )
+        for leaf, own in zip(leaves, inputs, strict=True)
+    ]

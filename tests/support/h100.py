@@ -6,19 +6,24 @@ of the installed JAX's version without its libraries:
     pip install --no-deps jax-cuda13-pjrt==VERSION jax-cuda13-plugin==VERSION
 """
 
+import collections
 import functools
 import importlib.util
+import itertools
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import pytest
 from helpers import Program
 from jax.experimental import topologies
+from jaxlib import xla_client
 
 from jaxopt_kernels._xla import native
 
@@ -83,26 +88,26 @@ def devices(count=1):
 
 
 def on_one_card(tree):
-    def moved(x):
-        on_host = jax.typeof(x).memory_space == jax.memory.Space.Host
-        card = jax.sharding.SingleDeviceSharding(
-            devices()[0], memory_kind="pinned_host" if on_host else "device"
-        )
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=card)
-
-    return jax.tree.map(moved, tree)
+    card = jax.NamedSharding(jax.sharding.Mesh(devices(), "card"), jax.P())
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=card), tree)
 
 
 class GpuProgram(Program):
-    def __init__(self, lowered):
-        self.compiled = lowered.compile(_options())
+    def __init__(self, lowered, **options):
+        self.compiled = lowered.compile(_options() | options)
         self.text = self.compiled.as_text()
+
+    @property
+    def bodies(self):
+        """The text of each computation, by its name."""
+        pattern = r"^(?:ENTRY )?(%\S+) \((.*?)^}"
+        return dict(re.findall(pattern, self.text, re.MULTILINE | re.DOTALL))
 
     @property
     def launches(self):
         """The fusions, calls, sorts and copies of arrays. One call of ours may launch two."""
         fused = set(re.findall(r"calls=(%[\w.-]+)", self.text))
-        bodies = re.findall(r"^(?:ENTRY )?(%\S+) \((.*?)^}", self.text, re.MULTILINE | re.DOTALL)
+        bodies = self.bodies.items()
         pattern = r" (?:fusion|custom-call|sort|copy-start)\(|(?<!\[\]) copy\("
         return sum(len(re.findall(pattern, body)) for name, body in bodies if name not in fused)
 
@@ -110,3 +115,80 @@ class GpuProgram(Program):
 def compiled(step, *args):
     """`step` is jitted, and its arguments, which may be shapes, go on one card."""
     return GpuProgram(step.lower(*on_one_card(args)))
+
+
+class HostProgram(GpuProgram):
+    """A step with arguments in host memory.
+
+    A card that is not there has no memories, so JAX forgets the `memory_kind` of a sharding on it.
+    This lowers the step for the CPU's arrays, which keep theirs, and hands that straight to XLA.
+    """
+
+    def __init__(self, step, *args, **options):
+        module = step.trace(*args).lower(lowering_platforms=("cuda",)).compiler_ir()
+        settings = xla_client.CompileOptions()
+        settings.env_option_overrides = list((_options() | options).items())
+        (card,) = devices()
+        executable = card.client.compile(module, xla_client.DeviceList((card,)), settings)
+        self.text = executable.hlo_modules()[0].to_string()
+        self.memory = executable.get_compiled_memory_stats()
+
+    @property
+    def temporary_bytes(self):
+        return self.memory.temp_size_in_bytes
+
+
+def shared_results(handler, compile_it):
+    """The pairs of one call's results that XLA put in the same bytes, for each call of a handler.
+
+    `compile_it` takes XLA's options as keywords, and gives a `GpuProgram`.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        program = compile_it(xla_dump_to=folder)
+        (dump,) = Path(folder).glob("*buffer-assignment.txt")
+        places = _places_of_results(dump.read_text())
+    calls = _running(program, handler)
+    assert calls, f"the program does not call {handler}"
+    pairs = []
+    for call in calls:
+        assert places[call], f"XLA's dump does not say where the results of {call} are"
+        pairs += [
+            (call, a.index, b.index)
+            for a, b in itertools.combinations(places[call], 2)
+            if a.allocation == b.allocation and max(a.start, b.start) < min(a.end, b.end)
+        ]
+    return pairs
+
+
+def _running(program, handler):
+    """The names of a handler's calls. One that XLA has put in a fusion goes by the fusion's name."""
+    fusions = re.findall(r"%(\S+) = .* fusion\(.*calls=(%[\w.-]+)", program.text)
+    names = []
+    for line in program.calls(handler):
+        (home,) = (name for name, body in program.bodies.items() if line in body)
+        around = [name for name, called in fusions if called == home]
+        names += around or [re.search(r"%(\S+) = ", line)[1]]
+    return names
+
+
+class _Place(NamedTuple):
+    index: int  # Among the results of its instruction.
+    allocation: int
+    start: int
+    end: int
+
+
+def _places_of_results(dump):
+    """By the instruction's name. Under each allocation, XLA lists the values in it:
+
+    allocation 3: size 4096, ...
+     value: <17 ffi_call.2{1} @0> (size=1024,offset=2048): f32[256]{0}
+    """
+    places, allocation = collections.defaultdict(list), None
+    for line in dump.splitlines():
+        if found := re.match(r"allocation (\d+):", line):
+            allocation = int(found[1])
+        elif found := re.match(r" value: <\d+ (\S+)\{(\d+)\}.*\(size=(\d+),offset=(\d+)", line):
+            index, size, start = map(int, found.groups()[1:])
+            places[found[1]].append(_Place(index, allocation, start, start + size))
+    return places

@@ -27,13 +27,16 @@ def mlp_loss(params, x):
     return jnp.mean(x.astype(F32) ** 2)
 
 
-def train_step(tx, params, loss=mlp_loss, batch=None):
+def jitted(tx, loss=mlp_loss):
     def step(params, state, batch):
         return step_of(tx)(params, state, jax.grad(loss)(params, batch))
 
+    return jax.jit(step, donate_argnums=(0, 1))
+
+
+def train_step(tx, params, loss=mlp_loss, batch=None):
     batch = jax.ShapeDtypeStruct((8, WIDTH), F32) if batch is None else batch
-    jitted = jax.jit(step, donate_argnums=(0, 1))
-    return h100.compiled(jitted, params, jax.eval_shape(tx.init, params), batch)
+    return h100.compiled(jitted(tx, loss), params, jax.eval_shape(tx.init, params), batch)
 
 
 @functools.cache
@@ -81,11 +84,14 @@ def test_a_sparse_step(weighted):
 
 def test_a_step_from_host_memory():
     budget = 2**22  # A piece is one layer.
-    program = train_step(jk.offload(jk.adamw(1e-3), memory_budget=budget + 2**14), mlp())
+    tx = jk.offload(jk.adamw(1e-3), memory_budget=budget + 2**14)
+    params = optax.tree.zeros_like(mlp())
+    program = h100.HostProgram(jitted(tx), params, tx.init(params), jnp.zeros((8, WIDTH)))
+    assert program.memory.host_argument_size_in_bytes == 2 * sum(x.nbytes for x in params)
     on_device = [line for line in program.text.splitlines() if "S(5)" not in line]
     assert not [line for line in on_device if " copy(" in line and f"[{WIDTH},{WIDTH}]" in line]
     assert len(program.calls("dense_step")) == 3
     gradients = gradients_alone(F32).temporary_bytes + 3 * 4 * WIDTH**2
     assert program.temporary_bytes <= gradients + budget
-    # Each of six leaves has two arrays of state, which go there and back, some through a copy.
-    assert program.launches - gradients_alone(F32).launches <= 42
+    # Each of six leaves has two arrays of state, which go there and back.
+    assert program.launches - gradients_alone(F32).launches <= 29
