@@ -20,7 +20,7 @@ from jaxopt_kernels._xla.records import listed
 _WHY = "With `master_weights` or `rounding`, an update is a whole step between two 16-bit values."
 # Each reads "cause; mend".
 _CHANGED = (
-    "the updates are changed before they are added, in a way that cannot be folded into the step, so "
+    "the updates are changed or replaced, in a way that cannot be folded into the step, so "
     "the change is rounded away; make this optimizer the last transformation and scale its learning "
     "rate, or put the whole chain inside `jk.fuse`"
 )
@@ -106,8 +106,8 @@ def _problems(program: Program) -> dict[str, str]:
             continue
         elif _Form.WIDE_SUM in outside:
             problem = _WIDENED
-        elif outside and not sums:
-            problem = _CHANGED if _Form.CHANGED in outside else _UNSEEN
+        elif not sums and (outside or step.has_master):  # A master moves even if nothing is added.
+            problem = _UNSEEN if outside == {_Form.SAME} else _CHANGED
         else:
             continue
         found[step.name] = problem

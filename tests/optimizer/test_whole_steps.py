@@ -95,6 +95,7 @@ CHANGED = {
     "vmap": (lambda p, u: optax.apply_updates(p, u * 0.1), {"outer": batched}),
     "clipped": (lambda p, u: optax.apply_updates(p, jnp.clip(u, -1e-3, 1e-3)), {}),
     "decayed": (lambda p, u: optax.apply_updates(p, u - 1e-4 * p), {}),
+    "replaced": (lambda p, u: p - 1e-3, {}),
     "subtracted": (lambda p, u: (p - u).astype(BF16), {}),
     "added twice": (lambda p, u: (p + u + u).astype(BF16), {}),
     "eager": (lambda p, u: optax.apply_updates(p, u * 0.1), {"outer": lambda step: step}),
