@@ -17,7 +17,9 @@ def _through(dtype, x):
 def _transposed(gradient):
     if gradient.ndim != 2 or gradient.shape[0] != gradient.shape[1]:
         return gradient
-    return jnp.sign(gradient) * jax.lax.broadcast_in_dim(abs(gradient), gradient.shape, (1, 0))
+    # A broadcast to the same shape does not permute, so this one adds an axis.
+    permuted = jax.lax.broadcast_in_dim(abs(gradient), (1, *gradient.shape), (2, 1))
+    return jnp.sign(gradient) * permuted.reshape(gradient.shape)
 
 
 def _if_it_equals_itself(gradient):
