@@ -125,7 +125,8 @@ def test_the_reference_costs_no_more_than_optax(sharded_state):
     assert got.temporary_bytes <= want.temporary_bytes
 
 
-def test_state_sharded_unlike_its_parameter_stays_so_on_an_explicit_mesh():
+@pytest.mark.parametrize("of_gradients", [P(), P("x")], ids=["replicated", "as the state"])
+def test_state_sharded_unlike_its_parameter_stays_so_on_an_explicit_mesh(of_gradients):
     def step(tx):
         def sharded_step(params, state, gradients):
             params, state = step_of(tx)(params, state, gradients)
@@ -135,7 +136,7 @@ def test_state_sharded_unlike_its_parameter_stays_so_on_an_explicit_mesh():
 
     want = train(theirs("adamw"), leaves(0), [leaves(1)])
     with jax.set_mesh(mesh := mesh_of()):
-        params, gradients = (placed(leaves(seed), mesh, P()) for seed in (0, 1))
+        params, gradients = placed(leaves(0), mesh, P()), placed(leaves(1), mesh, of_gradients)
         state = zero_1(theirs("adamw"), params, mesh)
         got, limit = (
             Program(step(tx), params, state, gradients)
@@ -143,6 +144,9 @@ def test_state_sharded_unlike_its_parameter_stays_so_on_an_explicit_mesh():
         )
         assert sum(got.sizes(COLLECTIVES)) <= sum(limit.sizes(COLLECTIVES))
         assert len(got.calls("dense_step")) == 1
+        # A kernel cannot read a part of a replicated gradient where it lies: see docs/scaling.md.
+        shard = sum(x.nbytes for x in gradients.values()) // mesh.size
+        assert got.temporary_bytes <= limit.temporary_bytes + shard * (of_gradients == P())
         result = got.compiled(params, state, gradients)
         assert_same_sharding(result[1], zero_1(theirs("adamw"), result[0], mesh))
     assert_close(result, want)
