@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import importlib
 import os
 
 import hypothesis
@@ -55,6 +56,9 @@ def pytest_collection_modifyitems(items):
         if item.get_closest_marker("wide") and item.function in seen:
             item.add_marker(pytest.mark.further)
         seen.add(item.function)
+        arguments = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if "nnx" in [*item.fixturenames, *(x for x in arguments if isinstance(x, str))]:
+            item.add_marker(pytest.mark.nnx)
 
 
 def pytest_collection_finish():
@@ -85,8 +89,11 @@ def offloaded(request, tmp_path):
 
 @pytest.fixture
 def nnx():
-    """It uses JAX's private names, so it may not import for a while after a JAX release."""
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+    """It uses JAX's private names, so it may not import for a while after a JAX release.
+
+    Its tests then fail. They are marked, so that `-m "not nnx"` can leave them out on purpose.
+    """
+    return importlib.import_module("flax.nnx")
 
 
 @pytest.fixture(params=TARGETS)

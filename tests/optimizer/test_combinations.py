@@ -220,9 +220,13 @@ def through_ours(saved, target, folder):
     return jk.restore_offloaded(folder / "saved.jk", target)
 
 
+def marked(seed):
+    return pytest.param(seed, marks=[pytest.mark.nnx] * (drawn(seed).framework == "nnx"))
+
+
 @pytest.mark.wide
 @pytest.mark.filterwarnings("ignore::jaxopt_kernels.DenseGradientWarning")
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", list(map(marked, SEEDS)))
 @np.errstate(all="ignore")
 def test_a_combination_follows_the_model(seed, tmp_path):
     print(case := drawn(seed))

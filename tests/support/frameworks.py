@@ -6,7 +6,6 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import pytest
 from flax.training.train_state import TrainState
 
 import jaxopt_kernels as jk
@@ -47,7 +46,7 @@ class Nnx:
     takes_none = False
 
     def __init__(self, tx, params, gradients_of, jit):
-        nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # See conftest.py.
+        from flax import nnx  # Only here: see the fixture in conftest.py.
 
         def step(model, optimizer, batch):
             own = nnx.state(model)

@@ -145,7 +145,7 @@ def linen(params, tx, x):
 
 
 def with_nnx(params, tx, x):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    from flax import nnx  # Only here: see the fixture in conftest.py.
 
     def step(model, optimizer):
         def loss(model):
@@ -166,7 +166,9 @@ def equinox(params, tx, x):
     return eqx.filter_jit(step, donate="all"), params, tx.init(params)
 
 
-@pytest.mark.parametrize("framework", [linen, with_nnx, equinox])
+@pytest.mark.parametrize(
+    "framework", [linen, pytest.param(with_nnx, marks=pytest.mark.nnx), equinox]
+)
 def test_each_framework(framework):
     params, _, x = args = setups.arguments(clipped(jk))
     params = jax.device_put(params, setups.shardings("FSDP", args, jax.devices("cpu"))[0])
@@ -191,9 +193,11 @@ def test_pmap(nesting):
 
     got, want = mapped(jk), mapped(optax)
     report = jk.explain(*got)
-    assert bool(report) == all(group.in_place for group in report.groups)
-    assert report or nesting == "scan", report
-    assert len(Program(*got).copies(WIDTH)) <= len(Program(*want).copies(WIDTH))
+    assert report, report
+    assert all(group.in_place for group in report.groups)
+    program = Program(*got)
+    assert len(program.calls("dense_step")) == 1
+    assert program.copies(WIDTH) == []
     assert_close(got[0](*got[1:]), want[0](*want[1:]))
 
 
