@@ -50,9 +50,8 @@ class HostStep(OffloadedStep):
     def scheduled(
         self, types: Sequence[ArrayType], around: Surroundings, runs_kernel: bool
     ) -> DenseStep:
-        state = [around.origin(i) for own in self.inputs(range(1, len(types))) for i in own.state]
-        in_place = all(own.is_argument and own.argument is not None for own in state)
-        return dataclasses.replace(self, in_place=in_place)
+        state = (i for places in self.inputs(range(1, len(types))) for i in places.state)
+        return dataclasses.replace(self, in_place=all(map(around.is_unchanged_argument, state)))
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
         if lowering.platform == "cpu":

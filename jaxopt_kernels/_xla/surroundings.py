@@ -71,10 +71,15 @@ class Surroundings:
                 self.operands = [values.get(id(atom)) or Value(atom.aval) for atom in atoms]
                 return
 
-    def origin(self, operand: int) -> Origin:
+    def is_unchanged_argument(self, operand: int) -> bool:
+        """Whether it is surely an argument of the program, or is carried by a loop from one."""
+        return self.origin(operand, patience=0).argument is not None and not self._is_shared
+
+    def origin(self, operand: int, patience: int = 4) -> Origin:
+        """A guess, which looks through so many selects, casts and sums."""
         if not self.program:
             return Origin()
-        value, found, patience = self.operands[operand], Origin(is_argument=not self._is_shared), 4
+        value, found = self.operands[operand], Origin(is_argument=not self._is_shared)
         while node := self.program.maker(value):
             shapes, shape = list(map(_shape, node.eqn.invars)), _shape(node.eqn.outvars[0])
             value = node.inputs[0] if node.inputs else value

@@ -183,6 +183,16 @@ def test_a_state_in_host_memory_stays_there_and_is_not_copied(wrapper):
     assert program.temporary_bytes <= BUDGET
 
 
+def test_a_loop_steps_a_state_in_host_memory_in_place():
+    tx, params = from_host()
+
+    def run(params, state, gradients):
+        return jax.lax.fori_loop(0, 3, lambda _, x: step_of(tx)(*x, gradients), (params, state))
+
+    program = h100.HostProgram(jax.jit(run, donate_argnums=(0, 1)), params, tx.init(params), params)
+    assert program.memory.host_temp_size_in_bytes == 0
+
+
 @pytest.mark.parametrize(
     ("wrapper", "restored"),
     [("plain", np.asarray), ("MultiSteps", lambda x: shaped(*x.shape, dtype=x.dtype))],
