@@ -49,6 +49,7 @@ _MOVES = frozenset(
     | {"reshape", "squeeze", "broadcast_in_dim", "transpose", "all_gather", "stop_gradient"}
     | {"slice", "dynamic_slice", "split", "concatenate", "stack", "convert_element_type"}
 )
+_BOUNDS = ("max", "min", "clamp")  # By which a program keeps its new weights in a range.
 
 
 class _Form(enum.Enum):
@@ -102,11 +103,11 @@ def _problems(program: Program) -> dict[str, str]:
             problem = _TWO_FACTORS
         elif any(is_changed for _, is_changed in sums):
             problem = _CHANGED
-        elif any(_Form.NEW_WEIGHT in forms[leaf] for leaf in leaves):
+        elif _Form.NEW_WEIGHT in outside:  # One that stays inside may be only for an average.
             continue
         elif _Form.WIDE_SUM in outside:
             problem = _WIDENED
-        elif not sums and (outside or step.has_master):  # A master moves even if nothing is added.
+        elif outside or (step.has_master and not sums):  # A master moves even if nothing is added.
             problem = _UNSEEN if outside == {_Form.SAME} else _CHANGED
         else:
             continue
@@ -115,7 +116,7 @@ def _problems(program: Program) -> dict[str, str]:
 
 
 def _followed(program: Program) -> tuple[dict[_Leaf, set[_Form]], dict[_Leaf, set[_Form]]]:
-    """The forms that each step takes, and those in which it leaves the program or a loop."""
+    """The forms that each step takes, and those in which it leaves the program, a loop, or for the next step."""
     held: dict[Value, set[tuple[_Leaf, _Form]]] = collections.defaultdict(set)
     forms: dict[_Leaf, set[_Form]] = {}
     leaving: dict[_Leaf, set[_Form]] = collections.defaultdict(set)
@@ -132,6 +133,7 @@ def _followed(program: Program) -> tuple[dict[_Leaf, set[_Form]], dict[_Leaf, se
         for step in getattr(operation, "whole_steps", ()):
             leaf = _Leaf(step, node.inputs[step.gradient], node.inputs[step.param])
             forms[leaf] = set()
+            exits.append(leaf.param)
             for place, form in ((step.update, _Form.SAME), (step.new_param, _Form.NEW_WEIGHT)):
                 if place is not None:
                     held[node.outputs[place]].add((leaf, form))
@@ -154,13 +156,15 @@ def _next_forms(
     dtypes = [getattr(x.type, "dtype", None) for x in node.outputs]
     if form is _Form.WIDE_SUM and dtypes == [leaf.param.type.dtype]:
         yield node.outputs[0], _Form.NEW_WEIGHT
-    elif form in (_Form.NEW_WEIGHT, _Form.CHANGED_WEIGHT):
+    elif form is _Form.CHANGED_WEIGHT:
         return
-    elif _keeps_values(program, node, others):
+    elif _keeps_values(program, node, others) or (
+        form is _Form.NEW_WEIGHT and node.name in _BOUNDS
+    ):
         is_paired = len(node.inputs) == len(node.outputs)  # As in a `device_put` of several.
         results = [node.outputs[node.inputs.index(value)]] if is_paired else node.outputs
         yield from ((result, form) for result in results)
-    elif form is not _Form.WIDE_SUM:
+    elif form in (_Form.SAME, _Form.CHANGED):
         if node.name in ("add", "sub") and others:
             sources = _sources(program, others[0])
             is_old = not sources.isdisjoint(_sources(program, leaf.param))

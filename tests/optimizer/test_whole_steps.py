@@ -186,6 +186,28 @@ def test_a_sum_that_turns_the_weights_float32_warns(jit, keywords):
         step(*step(ONES, tx.init(ONES), ONES), ONES)
 
 
+@pytest.mark.parametrize(
+    ("add", "cause"), [(jnp.add, "turn float32"), (lambda _, u: u, "leave the")]
+)
+def test_the_sum_that_an_average_takes_hides_nothing(add, cause):
+    tx = optax.chain(jk.sgd(1e-3, master_weights=True), jk.params_ema(0.9))
+    with pytest.warns(UserWarning, match=cause):
+        jax.jit(step_of(tx, add))(ONES, tx.init(ONES), ONES)
+
+
+def test_updates_may_be_logged_beside_weights_that_are_clipped_or_stepped_again():
+    tx = jk.sgd(2.0**-7, master_weights=True)
+
+    def two_steps(p, state):
+        logs = []
+        for _ in range(2):
+            u, state = tx.update(ONES, state, p)
+            p, logs = jnp.clip(optax.apply_updates(p, u), 0, 2), [*logs, u]
+        return p, logs
+
+    assert_equal(jax.jit(two_steps)(ONES, tx.init(ONES))[0], ONES - 2.0**-6)
+
+
 def test_flattened_steps_are_added_as_they_are():
     tx, params = optax.flatten(jk.sgd(2.0**-7, rounding="truncate")), [ONES, ONES[0]]
     assert_equal(train(tx, params, [params])[0], [x - 2.0**-7 for x in params])

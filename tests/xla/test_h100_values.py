@@ -76,6 +76,7 @@ def leaves_and_stack(*lead, dtype=F32):
 @pytest.mark.parametrize(
     ("dtype", "keywords"), [(F32, {}), (BF16, {"master_weights": True, "state_dtype": "int8"})]
 )
+@pytest.mark.filterwarnings("ignore:.*leave the jitted function")
 def test_a_dense_steps_results_share_no_memory(dtype, keywords):
     step = first_update(jk.adam(0.1, backend="native", **keywords))
     assert shared_results("dense_step", step, *leaves_and_stack(dtype=dtype)) == []
