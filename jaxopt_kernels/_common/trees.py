@@ -56,8 +56,8 @@ def _flatten(tree: Tree) -> tuple[list[Shaped], jax.tree_util.PyTreeDef]:
 
 def is_function(value: Prefix) -> bool:
     """Tells a function from a tree. An Equinox module of booleans is a tree, though callable."""
-    leaves = jax.tree.leaves(value)
-    return callable(value) and bool(leaves) and all(map(callable, leaves))
+    leaves, is_dtype = jax.tree.leaves(value), isinstance(value, type)
+    return callable(value) and not is_dtype and bool(leaves) and all(map(callable, leaves))
 
 
 def leaves_with_path(

@@ -99,6 +99,13 @@ def test_state_dtype_may_be_a_prefix():
     assert_close(got, train(optax.adam(0.1), leaves(0), gradients()[:1])[0])
 
 
+def test_state_dtype_may_be_a_class():
+    got, want = (
+        jk.fuse(optax.adam(0.1), state_dtype=x).init(leaves(0)) for x in (jnp.int8, "int8")
+    )
+    assert_equal(got, want)
+
+
 def test_a_state_of_other_keywords_is_refused():
     tx, other = jk.fuse(optax.adam(0.1), **COMPACT), jk.fuse(optax.adam(0.1))
     for a, b in ((tx, other), (other, tx)):
