@@ -106,6 +106,8 @@ class Step(Operation):
     rule: RuleClass
     slots: int
     leaves: tuple[LeafPlan, ...]
+    # Every changed copy of a step keeps this, so that a revision can be told from another update.
+    identity: object = dataclasses.field(default_factory=object, compare=False, kw_only=True)
 
     traits: ClassVar[dict[str, Any]] = {}  # Fields of its `Record`, which a subclass may set.
 
@@ -155,7 +157,7 @@ class Step(Operation):
         places = zip(self.inputs(itertools.count(1)), self.outputs(itertools.count()), strict=True)
         return [
             WholeStep(
-                *(leaf.about.name, leaf.storage.master, leaf.factors),
+                *(leaf.about.name, self.identity, leaf.storage.master, leaf.factors),
                 *(operands.gradient, operands.param, results.update, results.param),  # type: ignore[arg-type]
             )
             for leaf, (operands, results) in zip(self.leaves, places, strict=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxopt_kernels._common.states import FusedState, PrecisionState
 from jaxopt_kernels._common.trees import Leaves, present
@@ -139,7 +140,7 @@ class Update:
                     new[index] = self._rounded_slots(index, updates[index])
                     leaf = self._adding(index, updates[index])
                     updates[index] = updates[index].astype(leaf.update_dtype)
-                leaves |= {index: leaf} if leaf.is_whole_step else {}
+                leaves |= {index: leaf} if self._options.whole_steps else {}
         outputs, shared = stepped(self._request(leaves), access)
         for index, (_, updates[index], state) in outputs.items():
             stored = Stored.of(leaves[index].storage, None, state)
@@ -176,7 +177,9 @@ class Update:
         gradient = self._leaves.values[index]
         plain = [x for x, scales in zip(stored.slots, stored.scales, strict=True) if scales is None]
         arrays = present((gradient, stored.param, *plain))
-        if jnp.size(gradient) < 2 or any(jnp.result_type(x) not in KERNEL_DTYPES for x in arrays):
+        if not isinstance(size := np.size(gradient), int):
+            return "its shape is symbolic"
+        if size < 2 or any(jnp.result_type(x) not in KERNEL_DTYPES for x in arrays):
             return "it is a single number, or of a dtype that has no kernel"
         if plain and len(plain) < len(stored.slots):
             return "only some of its slots have scales"
@@ -219,10 +222,10 @@ class Update:
         for index, why in sorted(obstacles.items()):
             gradient, stored = self._leaves.values[index], self._stored[index]
             # A kernel would gain nothing on a single number.
-            cause = f"{why}, so XLA steps it; {_MEND}" if jnp.size(gradient) > 1 else None
+            cause = f"{why}, so XLA steps it; {_MEND}" if np.size(gradient) not in (0, 1) else None
             if cause:
                 require_reference(self._options.backend, f"for {self._leaves.name(index)}, {why}")
-            if self._options.whole_steps and rounding.is_16_bit(jnp.result_type(stored.param)):
+            if self._options.whole_steps and self._is_widened(index):
                 stored = stored._replace(param=None, remainder=None)  # See `_adding`.
             leaves.append(
                 records.LeafRecord(

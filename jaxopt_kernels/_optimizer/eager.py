@@ -1,8 +1,8 @@
 """Outside `jit`, notices at the next step that whole 16-bit steps were not added as they were."""
 
+import collections
 import warnings
-import weakref
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -11,30 +11,42 @@ from jaxopt_kernels._dense.step import Outputs
 from jaxopt_kernels._optimizer.request import Request
 from jaxopt_kernels._xla import whole_steps
 
-# By the id of a state's count, while that lives: a checksum of each weight that goes with it.
-_expected: dict[int, dict[str, jax.Array]] = {}
+_MOST_REMEMBERED = 2**14
+# By a leaf's name, shape, step and first slot: the weights that have gone with those, as checksums.
+# Values are compared, and not arrays, since a wrapper such as `MultiSteps` copies its inner state.
+_expected: collections.OrderedDict[Hashable, set[int]] = collections.OrderedDict()
 
 
-def check_weights(request: Request, outputs: Mapping[int, Outputs[jax.Array]]) -> None:
-    old, new = request.noise_steps
-    traced = (isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((new, outputs)))
+def check_weights(
+    request: Request, outputs: Mapping[int, Outputs[jax.Array]], is_offloaded: bool
+) -> None:
+    traced = (
+        isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((request.noise_steps, outputs))
+    )
     if not request.definition.options.whole_steps or any(traced):
         return
-    before, after, replaced = _expected.get(id(old), {}), {}, []
-    for index, leaf in request.leaves.items():
-        name = request.gradients.short_names[index]
-        if name in before and before[name] != _checksum(leaf.param, leaf.param):
+    replaced, (old_step, new_step) = [], map(int, request.noise_steps)
+    for index, (_, update, state) in outputs.items():
+        leaf, name = request.leaves[index], request.gradients.short_names[index]
+        if leaf.param is None or leaf.param.itemsize > 4:
+            continue
+        slots = 0 if is_offloaded else min(1, leaf.storage.slot_count(len(state)))
+        before, after = (
+            (name, leaf.param.shape, step, *(int(_checksum(x, x)) for x in arrays[:slots]))
+            for step, arrays in ((old_step, leaf.state), (new_step, state))
+        )
+        if before in _expected and int(_checksum(leaf.param, leaf.param)) not in _expected[before]:
             replaced.append(name)
-        if leaf.is_whole_step and index in outputs:
-            after[name] = _checksum(leaf.param + outputs[index].update, leaf.param)  # type: ignore[operator]
-    _expected[id(new)] = after
-    weakref.finalize(new, _expected.pop, id(new), None)
+        if leaf.is_whole_step:
+            _expected.setdefault(after, set()).add(int(_checksum(leaf.param + update, leaf.param)))
+    while len(_expected) > _MOST_REMEMBERED:
+        _expected.popitem(last=False)
     if replaced:
         warnings.warn(whole_steps.message(whole_steps.REPLACED, replaced), stacklevel=2)
 
 
 @jax.jit
-def _checksum(weights: jax.Array, like: jax.Array) -> jax.Array:
-    """It differs for another dtype too."""
-    bits = jax.lax.bitcast_convert_type(weights.astype(like.dtype), f"uint{8 * like.itemsize}")
+def _checksum(array: jax.Array, like: jax.Array) -> jax.Array:
+    """Of the array in the other's dtype. It differs for another dtype too."""
+    bits = jax.lax.bitcast_convert_type(array.astype(like.dtype), f"uint{8 * like.itemsize}")
     return bits.sum(dtype=jnp.uint32) + like.itemsize

@@ -42,13 +42,14 @@ def stepped(
     asked: request.Request, access: Access
 ) -> tuple[dict[int, Outputs[Shaped]], list[jax.Array]]:
     """Each leaf's outputs, and the arrays for `access.closed`."""
-    obeys = access.is_offloaded or native.takes_shortcuts(asked.definition.options.backend)
+    options = asked.definition.options
+    obeys = access.is_offloaded or options.whole_steps or native.takes_shortcuts(options.backend)
     rows = Rows.DENSE if access.is_offloaded else asked.definition.rows
     plan = planning.plan(asked, rows, guards.current() if obeys else None)
     moved = (part for call in calls.of(asked, plan) for part in access.moved(call))
     outcomes = [Revision(asked, call, plan.guard).outcome for call in moved]
     outputs = {i: new for outcome in outcomes for i, new in outcome.leaves.items()}
-    eager.check_weights(asked, outputs)
+    eager.check_weights(asked, outputs, access.is_offloaded)
     for index, leaf in asked.leaves.items():
         # An empty leaf was in no call, and a state in files is no result of one.
         new = outputs.get(index) or Outputs(None, jnp.zeros_like(leaf.gradient), ())

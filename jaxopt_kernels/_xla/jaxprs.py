@@ -28,7 +28,12 @@ zeta
 """
 ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 # Nobody can tell whether one of these runs once or twice, unlike a callback or a custom call.
-PURE = ELEMENTWISE | {"reshape", "squeeze", "reduce_sum", "reduce_max", "reduce_min", "dot_general"}
+_REARRANGING = (
+    "concatenate dynamic_slice gather iota pad reshape rev slice split squeeze stack transpose"
+)
+PURE = ELEMENTWISE.union(
+    _REARRANGING.split(), ["reduce_sum", "reduce_max", "reduce_min", "dot_general"]
+)
 
 
 class Body(NamedTuple):

@@ -119,6 +119,7 @@ class WholeStep(NamedTuple):
     """A leaf whose update is the difference of two 16-bit values. See whole_steps.py."""
 
     name: str
+    call: object  # The same for an operation and its revisions.
     has_master: bool
     factors: int  # How many later scalings are folded into it.
     # Places among the operands, and among the results if the operation yields them.

@@ -5,6 +5,7 @@ Here are its rules for JAX's transformations. lowering.py has the rule that make
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeGuard
 
@@ -14,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from jaxopt_kernels._common.types import ArrayType
-from jaxopt_kernels._xla import lowering, native, records, value_checks
+from jaxopt_kernels._xla import lowering, native, records, value_checks, whole_steps
 from jaxopt_kernels._xla.members import Members
 from jaxopt_kernels._xla.operation import (
     Batch,
@@ -105,6 +106,8 @@ def _jvp(primals: Any, tangents: Any, *, operation: Operation) -> Any:
     if own := operation.jvp(primals, tangents):
         return own[0], [_zero_tangent(x) if t is None else t for x, t in zip(*own, strict=True)]
     require_reference(operation.backend, _DIFFERENTIATED)
+    if names := [step.name for step in operation.whole_steps]:
+        warnings.warn(whole_steps.message(whole_steps.DIFFERENTIATED, names), stacklevel=2)
 
     # A zero tangent stays symbolic: times an infinite derivative it would be NaN.
     def of_moving(*values: jax.Array) -> list[jax.Array]:

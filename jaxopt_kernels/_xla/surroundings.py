@@ -121,7 +121,7 @@ class Surroundings:
             """The nodes that make this one's results from the operands, if all are plain."""
             if (
                 place is None
-                or depth > 8
+                or depth > 16
                 or program.scopes[place] is not program.scopes[self._place]
             ):
                 return None

@@ -37,6 +37,10 @@ _TWO_FACTORS = (
     "the updates are added with two different factors, as in a trial step, but the state can follow "
     "only one; call `update` once for each"
 )
+DIFFERENTIATED = (
+    "the step is differentiated, but its rounding has no derivative; differentiate an optimizer "
+    "without those keywords, or put `jax.lax.stop_gradient` on this one's inputs"
+)
 REPLACED = (
     "the weights are not those that the last updates gave, and outside `jit` a change to the updates "
     "is rounded away; unless you replaced the weights on purpose, make this optimizer the last "
@@ -53,19 +57,28 @@ _BOUNDS = ("max", "min", "clamp")  # By which a program keeps its new weights in
 
 
 class _Form(enum.Enum):
-    """What an array is of a whole step."""
+    """What an array has to do with a whole step."""
 
     SAME = enum.auto()
     CHANGED = enum.auto()
+    OLD_WEIGHT = enum.auto()
+    OTHER_SUM = enum.auto()  # The weight plus something that is not made from the step.
     WIDE_SUM = enum.auto()  # The weight plus the step, not yet cast back to 16 bits.
     NEW_WEIGHT = enum.auto()
     CHANGED_WEIGHT = enum.auto()  # The weight plus something else that is made from the step.
 
 
+_RIGHT_SUMS = {_Form.WIDE_SUM, _Form.NEW_WEIGHT}
+
+
 class _Leaf(NamedTuple):
     step: WholeStep
+    place: int  # Of its node.
     gradient: Value
     param: Value
+
+
+Held = dict[Value, set[tuple[_Leaf, _Form]]]
 
 
 def message(problem: str, names: Sequence[str]) -> str:
@@ -85,43 +98,42 @@ def checked(program: Program) -> dict[str, str]:
 
 
 def _problems(program: Program) -> dict[str, str]:
-    # A step and its revision have the same gradient and weight.
-    versions = collections.defaultdict(list)
     forms, leaving = _followed(program)
+    versions = collections.defaultdict(list)  # A call, and then its revisions.
     for leaf in forms:
-        versions[leaf.gradient, leaf.param].append(leaf)
+        versions[leaf.step.call, leaf.gradient, leaf.param].append(leaf)
     found = {}
     for leaves in versions.values():
-        step = max((leaf.step for leaf in leaves), key=lambda step: step.factors)
-        sums = {
-            (leaf.step.factors, form is _Form.CHANGED_WEIGHT)
-            for leaf in leaves
-            for form in forms[leaf] - {_Form.SAME, _Form.CHANGED}
-        }
-        outside = set().union(*(leaving[leaf] for leaf in leaves))
-        if step.has_master and any(factors < step.factors for factors, _ in sums):
-            problem = _TWO_FACTORS
-        elif any(is_changed for _, is_changed in sums):
-            problem = _CHANGED
-        elif _Form.NEW_WEIGHT in outside:  # One that stays inside may be only for an average.
-            continue
-        elif _Form.WIDE_SUM in outside:
-            problem = _WIDENED
-        elif outside or (step.has_master and not sums):  # A master moves even if nothing is added.
-            problem = _UNSEEN if outside == {_Form.SAME} else _CHANGED
-        else:
-            continue
-        found[step.name] = problem
+        last = leaves[-1]
+        stale = [leaf for leaf in leaves if leaf.step.factors < last.step.factors]
+        outside = set().union(*(leaving[leaf] for leaf in leaves)) - {_Form.OLD_WEIGHT}
+        is_added = any(forms[leaf] & _RIGHT_SUMS for leaf in leaves)
+        if last.step.has_master and any(
+            forms[leaf] & _RIGHT_SUMS or _Form.CHANGED_WEIGHT in leaving[leaf] for leaf in stale
+        ):
+            found[last.step.name] = _TWO_FACTORS
+        # A factor that comes from the steps, as a clip's does, has measured their rounding.
+        elif _Form.CHANGED_WEIGHT in outside or any(
+            program.needs([last.place], x.place) for x in stale
+        ):
+            found[last.step.name] = _CHANGED
+        # A new weight that stays inside the program may be only for an average. And a master moves
+        # even if nothing is added at all.
+        elif _Form.NEW_WEIGHT not in outside and (
+            outside or (last.step.has_master and not is_added)
+        ):
+            is_widened, is_unseen = _Form.WIDE_SUM in outside, outside == {_Form.SAME}
+            found[last.step.name] = _WIDENED if is_widened else _UNSEEN if is_unseen else _CHANGED
     return found
 
 
 def _followed(program: Program) -> tuple[dict[_Leaf, set[_Form]], dict[_Leaf, set[_Form]]]:
-    """The forms that each step takes, and those in which it leaves the program, a loop, or for the next step."""
-    held: dict[Value, set[tuple[_Leaf, _Form]]] = collections.defaultdict(set)
+    """The forms that each step takes, and those that reach a result, a loop's end or the next step."""
+    held: Held = collections.defaultdict(set)
     forms: dict[_Leaf, set[_Form]] = {}
     leaving: dict[_Leaf, set[_Form]] = collections.defaultdict(set)
     exits = list(program.outputs)
-    for node in program.nodes:
+    for place, node in enumerate(program.nodes):
         if isinstance(node, Crossing) or node.name not in BODIES:
             for value in (value for value in node.inputs if value in held):
                 for leaf, form in held[value]:
@@ -129,14 +141,15 @@ def _followed(program: Program) -> tuple[dict[_Leaf, set[_Form]], dict[_Leaf, se
                         held[result].add((leaf, new))
         elif node.name != "cond":
             exits += node.outputs
-        operation = node.eqn.params.get("operation")
-        for step in getattr(operation, "whole_steps", ()):
-            leaf = _Leaf(step, node.inputs[step.gradient], node.inputs[step.param])
+        for step in getattr(node.eqn.params.get("operation"), "whole_steps", ()):
+            leaf = _Leaf(step, place, node.inputs[step.gradient], node.inputs[step.param])
             forms[leaf] = set()
             exits.append(leaf.param)
-            for place, form in ((step.update, _Form.SAME), (step.new_param, _Form.NEW_WEIGHT)):
-                if place is not None:
-                    held[node.outputs[place]].add((leaf, form))
+            for source in _sources(program, leaf.param):
+                held[source].add((leaf, _Form.OLD_WEIGHT))
+            for result, form in ((step.update, _Form.SAME), (step.new_param, _Form.NEW_WEIGHT)):
+                if result is not None:
+                    held[node.outputs[result]].add((leaf, form))
     for found, values in ((forms, list(held)), (leaving, exits)):
         for leaf, form in (pair for value in values for pair in held.get(value, ())):
             found[leaf].add(form)
@@ -144,42 +157,25 @@ def _followed(program: Program) -> tuple[dict[_Leaf, set[_Form]], dict[_Leaf, se
 
 
 def _next_forms(
-    program: Program,
-    node: Node,
-    value: Value,
-    leaf: _Leaf,
-    form: _Form,
-    held: dict[Value, set[tuple[_Leaf, _Form]]],
+    program: Program, node: Node, value: Value, leaf: _Leaf, form: _Form, held: Held
 ) -> Iterator[tuple[Value, _Form]]:
     """What becomes of a form in a node that reads it."""
     others = [x for x in node.inputs if x is not value]
     dtypes = [getattr(x.type, "dtype", None) for x in node.outputs]
-    if form is _Form.WIDE_SUM and dtypes == [leaf.param.type.dtype]:
+    is_narrow = dtypes == [leaf.param.type.dtype]
+    if form is _Form.WIDE_SUM and is_narrow:
         yield node.outputs[0], _Form.NEW_WEIGHT
-    elif form is _Form.CHANGED_WEIGHT:
-        return
-    elif _keeps_values(program, node, others) or (
-        form is _Form.NEW_WEIGHT and node.name in _BOUNDS
-    ):
+    elif _keeps_values(program, node, form, others, held):
         is_paired = len(node.inputs) == len(node.outputs)  # As in a `device_put` of several.
         results = [node.outputs[node.inputs.index(value)]] if is_paired else node.outputs
         yield from ((result, form) for result in results)
-    elif form in (_Form.SAME, _Form.CHANGED):
-        if node.name in ("add", "sub") and others:
-            sources = _sources(program, others[0])
-            is_old = not sources.isdisjoint(_sources(program, leaf.param))
-            is_new = any(
-                other.param is leaf.param and state not in (_Form.SAME, _Form.CHANGED)
-                for source in sources
-                for other, state in held.get(source, ())
-            )
-            if is_old and form is _Form.SAME and node.name == "add":
-                is_wide = dtypes != [leaf.param.type.dtype]
-                yield node.outputs[0], _Form.WIDE_SUM if is_wide else _Form.NEW_WEIGHT
-                return
-            if is_old or is_new:
-                yield node.outputs[0], _Form.CHANGED_WEIGHT
-                return
+    elif (
+        node.name in ("add", "sub")
+        and others
+        and (new := _sum(program, node, leaf, form, others[0], held))
+    ):
+        yield node.outputs[0], _Form.NEW_WEIGHT if new is _Form.WIDE_SUM and is_narrow else new
+    elif form in (_Form.SAME, _Form.CHANGED, _Form.CHANGED_WEIGHT):
         for result, dtype in zip(node.outputs, dtypes, strict=True):
             # A norm or a comparison is no update any more.
             is_summary = value.type.shape and not getattr(result.type, "shape", ())
@@ -187,13 +183,41 @@ def _next_forms(
                 yield result, _Form.CHANGED
 
 
-def _keeps_values(program: Program, node: Node, others: list[Value]) -> bool:
-    if node.name == "mul" and others:  # By 1, or by a flag, as `optax.MultiSteps` does.
-        return any(
-            x.type.dtype == jnp.bool or (x.is_literal and x.constant == 1)
-            for x in _sources(program, others[0])
-        )
-    return isinstance(node, Crossing) or node.name in _MOVES or node.name == "select_n"
+def _sum(
+    program: Program, node: Node, leaf: _Leaf, form: _Form, other: Value, held: Held
+) -> _Form | None:
+    """What a sum or difference with another array is, if it has the weight in it."""
+    pairs = (pair for source in _sources(program, other) for pair in held.get(source, ()))
+    forms = {found for owner, found in pairs if owner.param is leaf.param}
+    if form is _Form.OLD_WEIGHT:
+        return None if forms else _Form.OTHER_SUM
+    if form is _Form.SAME and _Form.OLD_WEIGHT in forms and node.name == "add":
+        return _Form.WIDE_SUM
+    is_weight = bool(forms - {_Form.SAME, _Form.CHANGED})
+    return _Form.CHANGED_WEIGHT if is_weight and form in (_Form.SAME, _Form.CHANGED) else None
+
+
+def _keeps_values(
+    program: Program, node: Node, form: _Form, others: list[Value], held: Held
+) -> bool:
+    if node.name in ("mul", "add") and others:  # By a flag, as `optax.MultiSteps` does, or by 1.
+        return _is_neutral(program, others[0], int(node.name == "mul"))
+    if node.name == "select_n" and form is _Form.SAME:  # Any other choice than zero is a change.
+        return all(x in held or _is_neutral(program, x, 0) for x in others[1:])
+    is_bounded = node.name in _BOUNDS and form not in (_Form.SAME, _Form.CHANGED)
+    return (
+        isinstance(node, Crossing) or node.name in _MOVES or node.name == "select_n" or is_bounded
+    )
+
+
+def _is_neutral(program: Program, value: Value, number: int) -> bool:
+    """Whether it is surely that number everywhere, or in the case of 1, a flag."""
+    if value.is_literal or (number and value.type.dtype == jnp.bool):
+        return value.type.dtype == jnp.bool or value.constant == number
+    node = program.maker(value)
+    # A loop's carry is its first value only in the first round.
+    is_moved = node and (node.name == "cond" if isinstance(node, Crossing) else node.name in _MOVES)
+    return bool(node and is_moved and all(_is_neutral(program, x, number) for x in node.inputs))
 
 
 def _sources(program: Program, value: Value) -> set[Value]:

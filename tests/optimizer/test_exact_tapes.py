@@ -108,3 +108,14 @@ def test_updates_of_another_tree():
     tx = of_gradient(lambda gradients: {"both": gradients["a"] + gradients["b"]})
     got, _ = jax.jit(jk.fuse(tx).update)({"a": jnp.ones(2), "b": jnp.ones(2)}, tx.init(None))
     assert_equal(got, {"both": jnp.full(2, 2.0, F32)})
+
+
+def test_a_symbolic_shape_is_exported():
+    tx, params = optax.adam(0.1), normal(0, 8)
+
+    def first_step(params):
+        return step_of(jk.fuse(tx))(params, tx.init(params), params)
+
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), F32)
+    exported = jax.export.export(jax.jit(first_step))(shape)
+    assert_close(exported.call(params), train(tx, params, [params]))

@@ -54,6 +54,8 @@ def with_optax(program, inputs):
 def is_refusal(program, error):
     if isinstance(error, UserWarning):
         return "whole step" in str(error)
+    if isinstance(error, TypeError):  # JAX's, if a sum without a cast widens a loop's weights.
+        return "must have equal" in str(error) and "float32" in str(error)
     return MODES[program.mode].has_masters and "two different factors" in str(error)
 
 
@@ -68,7 +70,7 @@ def test_a_program_is_right_or_loud(seed):
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "(?s).*whole step", UserWarning)
             got = run(program, jk, inputs)
-    except (UserWarning, ValueError) as error:
+    except (UserWarning, ValueError, TypeError) as error:
         if must_be_quiet(program) or not is_refusal(program, error):
             raise
         return

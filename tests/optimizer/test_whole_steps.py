@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from helpers import BF16, F32, assert_close, assert_equal, normal, step_of, train
+from jax.experimental import checkify
 
 import jaxopt_kernels as jk
 
@@ -58,7 +59,8 @@ AS_THEY_ARE = {
     "in an inner jit": (jax.jit(optax.apply_updates), {}),
     "in a branch": (in_a_branch(optax.apply_updates), {}),
     "times a flag": (lambda p, u: optax.apply_updates(p, (p[0, 0] > 0) * u), {}),
-    "logged": (lambda p, u: p + u + 0 * jnp.abs(u * 3).max().astype(BF16), {}),
+    "summed": (lambda p, u: sum([p, u]).astype(BF16), {}),
+    "logged": (lambda p, u: p + u + 0 * jnp.abs(p - u * 3).max().astype(BF16), {}),
     "vmap": (optax.apply_updates, {"outer": batched}),
     "eager": (optax.apply_updates, {"outer": lambda step: step}),
 }
@@ -96,6 +98,12 @@ CHANGED = {
     "clipped": (lambda p, u: optax.apply_updates(p, jnp.clip(u, -1e-3, 1e-3)), {}),
     "decayed": (lambda p, u: optax.apply_updates(p, u - 1e-4 * p), {}),
     "replaced": (lambda p, u: p - 1e-3, {}),
+    "clipped by where": (lambda p, u: optax.apply_updates(p, jnp.where(u < -1e-3, -1e-3, u)), {}),
+    "by its own norm": (lambda p, u: p + u * (1e-4 / (1e-4 + jnp.abs(u).max())), {}),
+    "by rates that start with 1": (
+        lambda p, u: optax.apply_updates(p, u * jnp.concatenate([jnp.ones(1), jnp.full(3, 0.4)])),
+        {},
+    ),
     "subtracted": (lambda p, u: (p - u).astype(BF16), {}),
     "added twice": (lambda p, u: (p + u + u).astype(BF16), {}),
     "eager": (lambda p, u: optax.apply_updates(p, u * 0.1), {"outer": lambda step: step}),
@@ -206,6 +214,52 @@ def test_updates_may_be_logged_beside_weights_that_are_clipped_or_stepped_again(
         return p, logs
 
     assert_equal(jax.jit(two_steps)(ONES, tx.init(ONES))[0], ONES - 2.0**-6)
+
+
+def test_a_rate_that_a_loop_changes_from_1_warns():
+    tx = jk.sgd(1e-3, master_weights=True)
+
+    def step(_, carry):
+        p, state, rate = carry
+        u, state = jax.jit(tx.update)(ONES, state, p)
+        return optax.apply_updates(p, u * rate), state, 0.1
+
+    with pytest.warns(UserWarning, match="rounded away"):
+        jax.jit(lambda p: jax.lax.fori_loop(0, 3, step, (p, tx.init(p), 1.0)))(ONES)
+
+
+@pytest.mark.parametrize("wrap", [jk.MultiSteps, jk.apply_if_finite])
+def test_a_change_inside_a_wrapper_warns_outside_jit(wrap):
+    inner = jk.adam(3e-3, master_weights=True)
+    master_after(wrap(inner, 2), optax.apply_updates, outer=lambda step: step, steps=6)
+    tx = wrap(optax.chain(jk.adam(4e-3, b1=0.8, master_weights=True), optax.scale(0.1)), 2)
+    with pytest.warns(UserWarning, match="rounded away"):
+        master_after(tx, optax.apply_updates, outer=lambda step: step, steps=6)
+
+
+def test_a_trial_may_have_an_update_of_its_own():
+    tx = jk.sgd(1e-3, master_weights=True)
+
+    def step(p, state):
+        trial = p + 0.5 * tx.update(ONES, state, p)[0]
+        return step_of(tx)(p, state, ONES), trial
+
+    (p, state), _ = jax.jit(step)(ONES, tx.init(ONES))
+    assert_close(jk.master_params(state, p), jnp.full((4, 4), 0.999, F32))
+
+
+def test_the_checks_of_checkify_are_no_second_use():
+    step = step_of(tx := optax.chain(jk.sgd(1e-3, master_weights=True), optax.scale(0.5)))
+    _, (p, state) = jax.jit(checkify.checkify(step, checkify.float_checks))(
+        ONES, tx.init(ONES), ONES
+    )
+    assert_close(jk.master_params(state, p), jnp.full((4, 4), 0.9995, F32))
+
+
+def test_differentiating_a_whole_step_warns():
+    tx = jk.sgd(0.1, rounding="stochastic")
+    with pytest.warns(UserWarning, match="has no derivative"):
+        jax.grad(lambda g: step_of(tx)(ONES, tx.init(ONES), g)[0].sum())(ONES)
 
 
 def test_flattened_steps_are_added_as_they_are():

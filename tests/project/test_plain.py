@@ -46,7 +46,8 @@ def test_the_same_results_without_a_kernel_or_a_revision(case, monkeypatch, tmp_
 
 def test_a_scaled_whole_step_is_still_folded_in(monkeypatch):
     monkeypatch.setattr(native, "is_plain", True)
-    got, _ = trained(optax.chain(jk.sgd(1e-3, master_weights=True), optax.scale(0.1)), BF16)
+    inner = jk.apply_if_finite(jk.sgd(1e-3, master_weights=True), 3)
+    got, _ = trained(optax.chain(inner, optax.scale(0.1)), BF16)
     assert_close(got, trained(jk.sgd(1e-4, master_weights=True), BF16)[0])
 
 

@@ -213,7 +213,11 @@ def logging(tx, norm, names):
     return step
 
 
-@pytest.mark.parametrize("norm", [optax.tree.norm, jk.global_norm])
+def flat_norm(tree):
+    return jnp.linalg.norm(jnp.concatenate([x.ravel() for x in jax.tree.leaves(tree)]))
+
+
+@pytest.mark.parametrize("norm", [optax.tree.norm, jk.global_norm, flat_norm])
 @pytest.mark.parametrize("when", ["early", "old"])
 def test_the_old_parameters_norm_costs_no_copy(when, norm):
     assert_in_place(logging(tx := ours("adamw"), norm, [when]), tx)
