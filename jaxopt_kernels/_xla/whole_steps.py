@@ -132,7 +132,7 @@ def _followed(program: Program) -> tuple[dict[_Leaf, set[_Form]], dict[_Leaf, se
     held: Held = collections.defaultdict(set)
     forms: dict[_Leaf, set[_Form]] = {}
     leaving: dict[_Leaf, set[_Form]] = collections.defaultdict(set)
-    exits = list(program.outputs)
+    exits, outputs = list(program.outputs), set(program.outputs)
     for place, node in enumerate(program.nodes):
         if isinstance(node, Crossing) or node.name not in BODIES:
             for value in (value for value in node.inputs if value in held):
@@ -148,8 +148,10 @@ def _followed(program: Program) -> tuple[dict[_Leaf, set[_Form]], dict[_Leaf, se
             for source in _sources(program, leaf.param):
                 held[source].add((leaf, _Form.OLD_WEIGHT))
             for result, form in ((step.update, _Form.SAME), (step.new_param, _Form.NEW_WEIGHT)):
-                if result is not None:
-                    held[node.outputs[result]].add((leaf, form))
+                # A new weight may be written only so that its norm can be taken.
+                new = None if result is None else node.outputs[result]
+                if new and (program.readers.get(new) or new in outputs):
+                    held[new].add((leaf, form))
     for found, values in ((forms, list(held)), (leaving, exits)):
         for leaf, form in (pair for value in values for pair in held.get(value, ())):
             found[leaf].add(form)
@@ -166,6 +168,8 @@ def _next_forms(
     if form is _Form.WIDE_SUM and is_narrow:
         yield node.outputs[0], _Form.NEW_WEIGHT
     elif _keeps_values(program, node, form, others, held):
+        if form is _Form.OLD_WEIGHT and node.name == "add" and not is_narrow:
+            form = _Form.OTHER_SUM  # Even an update of zeros can widen the weight.
         is_paired = len(node.inputs) == len(node.outputs)  # As in a `device_put` of several.
         results = [node.outputs[node.inputs.index(value)]] if is_paired else node.outputs
         yield from ((result, form) for result in results)

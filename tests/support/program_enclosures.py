@@ -76,9 +76,12 @@ def _stand_ins(changes, variables):
 def _branch(enclosure, changes, variables, controls):
     kept, zeros = _stand_ins(changes, variables)
     passed = {} if enclosure.closes_over else variables
-    return jax.lax.cond(
-        controls.true, lambda own: changes(variables | own), lambda _: kept | zeros, passed
-    )
+
+    def taken(own):
+        # Two variables that hold the same arrays outside are different arguments inside.
+        return {k: x for k, x in changes(variables | own).items() if k in kept | zeros}
+
+    return jax.lax.cond(controls.true, taken, lambda _: kept | zeros, passed)
 
 
 def _loop(enclosure, changes, variables, controls):
