@@ -40,10 +40,9 @@ def first_state(checkpoint: Checkpoint, args: argparse.Namespace) -> TrainState:
     tx: Any = jk.adamw(schedule, weight_decay=0.1, mask=matrices, **keywords)
     if args.offload is not None:
         tx = jk.offload(tx, args.offload or None, memory_budget=2**26)
-    params = checkpoint.weights(dtype)
-    opt_state = tx.init(params)
-    if keywords.get("master_weights"):
-        params, opt_state = jk.set_master_params(opt_state, params, checkpoint.weights(jnp.float32))
+    # Only master weights have a use for the low bits, which take twice the memory to load.
+    weights = checkpoint.weights(jnp.float32 if keywords.get("master_weights") else dtype)
+    params, opt_state = jk.start_from(tx, weights, dtype)
     apply = checkpoint.model.clone(param_dtype=dtype).apply
     return TrainState(jnp.int32(0), apply, params, tx, opt_state)
 

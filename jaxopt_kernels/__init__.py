@@ -27,7 +27,7 @@ from jaxopt_kernels.embedding import (
     padded_rows,
     sparse_gradient,
 )
-from jaxopt_kernels.explanation import Finding, Group, Report, explain
+from jaxopt_kernels.explanation import Finding, Group, Report, SlotFormat, explain
 from jaxopt_kernels.export import export_checks
 from jaxopt_kernels.fusing import fuse
 from jaxopt_kernels.gradients import value_and_grad
@@ -44,6 +44,7 @@ from jaxopt_kernels.sparse import (
     sparse_adam,
     sparse_ftrl,
 )
+from jaxopt_kernels.starting import start_from
 from jaxopt_kernels.updates import apply_updates
 
 __version__ = "0.1.0"
@@ -63,6 +64,7 @@ __all__ = [
     "PrecisionState",
     "Report",
     "RowwiseAdagradState",
+    "SlotFormat",
     "adagrad",
     "adam",
     "adamw",
@@ -97,5 +99,6 @@ __all__ = [
     "sparse_adam",
     "sparse_ftrl",
     "sparse_gradient",
+    "start_from",
     "value_and_grad",
 ]

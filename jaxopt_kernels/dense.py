@@ -1,5 +1,6 @@
 """Optimizers that update every element of every leaf."""
 
+import warnings
 from typing import Any, NamedTuple, Unpack
 
 import jax.numpy as jnp
@@ -415,6 +416,12 @@ def ftrl_optimizer(
     l2 = check.scalar("l2", l2, check.NON_NEGATIVE)
     exponent = -check.scalar("lr_power", lr_power, check.NON_POSITIVE)
     initial = check.accumulator(initial_accumulator_value)
+    if common["options"].state_dtype in (jnp.int8, jnp.int4):
+        warnings.warn(
+            f"{common['name']} computes each weight from its state, so with 8-bit or 4-bit state "
+            'the weights jump with each rounding, and can diverge. Use `state_dtype="float16"`.',
+            stacklevel=2,
+        )
     return Optimizer(
         rule=lambda step: rules.Ftrl(step.learning_rate, l1, l2, exponent),
         state_class=FtrlState,

@@ -97,11 +97,29 @@ class Finding:
         return "\n".join([f"{self.kind}: {listed(self.subjects)}", *lines])
 
 
+@dataclasses.dataclass(frozen=True)
+class SlotFormat:
+    """How `fuse` with precision keywords stores one field of the state for some leaves, and why.
+
+    >>> tx, params = jk.fuse(optax.adagrad(0.1), state_dtype="int8"), {"w": jnp.ones((64, 128))}
+    >>> print(*jk.explain(jax.jit(tx.update), params, tx.init(params), params).slots)
+    0/sum_of_squares as unsigned 8-bit codes, since it cannot be negative: w
+    """
+
+    field: str
+    format: str
+    reason: str
+    leaves: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.field} as {self.format}, since {self.reason}: {listed(self.leaves)}"
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """What `explain` returns. It is `ok`, and true, if it has groups and no findings.
 
-    Its `memory` is the step's peak.
+    Its `memory` is the step's peak, and its `slots` are the formats that `fuse` chose.
 
     >>> report = jk.explain(jax.jit(jnp.sin), 1.0)
     >>> report.ok, report
@@ -111,6 +129,7 @@ class Report:
     groups: tuple[Group, ...]
     findings: tuple[Finding, ...]
     memory: Memory = dataclasses.field(default_factory=Memory, compare=False)
+    slots: tuple[SlotFormat, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -123,7 +142,7 @@ class Report:
         summary = (
             self.memory if self.groups else "No optimizer of jaxopt_kernels runs in this program."
         )
-        return "\n".join(map(str, (*self.groups, summary, *self.findings)))
+        return "\n".join(map(str, (*self.groups, *self.slots, summary, *self.findings)))
 
 
 def explain(fn: Any, /, *args: Tree, **kwargs: Tree) -> Report:
@@ -167,10 +186,15 @@ def explain(fn: Any, /, *args: Tree, **kwargs: Tree) -> Report:
     for kind, obstacle, subject in _obstacles(found, copies, program):
         cause, _, mend = obstacle.partition("; ")
         findings[kind, cause, mend].append(subject)
+    slots = collections.defaultdict(list)
+    for leaf in leaves:
+        for slot in leaf.about.slots:
+            slots[slot].append(leaf.about.name)
     return Report(
         tuple(_groups(found, copies, program)),
         tuple(Finding(*key, tuple(dict.fromkeys(own))) for key, own in findings.items()),
         memory_of(compiled, found),
+        tuple(SlotFormat(*slot, tuple(names)) for slot, names in slots.items()),
     )
 
 

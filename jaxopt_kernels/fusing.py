@@ -12,13 +12,13 @@ from jaxopt_kernels._common.states import FusedState
 from jaxopt_kernels._common.trees import Leaves, is_masked
 from jaxopt_kernels._common.types import Prefix, State, Tree
 from jaxopt_kernels._fusion import layout
+from jaxopt_kernels._fusion.formats import Recipe
 from jaxopt_kernels._fusion.on_disk import OnDisk
 from jaxopt_kernels._fusion.update import Update
 from jaxopt_kernels._offload.disk import Disk
-from jaxopt_kernels._offload.host_step import on_host
 from jaxopt_kernels._offload.offloaded_step import check_one_device
 from jaxopt_kernels._optimizer.definition import Definition, Slot
-from jaxopt_kernels._optimizer.initial import Blank
+from jaxopt_kernels._optimizer.initial import checked_size
 from jaxopt_kernels._optimizer.options import Options
 from jaxopt_kernels._optimizer.transformation import (
     DEVICE,
@@ -43,6 +43,7 @@ def fuse(
     rounding: Rounding = "nearest",
     seed: Scalar = None,
     state_dtype: Prefix = None,
+    format_version: int | None = None,
 ) -> Transformation:
     """`tx`, with each leaf's elementwise work in one pass, and with the precision modes.
 
@@ -61,7 +62,10 @@ def fuse(
         rounding: "nearest", "stochastic" or "truncate", for 16-bit parameters and state.
         seed: The seed of the noise in stochastic rounding and in block-scaled state.
         state_dtype: "float32", "bfloat16", "float16", "int8" or "int4"; or a prefix of the tree
-            of the state of `tx` that holds those, or None.
+            of the state of `tx` that holds those, or None. A slot gets more bits than that wherever
+            fewer are not proven safe, and `explain` says why.
+        format_version: 1 gives the slots the formats of release 0.1.0, some of which are not safe.
+            Use it only to restore a checkpoint of that release, for `convert_state`.
 
     >>> tx, params = jk.fuse(optax.lars(0.1, trust_coefficient=1.0)), jnp.array([3.0, 4.0])
     >>> step = jax.jit(lambda p, g: optax.apply_updates(p, tx.update(g, tx.init(p), p)[0]))
@@ -85,7 +89,8 @@ def fuse(
         options=options,
     )
     inner = optax.with_extra_args_support(check.transformation("tx", tx))
-    recipe = layout.Recipe(inner, definition, state_dtype, options.whole_steps or bool(checked))
+    version = check.option("format_version", format_version, (None, 1, 2)) or 2
+    recipe = Recipe(inner, definition, state_dtype, options.whole_steps or bool(checked), version)
     return in_offered_tier(
         dataclasses.replace(definition, slots=[Slot("any")]),
         functools.partial(_init, recipe),
@@ -93,19 +98,19 @@ def fuse(
     )
 
 
-def _init(recipe: layout.Recipe, tier: Tier, params: Tree) -> State:
+def _init(recipe: Recipe, tier: Tier, params: Tree) -> State:
     if tier is DEVICE and not recipe.is_precise:
         return recipe.tx.init(params)
     if isinstance(tier, Disk):
         return OnDisk(tier, recipe, params).init()
     if tier is not DEVICE:
         check_one_device(params)
-    make = Blank.array if tier is DEVICE else lambda blank: on_host(blank.array())
-    return layout.first_state(recipe, params, layout.blank_state(recipe, params), make)
+    blank = checked_size(recipe.definition.options, layout.blank_state(recipe, params))
+    return layout.first_state(recipe, params, blank, tier.made)
 
 
 def _update(
-    recipe: layout.Recipe, tier: Tier, gradients: Tree, state: State, params: Tree, /, **extra: Any
+    recipe: Recipe, tier: Tier, gradients: Tree, state: State, params: Tree, /, **extra: Any
 ) -> tuple[Tree, State]:
     if isinstance(tier, Disk):
         access: Access = OnDisk(tier, recipe, params).access(state)
@@ -131,7 +136,7 @@ def _lines_up(gradients: Tree, params: Tree) -> bool:
     return jax.tree_util.all_leaves([p for g, p in pairs if g is not None and p is not None])
 
 
-def _check_state(recipe: layout.Recipe, state: State, params: Tree) -> None:
+def _check_state(recipe: Recipe, state: State, params: Tree) -> None:
     options, is_fused = recipe.definition.options, isinstance(state, FusedState)
     if options.whole_steps and params is None:
         raise ValueError(

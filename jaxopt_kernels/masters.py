@@ -50,9 +50,12 @@ def master_params(state: State, params: Tree) -> Tree:
 
 
 def set_master_params(state: State, params: Tree, masters: Tree) -> tuple[Tree, State]:
-    """The parameters and state whose `master_params` are `masters`, as from a float32 checkpoint.
+    """The parameters and state whose `master_params` are `masters`, in the middle of a run.
 
-    The rest of the state is kept. A leaf with no master is rounded to its parameter's dtype.
+    The rest of the state is kept as it is. So any other copy of the weights in it goes stale: an
+    average, or the `z` of a schedule-free optimizer, which then pulls the weights back to the old
+    ones. To begin a run from a checkpoint, use `start_from`. A leaf with no master is rounded to its
+    parameter's dtype.
 
     Args:
         state: Of an optimizer with `master_weights=True`, or of a chain or partition with one,
@@ -65,12 +68,25 @@ def set_master_params(state: State, params: Tree, masters: Tree) -> tuple[Tree, 
     >>> print(params, jk.master_params(state, params))
     [1] [0.999]
     """
+    new, state, has_masters = with_masters(state, params, masters, opened.write_whole)
+    if not has_masters and any(map(_is_16_bit, jax.tree.leaves(params))):
+        raise ValueError(
+            "`state` has no master weights, so the parameters would lose their low bits. Make the "
+            "optimizer with `master_weights=True`."
+        )
+    return new, state
+
+
+def with_masters(
+    state: State, params: Tree, masters: Tree, write: Callable[[opened.Files, State], np.ndarray]
+) -> tuple[Tree, State, bool]:
+    """Also says whether the state has any. `write` gets a state on disk with its new remainders."""
     leaves = Leaves(params, "params")
     given = leaves.matching(masters, "masters")
     new, exact = list(leaves.values), {}
     for index, param in enumerate(leaves.values):
         if hasattr(param, "dtype") and jnp.issubdtype(param.dtype, jnp.inexact):
-            master = _placed_like(leaves.array(index, given[index], "masters"), param)
+            master = kept_like(leaves.array(index, given[index], "masters"), param)
             exact[jax.tree_util.keystr(leaves.paths[index])] = index, master
             new[index] = jnp.array(master, param.dtype)
     found = []
@@ -79,7 +95,7 @@ def set_master_params(state: State, params: Tree, masters: Tree) -> tuple[Tree, 
         index, master = exact[jax.tree_util.keystr(path)]
         new[index], remainder = _split(master, new[index].dtype, old.dtype)
         found.append(index)
-        return on_host(remainder) if opened.is_on_host(old) else _placed_like(remainder, old)
+        return remainder if isinstance(old, opened.Filed) else kept_like(remainder, old)
 
     def with_new(remainders: Tree) -> Tree:
         _check_fit(by_path(remainders), params)
@@ -89,16 +105,10 @@ def set_master_params(state: State, params: Tree, masters: Tree) -> tuple[Tree, 
         if not _has_some_in_files(node, params):
             return _with_remainders(node, with_new)
         files = opened.Opened(node, "state")
-        whole = jax.tree.map(changed, opened.loaded(files.tree), is_leaf=_is_whole)
-        return files.closed(whole, opened.write_whole)
+        return files.closed(jax.tree.map(changed, files.tree, is_leaf=_is_whole), write)
 
     state = jax.tree.map(changed, state, is_leaf=_is_whole)
-    if not found and any(map(_is_16_bit, leaves.values)):
-        raise ValueError(
-            "`state` has no master weights, so the parameters would lose their low bits. Make the "
-            "optimizer with `master_weights=True`."
-        )
-    return leaves.unflatten(new), state
+    return leaves.unflatten(new), state, bool(found)
 
 
 @jax.jit(static_argnums=(1, 2))
@@ -109,7 +119,10 @@ def _split(master: jax.Array, dtype: np.dtype, remainder: np.dtype) -> tuple[jax
     return rounded.astype(dtype), rounding.remainder_of(master, rounded, remainder)
 
 
-def _placed_like(array: jax.Array, like: Shaped) -> jax.Array:
+def kept_like(array: jax.Array, like: Shaped) -> jax.Array:
+    """On the same devices, and in the same memory."""
+    if opened.is_on_host(like):
+        return on_host(array)
     is_traced = isinstance(array, jax.core.Tracer) or isinstance(like, jax.core.Tracer)
     return array if is_traced else opened.placed(array, like)
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_kernels._common.states import FusedState, PrecisionState, ends_in_precision
-from jaxopt_kernels._common.trees import by_path, key_of, leaves_with_path, possible_names
+from jaxopt_kernels._common.trees import by_key, by_path, possible_names
 from jaxopt_kernels._common.types import Key, Shaped, State, Tree
+from jaxopt_kernels._fusion.slots import CHANGED_CODES
 from jaxopt_kernels._offload import opened
 from jaxopt_kernels._offload.host_step import on_host
 from jaxopt_kernels.masters import master_params as master_params  # Programs import it from here.
@@ -74,7 +75,7 @@ def _convert_precise(state: State, like: State) -> State:
             raise ValueError(
                 f"`state` and `like` are of different optimizers: ({kinds[0]}) is not ({kinds[1]})."
             )
-    arrays, targets = _by_key(inner), _by_key(wanted)
+    arrays, targets = by_key(inner), by_key(wanted)
     decoded = {
         key: _decoded(arrays[key], scales, targets.get(key))
         for (key, _), scales in zip(
@@ -88,7 +89,7 @@ def _convert_precise(state: State, like: State) -> State:
     inner = _convert(_with_arrays(inner, decoded), _with_arrays(wanted, wide))
     if new is None:
         return inner
-    arrays, slots = _by_key(inner), collections.defaultdict(list)
+    arrays, slots = by_key(inner), collections.defaultdict(list)
     for key, leaf in coded:
         slots[leaf].append(arrays[key])
     pairs = {key: _encode(arrays[key], slots[leaf], targets[key].dtype) for key, leaf in coded}
@@ -108,22 +109,21 @@ def _convert_precise(state: State, like: State) -> State:
     return FusedState(inner, precision) if is_fused else (*inner, precision)
 
 
-def _by_key(tree: State) -> dict[Key, Shaped]:
-    return {key_of(path): array for path, array in leaves_with_path(tree)}
-
-
 def _with_arrays(tree: State, arrays: dict[Key, Shaped]) -> State:
-    return jax.tree.unflatten(jax.tree.structure(tree), (_by_key(tree) | arrays).values())
+    return jax.tree.unflatten(jax.tree.structure(tree), (by_key(tree) | arrays).values())
 
 
 def _coded(inner: State, precision: PrecisionState | None) -> list[tuple[Key, Key]]:
     """For each array of scales, in order: the key of its codes in `inner`, and its leaf's."""
     keys = {}
-    for key in _by_key(inner):
+    for key in by_key(inner):
         keys[key[1:]] = key  # An optimizer's scales are by a field of any entry of its state.
         for cut in range(len(key) + 1):  # Those of `fuse` are by two names.
             keys |= {("/".join(key[:cut]), name): key for name in possible_names(key[cut:])}
-    return [(keys[key], key[1:]) for key in _by_key(precision and precision.scales)]
+    return [
+        (keys[field.removesuffix(CHANGED_CODES), *leaf], tuple(leaf))
+        for field, *leaf in by_key(precision and precision.scales)
+    ]
 
 
 def _kept_remainder(like: Shaped, old: jax.Array | None) -> jax.Array:

@@ -59,7 +59,9 @@ def clip_by_global_norm(
     Args:
         max_norm: The largest norm that passes unchanged.
         axis_name: Inside `shard_map`, the axes to sum over. A leaf that is the same all along one
-            of them counts once. By default the norm is that of the local shards.
+            of them counts once, if its type says so. Under `pmap`, `vmap` or `check_vma=False` no
+            type does, and it counts once for each device. By default the norm is that of the local
+            shards.
         backend: "auto", "native" or "reference", as for the optimizers.
 
     >>> tx = jk.clip_by_global_norm(1.0)

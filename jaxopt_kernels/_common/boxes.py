@@ -3,12 +3,15 @@
 A state inherits the parameters' boxes. Where its arrays have another shape, the names must change.
 """
 
+import math
 import sys
+import warnings
 
 import jax
 import optax
 
 from jaxopt_kernels._common.types import KeyPath, Shaped, Tree
+from jaxopt_kernels.reference.blocks import PACKED, stand_ins_for_last_axis
 
 _CLASSES = (("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))
 
@@ -57,12 +60,7 @@ def with_fitting_names(box: Tree, param_shape: tuple[int, ...]) -> Tree:
             return names.update(spec=jax.P(*fitted(names.spec)))
         if len(arrays) != 1 or not names:
             return ()
-        return tuple(
-            name if size == old or _is_split(arrays[0], axis) else None
-            for axis, (name, size, old) in enumerate(
-                zip(names, arrays[0].shape, param_shape, strict=False)
-            )
-        )
+        return _fitted_names(tuple(names), arrays[0], param_shape)
 
     if not hasattr(box, "get_metadata"):
         return box.replace(names=fitted(box.names)) if hasattr(box, "names") else box
@@ -70,6 +68,43 @@ def with_fitting_names(box: Tree, param_shape: tuple[int, ...]) -> Tree:
     for key in {"out_sharding", "optimizer_sharding"} & box.get_metadata().keys():
         box.set_metadata(key, fitted(box.get_metadata(key)))
     return box
+
+
+def _fitted_names(names: tuple[Tree, ...], array: Shaped, param_shape: tuple[int, ...]) -> Tree:
+    """Packed codes and scales are narrower than their leaf, and a mesh must still divide them."""
+    fitted, shape = list(names[: len(array.shape)]), array.shape
+    if len(fitted) < len(param_shape) or not (name := fitted[-1]) or shape[-1] == param_shape[-1]:
+        return tuple(fitted)
+    # If the mesh is not known, it at least divides both the leaf and the devices.
+    devices = max(jax.device_count(), jax.sharding.get_abstract_mesh().size)
+    parts = _parts_of(name) or math.gcd(param_shape[-1], devices)
+    if shape[-1] % parts == 0 or _is_split(array, len(shape) - 1):
+        return tuple(fitted)
+    for axis in stand_ins_for_last_axis([_parts_of(x) != 1 for x in fitted]):
+        if (before := _parts_of(fitted[axis])) and shape[axis] % (before * parts) == 0:
+            both = name if before == 1 else (*_mesh_axes(fitted[axis]), *_mesh_axes(name))
+            return (*fitted[:axis], both, *fitted[axis + 1 : -1], None)
+    if array.dtype in PACKED:
+        warnings.warn(
+            f"The 4-bit codes of a leaf of shape {param_shape} cannot be split as its axis {name!r} is, "
+            "so each device may hold all their columns. Pad that axis, or call `init` under "
+            "`jax.set_mesh` and Flax's `logical_axis_rules`, so that they can be split by rows.",
+            stacklevel=2,
+        )
+    return (*fitted[:-1], None)
+
+
+def _mesh_axes(name: Tree) -> tuple[str, ...]:
+    """Through Flax's rules for logical names, if any are in force."""
+    rules = getattr(sys.modules.get("flax.core.spmd"), "get_logical_axis_rules", tuple)()
+    axes = next((rule[1] for rule in rules if rule[0] == name), name)
+    return (axes,) if isinstance(axes, str) else tuple(axes or ())
+
+
+def _parts_of(name: Tree) -> int | None:
+    """Into how many an axis of that name is split, if that is known."""
+    sizes, axes = jax.sharding.get_abstract_mesh().shape, _mesh_axes(name)
+    return math.prod(sizes[axis] for axis in axes) if sizes.keys() >= set(axes) else None
 
 
 def _is_split(array: Shaped, axis: int) -> bool:

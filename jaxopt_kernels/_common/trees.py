@@ -219,3 +219,7 @@ class Leaves:
 
 def by_path(tree: Tree) -> dict[str, Shaped]:
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def by_key(tree: Tree) -> dict[Key, Shaped]:
+    return {key_of(path): leaf for path, leaf in leaves_with_path(tree)}

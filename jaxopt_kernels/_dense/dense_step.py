@@ -1,6 +1,7 @@
 """One optimizer step on many dense leaves."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
@@ -11,11 +12,20 @@ import numpy as np
 
 from jaxopt_kernels._common.trees import present
 from jaxopt_kernels._common.types import ArrayType, Shaped
-from jaxopt_kernels._dense import kernels
+from jaxopt_kernels._dense import kernels, shared_blocks
 from jaxopt_kernels._dense.global_norm import summed_once
-from jaxopt_kernels._dense.step import Inputs, LeafPlan, Outputs, Step, flat, row_of
+from jaxopt_kernels._dense.step import (
+    Inputs,
+    LeafPlan,
+    Outputs,
+    Step,
+    flat,
+    of_elements,
+    row_of,
+    spec_of_leaf,
+)
 from jaxopt_kernels._dense.taping import as_text
-from jaxopt_kernels._xla import native, shards, turns
+from jaxopt_kernels._xla import native, shards, turns, whole_rows
 from jaxopt_kernels._xla.operation import (
     LEAVES_PER_CALL,
     Lowering,
@@ -26,7 +36,6 @@ from jaxopt_kernels._xla.operation import (
 )
 from jaxopt_kernels._xla.ordering import CopyAfter, copy_after
 from jaxopt_kernels._xla.surroundings import Surroundings
-from jaxopt_kernels.reference.blocks import BLOCK, has_each_element
 from jaxopt_kernels.reference.norm import global_norm
 from jaxopt_kernels.reference.rules import Lion
 from jaxopt_kernels.reference.storage import Storage
@@ -51,13 +60,7 @@ MEASURED_ON_A_GPU = (
 def obstacle_to_splitting(leaf: ArrayType, storage: Storage) -> str | None:
     if not storage.noisy or not shards.axes_of(leaf):
         return None
-    shape = shards.shard_shape(leaf)
-    if storage.scaled and shape[-1] != leaf.shape[-1] and shape[-1] % BLOCK:
-        return (
-            f"has shards {shape[-1]} wide, which split the state's blocks of {BLOCK}; shard it "
-            "along another axis"
-        )
-    if len(shards.cuts(shape, leaf.shape)) > shards.MAX_CUTS:
+    if len(shards.cuts(shards.shard_shape(leaf), leaf.shape)) > shards.MAX_CUTS:
         return (
             f"takes noise, and is split along more than {shards.MAX_CUTS} axes after its first; "
             "shard it along fewer"
@@ -152,8 +155,7 @@ class DenseStep(Step):
         self, types: Sequence[ArrayType], around: Surroundings, runs_kernel: bool
     ) -> Operation:
         # XLA orders the reference well, unless that takes several fusions for a leaf.
-        is_scaled = any(leaf.storage.scaled for leaf in self.leaves)
-        if not (runs_kernel or (is_scaled and native.takes_shortcuts(self.backend))):
+        if not (runs_kernel or (self.has_blocks and native.takes_shortcuts(self.backend))):
             return self
         sizes = [arrays.gradient.size for arrays in self.inputs(types[1:])]
         if not (around.program and all(isinstance(size, int) for size in sizes)):
@@ -331,27 +333,33 @@ class DenseStep(Step):
 
     def _splitting_leaves(self, types: Sequence[ArrayType]) -> list[bool]:
         return [
-            not obstacle_to_splitting(own.gradient, leaf.storage)
-            and len({shards.spec_of(x) for x in flat([own._replace(key=None, skip=None)])}) == 1
-            for leaf, own in zip(self.leaves, self.inputs(types[1:]), strict=True)
+            not obstacle_to_splitting(arrays.gradient, leaf.storage)
+            and all(whole_rows.is_placed_for(arrays.gradient, x) for x in of_elements(arrays))
+            for leaf, arrays in zip(self.leaves, self.inputs(types[1:]), strict=True)
         ]
 
+    @property
+    def has_blocks(self) -> bool:
+        return any(leaf.storage.scaled for leaf in self.leaves)
+
     def placed(self, placing: Placing, *types: ArrayType) -> tuple[Operation, list[ArrayType]]:
-        """A leaf is stepped where its state is, which under ZeRO-1 is not where its parameter is."""
-        leaves = list(self.inputs(range(1, len(types))))
-        arrays = [present((*own.state, own.param, own.gradient)) for own in leaves]
-        shaped = [[i for i in own if has_each_element(types[i], types[own[-1]])] for own in arrays]
-        specs = {
-            i: spec for own, spec in zip(arrays, placing.specs(shaped), strict=True) for i in own
-        }
-        return self, [placing.typed(own, specs.get(i, ())) for i, own in enumerate(types)]
+        leaves = [
+            present((*x.state, x.param, x.gradient)) for x in self.inputs(range(1, len(types)))
+        ]
+        pairs = zip(leaves, spec_of_leaf(placing, types, leaves), strict=True)
+        specs = {i: spec for operands, spec in pairs for i in operands}
+        return self, [placing.typed(array, specs.get(i, ())) for i, array in enumerate(types)]
 
     def on_shards(
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
     ) -> Sequence[jax.Array]:
         wholes = [own.gradient for own in self.inputs(types[1:])]
-        step, arrays = self.as_shards(wholes, operands)
-        results = list(run(step, *arrays))
+        if not shared_blocks.leaves_of(self, types):
+            step, arrays = self.as_shards(wholes, operands)
+            results = list(run(step, *arrays))
+        else:
+            stepped = functools.partial(shared_blocks.stepped, run, types)
+            results = self._measured_afterwards(stepped, operands)
         count = len(results) - sum(self.measures)
         if any(self.measures) and any(map(shards.axes_of, wholes)):
             squares = jnp.stack(results[count:]) ** 2

@@ -12,9 +12,10 @@ import numpy as np
 
 from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._xla import shards
-from jaxopt_kernels._xla.operation import Operation, Overwritable, WholeStep
+from jaxopt_kernels._xla.operation import Operation, Overwritable, Placing, WholeStep
 from jaxopt_kernels._xla.records import About, Kept, LeafRecord, Record
 from jaxopt_kernels.reference import rounding
+from jaxopt_kernels.reference.blocks import PACKED, has_each_element
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype
 from jaxopt_kernels.reference.rules import RuleClass
 from jaxopt_kernels.reference.storage import Storage, step_stored
@@ -46,6 +47,23 @@ def flat(leaves: Iterable[Inputs[T] | Outputs[T]]) -> list[T]:
     return [x for *first, state in leaves for x in (*first, *state) if x is not None]
 
 
+def of_elements(inputs: Inputs[T]) -> list[T]:
+    """Those that hold the leaf's values, codes or scales, and so are split with it."""
+    return flat([inputs._replace(key=None, skip=None)])
+
+
+def as_rows(
+    inputs: Inputs[jax.Array], first: jax.Array, rows: Sequence[jax.Array]
+) -> Inputs[jax.Array]:
+    """With some rows in the place of each array `of_elements`, from the leaf's element `first` on."""
+    rest = iter(rows)
+    gradient, param = next(rest), None if inputs.param is None else next(rest)
+    key = None if inputs.key is None else inputs.key.at[1].add(first)
+    return Inputs(
+        gradient, param, key, inputs.skip, tuple(itertools.islice(rest, len(inputs.state)))
+    )
+
+
 def row_of(scalars: jax.Array, row: int) -> list[jax.Array]:
     """One slice for each, which XLA traces back to the scalar, so that no matrix is ever made."""
     columns = range(scalars.shape[1])
@@ -54,6 +72,27 @@ def row_of(scalars: jax.Array, row: int) -> list[jax.Array]:
 
 def bytes_in(arrays: Iterable[ArrayType]) -> int:
     return sum(array.size * array.dtype.itemsize for array in arrays)
+
+
+def spec_of_leaf(
+    placing: Placing, types: Sequence[ArrayType], leaves: Sequence[Sequence[int]]
+) -> list[shards.Spec]:
+    """On an Auto mesh, from each leaf's operands: its state's first, and its gradient last.
+
+    A leaf is stepped where its state is, which under ZeRO-1 is not where its parameter is. But
+    packed codes may be split by rows only because their words do not divide as the columns do.
+    """
+    whole = [[i for i in found if has_each_element(types[i], types[found[-1]])] for found in leaves]
+    specs = placing.specs(whole)
+    if not any(types[found[0]].dtype in PACKED for found in whole):
+        return specs
+    unpacked = placing.specs(
+        [[i for i in found if types[i].dtype not in PACKED] for found in whole]
+    )
+    return [
+        other if shards.spec_of(placing.typed(types[found[0]], other)) == spec else spec
+        for found, spec, other in zip(whole, specs, unpacked, strict=True)
+    ]
 
 
 class LeafPlan(NamedTuple):
@@ -227,6 +266,12 @@ class Step(Operation):
             stored(old.update, update),
             tuple(map(stored, state, new_state)),
         )
+
+    def part(self, indices: Sequence[int], count: int) -> tuple[Self, list[int]]:
+        """The step of some leaves, and which of so many operands it takes."""
+        places = list(self.inputs(range(1, count)))
+        step = dataclasses.replace(self, leaves=tuple(self.leaves[i] for i in indices))
+        return step, [0, *flat(places[i] for i in indices)]
 
     def as_shards(
         self, wholes: Sequence[ArrayType], operands: Sequence[jax.Array]

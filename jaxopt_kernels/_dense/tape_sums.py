@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_kernels._common.types import ArrayType
+from jaxopt_kernels._dense import shared_blocks
 from jaxopt_kernels._dense.dense_step import DenseStep
 from jaxopt_kernels._dense.global_norm import summed_once
-from jaxopt_kernels._dense.step import Step, row_of
-from jaxopt_kernels._xla import shards
+from jaxopt_kernels._dense.step import Step, as_rows, flat, of_elements, row_of
+from jaxopt_kernels._xla import shards, whole_rows
 from jaxopt_kernels._xla.operation import Lowering, Operation, Overwritable, Placing, Run
 from jaxopt_kernels._xla.records import Record
 from jaxopt_kernels.reference.storage import Stored
@@ -70,8 +71,36 @@ class TapeSums(Operation):
     ) -> list[jax.Array]:
         leaves = zip(self.step.inputs(types[1:]), self._counts, strict=True)
         wholes = [own.gradient for own, count in leaves for _ in range(count)]
-        sums = jnp.stack(run(self, *operands))
-        return list(summed_once(sums, wholes, shards.explicit_mesh(types).axis_names))
+        sharing, sums = shared_blocks.leaves_of(self.step, types), {}
+        if others := [i for i in range(len(self._counts)) if i not in sharing]:
+            step, places = self.step.part(others, len(operands))
+            found = iter(
+                run(TapeSums(self.backend, step), *(operands[i] for i in places), places=places)
+            )
+            sums = {i: jnp.stack([next(found) for _ in range(self._counts[i])]) for i in others}
+        for i in sharing:
+            step, places = self.step.part([i], len(operands))
+            chosen = ([values[place] for place in places] for values in (types, operands))
+            sums[i] = TapeSums(self.backend, step)._by_whole_rows(run, *chosen)
+        joined = jnp.concatenate([sums[i] for i in sorted(sums)])
+        return list(summed_once(joined, wholes, shards.explicit_mesh(types).axis_names))
+
+    def _by_whole_rows(
+        self, run: Run, types: Sequence[ArrayType], operands: Sequence[jax.Array]
+    ) -> jax.Array:
+        """This device's part of the sums of one leaf."""
+        (wholes,), (inputs,) = self.step.inputs(types[1:]), self.step.inputs(operands[1:])
+
+        def work(first: jax.Array, rows: list[jax.Array]) -> tuple[dict[int, jax.Array], jax.Array]:
+            arrays = [operands[0], *flat([as_rows(inputs, first, rows)])]
+            return {}, jnp.stack(run(self, *arrays, places=[None] * len(arrays)))
+
+        zeros = jnp.zeros(self._counts, jnp.float32)
+        return whole_rows.worked_on(of_elements(wholes), of_elements(inputs), work, zeros)[1]
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.step.has_blocks
 
 
 def of(step: Step) -> TapeSums:

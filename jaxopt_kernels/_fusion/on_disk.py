@@ -11,6 +11,7 @@ from jaxopt_kernels._common.states import OffloadedState
 from jaxopt_kernels._common.trees import Leaves, is_masked
 from jaxopt_kernels._common.types import Tree
 from jaxopt_kernels._fusion import layout
+from jaxopt_kernels._fusion.formats import Recipe
 from jaxopt_kernels._fusion.slots import slots_of
 from jaxopt_kernels._offload import catalog, disk
 from jaxopt_kernels._optimizer.definition import Slot
@@ -24,7 +25,7 @@ _UNEVEN = (
 
 
 class OnDisk:
-    def __init__(self, tier: disk.Disk, recipe: layout.Recipe, params: Tree) -> None:
+    def __init__(self, tier: disk.Disk, recipe: Recipe, params: Tree) -> None:
         if params is None:
             raise ValueError(
                 "On disk, `fuse` needs `params`: call `update(gradients, state, params)`."
@@ -35,11 +36,18 @@ class OnDisk:
         arrays, slots = jax.tree.leaves(inner), slots_of(self.blank, leaves)
         self._params = {leaves.short_names[i]: leaves.values[i] for i in slots}
 
+        options = recipe.definition.options
+        if all(arrays[slot.place].dtype == "float32" for found in slots.values() for slot in found):
+            # Perhaps because the keywords' own format would not be safe for this transformation.
+            options = dataclasses.replace(
+                options, state_dtype="float32" if precision else None, seed=None
+            )
+
         def described(name: str, place: int, field: str) -> Slot:
             scales = precision and precision.scales.get(field, {}).get(name)
-            dtype = None if recipe.is_precise else arrays[place].dtype
+            dtype, is_unsigned = arrays[place].dtype, arrays[place].dtype in blocks.UNSIGNED
             return Slot(
-                "", dtype, (scales or arrays[place]).value, arrays[place].dtype in blocks.UNSIGNED
+                "", None if precision else dtype, (scales or arrays[place]).value, is_unsigned
             )
 
         by_size = sorted(slots, key=lambda index: -leaves.values[index].size)
@@ -49,6 +57,7 @@ class OnDisk:
         fields = [f"slot{i}" for i in range(len(example))]
         self._definition = dataclasses.replace(
             recipe.definition,
+            options=options,
             state_class=collections.namedtuple("FusedSlots", fields),
             slots=[slot._replace(field=x) for slot, x in zip(example, fields, strict=True)],
         )

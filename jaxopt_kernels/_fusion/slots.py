@@ -11,10 +11,14 @@ from jaxopt_kernels._common.trees import Leaves, is_trainable, leaves_with_path,
 from jaxopt_kernels._common.types import Shaped, State
 from jaxopt_kernels.reference import blocks
 
+# Ends the key of the scales of codes that are of another kind than in format 1. Orbax would cast the
+# old codes to the new dtype without a word, but it refuses a tree with other keys.
+CHANGED_CODES = "_v2"
+
 
 class SlotAt(NamedTuple):
     place: int  # Among the leaves of the transformation's own state.
-    field: str
+    field: str  # The rest of its path there, or the key of its scales if it has any.
 
 
 def slots_of(state: State, leaves: Leaves) -> dict[int, list[SlotAt]]:
@@ -33,6 +37,8 @@ def slots_of(state: State, leaves: Leaves) -> dict[int, list[SlotAt]]:
         if key is None or not getattr(array, "shape", None):
             continue  # Beside a 0-d parameter, a slot cannot be told from a hyperparameter.
         index = indices[key]
+        if leaves.short_names[index] in scales.get(field + CHANGED_CODES, ()):
+            field += CHANGED_CODES
         has_scales = leaves.short_names[index] in scales.get(field, ())
         shape = blocks.codes_shape(np.shape(leaves.values[index]), array.dtype)
         if (has_scales or jnp.issubdtype(array.dtype, jnp.floating)) and array.shape == shape:

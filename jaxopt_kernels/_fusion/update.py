@@ -10,24 +10,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_kernels._common.states import FusedState, PrecisionState
-from jaxopt_kernels._common.trees import Leaves, present
+from jaxopt_kernels._common.trees import Leaves, by_key, present
 from jaxopt_kernels._common.types import Shaped, State, Tree
-from jaxopt_kernels._dense import tape_sums, taping
+from jaxopt_kernels._dense import coding, tape_sums, taping
 from jaxopt_kernels._dense.expressions import ELEMENTWISE
 from jaxopt_kernels._dense.step import bytes_in, flat
 from jaxopt_kernels._fusion import analysis
-from jaxopt_kernels._fusion.layout import Recipe
-from jaxopt_kernels._fusion.slots import is_narrow_or_float32, slots_of
+from jaxopt_kernels._fusion.formats import Format, Recipe
+from jaxopt_kernels._fusion.slots import CHANGED_CODES, is_narrow_or_float32, slots_of
 from jaxopt_kernels._offload.opened import is_on_host
 from jaxopt_kernels._optimizer import calls, planning
 from jaxopt_kernels._optimizer.definition import Rows
 from jaxopt_kernels._optimizer.initial import Blank
 from jaxopt_kernels._optimizer.request import Leaf, Request
-from jaxopt_kernels._optimizer.state import storage_of, with_precision
+from jaxopt_kernels._optimizer.state import salt_of, storage_of, with_precision
 from jaxopt_kernels._optimizer.transformation import Access, stepped
 from jaxopt_kernels._xla import graph, notes, primitive, records, shards
 from jaxopt_kernels._xla.operation import KERNEL_DTYPES, require_reference
-from jaxopt_kernels.reference import rounding
+from jaxopt_kernels.reference import blocks, rounding
+from jaxopt_kernels.reference.rounding import Rounding
 from jaxopt_kernels.reference.storage import Stored
 from jaxopt_kernels.reference.tape import Tape
 
@@ -53,10 +54,48 @@ class Update:
         self._remainders: list[Shaped] = [None] * len(leaves.values)
         if self._options.master_weights:
             self._remainders = leaves.matching(self._precision.remainders, "state's remainders")
+        self._formats = self._checked_formats(inner, like) if self._precision else {}
         self._stored = {index: self._as_stored(like, index) for index in self._slots}
         step = self._precision and self._precision.step
         self._noise_steps = step, self._precision and jnp.add(step, 1)
         self._trace(params, extra)
+
+    def _checked_formats(self, inner: State, like: Leaves) -> dict[int, Format]:
+        """By the slots' places. A restore into another state may keep codes and drop their scales."""
+        formats, found = self._recipe.formats(like), {}
+        scales = self._precision.scales
+        scaled = {
+            slot.place
+            for index, slots in self._slots.items()
+            for slot in slots
+            if like.short_names[index] in scales.get(slot.field, ())
+        }
+        for place, (key, array) in enumerate(by_key(inner).items()):
+            if (expected := formats.get(key)) is None:
+                continue
+            is_plain = expected.scales is None and array.dtype == expected.dtype
+            if array.dtype in blocks.CODES and place not in scaled and not is_plain:
+                raise ValueError(
+                    f"In the state, {'/'.join(key)} holds codes without their scales. Restore the "
+                    "checkpoint into the state of the optimizer that saved it, perhaps with "
+                    "`format_version=1`, and convert that with `jk.convert_state`."
+                )
+            if (array.dtype, place in scaled) != (expected.dtype, expected.scales is not None):
+                given = {"dtype": array.dtype, "scales": "" if place in scaled else None}
+                expected = expected._replace(reason="the state came that way", **given)
+            found[place] = expected
+        return found
+
+    def _slot_modes(self, index: int) -> list[Rounding]:
+        """To nearest, an average of the weights in 16 bits would never move."""
+        formats = (self._formats.get(slot.place) for slot in self._slots[index])
+        averages = (x and x.is_copy and rounding.is_16_bit(x.dtype) for x in formats)
+        return ["stochastic" if is_average else self._options.rounding for is_average in averages]
+
+    def _about(self, index: int, **facts: Any) -> records.About:
+        formats = ((x.field, self._formats.get(x.place)) for x in self._slots[index])
+        slots = ((field.removesuffix(CHANGED_CODES), x.name, x.reason) for field, x in formats if x)
+        return records.About(self._leaves.short_names[index], slots=tuple(slots), **facts)
 
     def _as_stored(self, like: Leaves, index: int) -> Stored:
         slots, name = self._slots[index], self._leaves.short_names[index]
@@ -81,7 +120,9 @@ class Update:
             product = notes.read(gradients[index], notes.Product)
             gradients[index] = recipe.seen(product.values if product else gradients[index])
             gradients[index] = gradients[index] * product.factor if product else gradients[index]
-            p, *values = jax.tree.map(_on_device, self._stored[index]).values(gradients[index])
+            stored = jax.tree.map(_on_device, self._stored[index])
+            like = gradients[index] if stored.param is None else recipe.seen(stored.param)
+            p, *values = stored.values(like, coding.decoded)
             params[index : index + 1] = [p] if params else []
             for slot, value in zip(self._slots[index], values, strict=True):
                 arrays[slot.place] = value
@@ -183,6 +224,8 @@ class Update:
             return "it is a single number, or of a dtype that has no kernel"
         if plain and len(plain) < len(stored.slots):
             return "only some of its slots have scales"
+        if any(mode != self._options.rounding for mode in self._slot_modes(index)):
+            return "its average of the weights is rounded in another way than the weights are"
         if not self._keeps_slots(index) or not isinstance(update, graph.Value):
             return "its update or state changes its tree"
         olds = (self._inputs[2][slot.place].type for slot in self._slots[index])
@@ -229,7 +272,7 @@ class Update:
                 stored = stored._replace(param=None, remainder=None)  # See `_adding`.
             leaves.append(
                 records.LeafRecord(
-                    records.About(self._leaves.short_names[index], to_tape=cause, passes=0),
+                    self._about(index, to_tape=cause, passes=0),
                     *(jnp.shape(gradient), bytes_in(stored.state)),
                     param=None if stored.param is None else records.Kept.of(stored.param),
                     state=tuple(map(records.Kept.of, stored.state)),
@@ -270,7 +313,7 @@ class Update:
                 *(index, gradient, self._stored[index], tape),
                 backend=self._options.backend,
                 numbers=list(map(scalar_of, numbers)),
-                about=records.About(passes=1 + passes.get(index, 0)),
+                about=self._about(index, passes=1 + passes.get(index, 0)),
             )
             yield index, leaf
 
@@ -295,13 +338,13 @@ class Update:
         old = self._stored[index]._replace(param=None, remainder=None)
         axes = shards.varying_axes_of([update])
         key = calls.noise_key(self._options.seed, self._noise_steps[1], axes)
-        salt = storage_of(self._options, old, self._leaves.short_names[index]).salt
+        salt = salt_of(self._leaves.short_names[index])
 
         def noise(stream: int) -> jax.Array:
             return rounding.noise(key, salt, rounding.element_indices(update.shape), stream)
 
         slots = list(map(self._value, self._new_slots(index)))
-        return old.after(self._options.rounding, noise, update, update, slots)[1]
+        return old.with_slots(self._slot_modes(index), noise, slots, coding.encoded)
 
     def _packed(self, new: Mapping[int, Stored]) -> State:
         taken = {

@@ -58,7 +58,7 @@ class Disk(Tier):
             handle = jax.pure_callback(start_run, handle_type, handle)
         else:
             start_run(handle)
-        return OffloadedState(handle, resident_of(blank))
+        return OffloadedState(handle, resident_of(initial.checked_size(definition.options, blank)))
 
     def access(self, definition: Definition, gradients: Tree, state: State, params: Tree) -> Access:
         check.state(state, OffloadedState, "jk.offload with a directory")

@@ -2,12 +2,14 @@
 
 import dataclasses
 
+import jax
+
 from jaxopt_kernels._common.types import State, Tree
 from jaxopt_kernels._offload.host_step import HostStep, on_host
 from jaxopt_kernels._offload.offloaded_step import check_one_device
-from jaxopt_kernels._optimizer import initial
 from jaxopt_kernels._optimizer.calls import Call
 from jaxopt_kernels._optimizer.definition import Definition
+from jaxopt_kernels._optimizer.initial import Blank
 from jaxopt_kernels._optimizer.transformation import Access, Tier
 
 
@@ -17,7 +19,10 @@ class Host(Tier):
 
     def init(self, definition: Definition, params: Tree) -> State:
         check_one_device(params)
-        return initial.filled(initial.blank_state(definition, params), lambda x: on_host(x.array()))
+        return super().init(definition, params)
+
+    def made(self, blank: Blank) -> jax.Array:
+        return on_host(blank.array())
 
     def access(self, definition: Definition, gradients: Tree, state: State, params: Tree) -> Access:
         return _HostAccess(state, self.budget)

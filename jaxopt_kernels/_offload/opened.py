@@ -93,10 +93,20 @@ class Opened:
 
 
 def write_whole(files: Files, tree: State) -> np.ndarray:
-    """A `write` for `Opened.closed`, where the new arrays are in memory."""
+    """A `write` for `Opened.closed`, which passes all the new state's arrays through memory."""
+    return files.place.write_arrays(files.handle, _by_location(files, loaded(tree)))
+
+
+def write_first(files: Files, tree: State) -> np.ndarray:
+    """A `write` for a state fresh from `init`, where each array that is still `Filed` is constant."""
+    arrays = _by_location(files, tree)
+    given = {location: x for location, x in arrays.items() if not isinstance(x, Filed)}
+    return files.place.write_arrays(files.handle, given)
+
+
+def _by_location(files: Files, tree: State) -> dict[Location, Shaped]:
     pairs = zip(jax.tree.leaves(files.tree), jax.tree.leaves(tree), strict=True)
-    arrays = {old.location: new for old, new in pairs if _is_stored(old)}
-    return files.place.write_arrays(files.handle, arrays)
+    return {old.location: new for old, new in pairs if _is_stored(old)}
 
 
 def loaded(tree: Tree) -> Tree:

@@ -163,8 +163,18 @@ class Place:
         return arrays
 
     def write_arrays(self, handle: ArrayLike, arrays: Mapping[Location, ArrayLike]) -> np.ndarray:
-        next_run = _runs_of(arrays)
-        return self.write(handle, lambda at, run: native.cpu.copy(run, next_run(at, run)))
+        """An array that is not given gets its initial value, which `first_handle` put in the handle."""
+        next_run, kinds = _runs_of(arrays), list(dict.fromkeys(self._kinds))
+        words = np.asarray(handle)[4:].reshape(len(kinds), len(_POSITIONS), 1)
+
+        def give(location: Location, run: memoryview) -> None:
+            if location in arrays:
+                native.cpu.copy(run, next_run(location, run))
+            else:
+                word = words[kinds.index(self._kinds[location[0]]), location[1]]
+                np.frombuffer(run, np.uint8)[:] = np.resize(word.view(np.uint8), len(run))
+
+        return self.write(handle, give)
 
 
 def _digest(*parts: bytes) -> int:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+import warnings
 from collections.abc import Callable
 
 import jax
@@ -51,11 +53,39 @@ def filled(state: State, make: Callable[[Blank], object]) -> State:
     def fill(node: Tree) -> Tree:
         made = jax.tree.map(lambda x: make(x) if isinstance(x, Blank) else x, node)
         blanks = jax.tree.leaves(node) if boxes.is_box(node) else []
-        if len(blanks) == 1 and blanks[0].own_shape is not None:
+        if len(blanks) == 1 and getattr(blanks[0], "own_shape", None) is not None:
             return boxes.with_fitting_names(made, np.shape(blanks[0].param))
         return made
 
     return jax.tree.map(fill, state, is_leaf=boxes.is_box)
+
+
+def checked_size(options: Options, state: State) -> State:
+    """The blank state, with a warning if its `state_dtype` costs memory and does not save any."""
+    if not (options.scaled and isinstance(state[-1], PrecisionState)):
+        return state
+    slots, scales = (
+        [x for x in jax.tree.leaves(tree) if isinstance(x, Blank) and is_trainable(x.param)]
+        for tree in (state[:-1], state[-1].scales)
+    )
+    plain = dataclasses.replace(options, state_dtype=None, seed=None)
+    kept = sum(math.prod(x.shape) * x.dtype.itemsize for x in slots + scales)
+    usual = sum(
+        np.size(x.param) * plain_dtype(plain, jnp.result_type(x.param)).itemsize
+        if x.own_shape is None or x.dtype in blocks.PACKED
+        else math.prod(x.shape) * x.dtype.itemsize
+        for x in slots
+    )
+    # Beside bfloat16, float16 codes are meant to take a few percent more, for their scales.
+    if isinstance(kept, int) and kept > max(1.05 * usual, usual + _SMALLEST_SCALED_LEAF):
+        warnings.warn(
+            f"With `state_dtype={options.state_dtype.name!r}` the state takes {kept:,} bytes, and "
+            f"without it {usual:,}. A leaf stays in float32 if it has under {_SMALLEST_SCALED_LEAF} "
+            f"elements or a last axis under {_NARROWEST_SCALED_LEAF}, or if `jk.explain` says that "
+            "`fuse` found fewer bits unsafe.",
+            stacklevel=2,
+        )
+    return state
 
 
 def entry(kind: StateClass, fields: dict[str, Tree]) -> State:
@@ -133,7 +163,11 @@ def plain_dtype(options: Options, param_dtype: np.dtype) -> np.dtype:
 def _scales(definition: Definition, slot: Slot, param: Shaped) -> Blank | optax.MaskedNode:
     if not _is_scaled(definition, param):
         return optax.MaskedNode()
-    return Blank(param, slot.initial_value, np.dtype(np.float32), blocks.scales_shape(param.shape))
+    return first_scales(param, slot.initial_value)
+
+
+def first_scales(param: Shaped, value: Scalar) -> Blank:
+    return Blank(param, value, np.dtype(np.float32), blocks.scales_shape(param.shape))
 
 
 def remainder(definition: Definition, param: Shaped) -> Blank | optax.MaskedNode:

@@ -14,7 +14,7 @@ from jaxopt_kernels._optimizer.initial import Blank
 from jaxopt_kernels._optimizer.request import Leaf, Request
 from jaxopt_kernels._optimizer.scalars import Scalars
 from jaxopt_kernels._tables.sparse_gradient import CAUSES_OF_DENSE_GRADIENTS, DenseGradientWarning
-from jaxopt_kernels._xla import guards, native, notes, primitive, shards
+from jaxopt_kernels._xla import guards, native, notes, primitive, shards, whole_rows
 from jaxopt_kernels._xla.operation import KERNEL_DTYPES, Backend, require_reference
 from jaxopt_kernels._xla.records import About
 from jaxopt_kernels.reference.blocks import has_each_element
@@ -132,9 +132,20 @@ def _common_spec(leaf: Leaf) -> shards.Spec | None:
 
     Where the arrays disagree the state decides, so that it stays where it is.
     """
-    specs = [shards.spec_of(x) for x in reversed(_whole_arrays(leaf))]
-    if len(set(specs)) == 1:
+    arrays = [
+        x for x in present((leaf.gradient, leaf.param, *leaf.state)) if not isinstance(x, Blank)
+    ]
+    like = jax.typeof(leaf.gradient)
+    if not any(map(shards.axes_of, arrays)):
         return None
+    misplaced = [x for x in arrays if not whole_rows.is_placed_for(like, jax.typeof(x))]
+    if not misplaced:
+        return None
+    # Packed codes that are split by rows, as they are for such a gradient, say nothing else.
+    whole = [
+        x for x in _whole_arrays(leaf) if x.shape == like.shape or any(x is y for y in misplaced)
+    ]
+    specs = [shards.spec_of(x) for x in reversed(whole)]
     common = list(specs[0])
     for spec in specs[1:]:
         for axis, names in enumerate(spec):
@@ -149,7 +160,11 @@ def _obstacle(leaf: Leaf, dtypes: set[np.dtype], common_spec: shards.Spec | None
         return f"is {others.pop()}, which has no kernel; use float32, bfloat16 or float16"
     own = jax.typeof(leaf.gradient)
     if common_spec is not None:
-        mesh = shards.explicit_mesh(map(jax.typeof, _whole_arrays(leaf)))
+        mesh = shards.explicit_mesh(
+            jax.typeof(x)
+            for x in jax.tree.leaves((leaf.gradient, leaf.param, leaf.state))
+            if not isinstance(x, Blank)
+        )
         own = shards.split_as(own, common_spec, mesh)
     return obstacle_to_splitting(own, leaf.storage)
 

@@ -11,6 +11,7 @@ from jaxopt_kernels._dense.step import Outputs, flat
 from jaxopt_kernels._optimizer.calls import Call
 from jaxopt_kernels._optimizer.request import Leaf
 from jaxopt_kernels._xla import guards, native, notes, primitive, shards
+from jaxopt_kernels.reference.blocks import CODES
 
 
 class Outcome(NamedTuple):
@@ -40,6 +41,12 @@ def noted(call: Call, leaves: Mapping[int, Leaf], guard: guards.Guard | None) ->
             notes.attach(array, notes.Measured(vector, place))  # type: ignore[arg-type]
         if update.dtype != leaf.update_dtype:
             update = update.astype(leaf.update_dtype)
+        if leaf.storage.scaled:  # The step may have split scales that the user keeps whole.
+            pairs = zip(state, leaf.state, strict=False)
+            state = tuple(
+                x if old.dtype in CODES else shards.resharded(x, shards.spec_of(old))
+                for x, old in pairs
+            )
         if guard:
             # The kernel obeyed the guard, so the wrapper need not select among these.
             for new, old in zip((update, *state), (None, *leaf.state), strict=False):

@@ -159,9 +159,13 @@ def with_precision(options: Options, leaves: Leaves, index: int, stored: Stored)
     return stored._replace(scales=scales, remainder=remainder)
 
 
+def salt_of(name: str) -> int:
+    """From the leaf's name, so that its noise does not depend on the other leaves."""
+    return zlib.crc32(name.encode())
+
+
 def storage_of(options: Options, stored: Stored, name: str) -> Storage:
-    # The salt comes from the name, so that the noise does not depend on the other leaves.
-    salt = zlib.crc32(name.encode()) if options.noisy else 0
+    salt = salt_of(name) if options.noisy else 0
     is_scaled = any(scales is not None for scales in stored.scales)
     return Storage(options.rounding, stored.remainder is not None, is_scaled, salt)
 

@@ -66,7 +66,11 @@ class Tier:
         return self if definition.can_be_offloaded else DEVICE
 
     def init(self, definition: Definition, params: Tree) -> State:
-        return initial.filled(initial.blank_state(definition, params), initial.Blank.array)
+        blank = initial.checked_size(definition.options, initial.blank_state(definition, params))
+        return initial.filled(blank, self.made)
+
+    def made(self, blank: initial.Blank) -> jax.Array:
+        return blank.array()
 
     def access(self, definition: Definition, gradients: Tree, state: State, params: Tree) -> Access:
         return Access(state)

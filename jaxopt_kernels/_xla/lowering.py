@@ -21,8 +21,7 @@ Function: TypeAlias = Callable[..., Sequence[jax.Array]]
 
 _SHARDED = (
     "the arrays are spread over several devices in a way that the kernels cannot split, or that no "
-    "argument of the step shows; pass arrays that are on one mesh, split a table by rows, and give "
-    "each shard whole blocks of 128 of a scaled state"
+    "argument of the step shows; pass arrays that are on one mesh, and split a table by rows"
 )
 _EXPORTED = (
     'an exported program must run where this package is not installed; pass backend="native" and '
@@ -137,7 +136,8 @@ class _Site:
             slower = operation.loses_to_reference(platform, types, self.around)
         runs_kernel = has_kernel and not (obstacle or slower)
         operation = operation.scheduled(types, self.around, runs_kernel)
-        placed = self._placed(operation, may_guess=runs_kernel)
+        needs_shards = operation.has_blocks and not (obstacle or native.is_plain)
+        placed = self._placed(operation, may_guess=runs_kernel or needs_shards)
         if not runs_kernel:
             return self._whole(operation, types, placed, overwritable, None, obstacle, slower)
         function = self._with_kernels(operation, types, placed, overwritable, platform)
@@ -189,10 +189,16 @@ class _Site:
             platform, obstacle = None, _SHARDED
         if obstacle:
             require_reference(operation.backend, obstacle)
-        lowering = Lowering(platform, tuple(overwritable), self._squeezed) if platform else None
 
-        def run_here(own: Operation, *arrays: jax.Array) -> list[jax.Array]:
-            return list(own.kernel(lowering, *arrays) if lowering else own.reference(*arrays))
+        def run_here(
+            part: Operation, *arrays: jax.Array, places: Sequence[int | None] | None = None
+        ) -> list[jax.Array]:
+            if platform is None:
+                return list(part.reference(*arrays))
+            places = range(len(overwritable)) if places is None else places
+            free = tuple(Overwritable.YES if i is None else overwritable[i] for i in places)
+            squeezed = self._squeezed and None not in places
+            return list(part.kernel(Lowering(platform, free, squeezed), *arrays))
 
         record = operation.record(types, overwritable)
         leaves = (

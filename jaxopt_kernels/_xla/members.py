@@ -32,6 +32,7 @@ class Members(Operation):
     )
     # A device has whole members, and JAX's transformations work on the batch as a whole.
     splitting_results, on_shards = Operation.splitting_results, Operation.on_shards
+    has_blocks = False
     batched, jvp, transposed = Operation.batched, Operation.jvp, Operation.transposed
 
     def result_types(self, *operands: ArrayType) -> list[ArrayType]:

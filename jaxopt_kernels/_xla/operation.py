@@ -23,7 +23,8 @@ KERNEL_DTYPES = frozenset(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)
 # XLA's compile time grows steeply with the aliased operands of one call.
 LEAVES_PER_CALL = 64
 
-# Takes an operation and its operands, and runs it on this device's arrays.
+# Takes an operation and its operands, and runs it on this device's arrays. For a part of the operation,
+# `places` says which of the whole's operands each one is, or None for an array that is made for it.
 Run = Callable[..., Sequence[jax.Array]]
 Require = Callable[..., None]  # `checkify.check`: takes a condition, a message and its values.
 Tangents = Sequence[jax.Array | None]  # None is zero.
@@ -156,6 +157,11 @@ class Operation(abc.ABC):
     def check_devices(self, count: int) -> None:
         """Raises unless it can be part of a program on so many devices."""
         return
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether it has scaled state, for which XLA might gather a leaf to run the reference."""
+        return False
 
     def splits(self, *types: ArrayType) -> bool:
         """Whether `on_shards` serves these operands. If not, XLA partitions the reference."""

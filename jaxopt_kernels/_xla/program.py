@@ -28,7 +28,7 @@ class Program(Graph):
     Nodes are known by their indices.
     """
 
-    def __init__(self, jaxpr: Jaxpr) -> None:
+    def __init__(self, jaxpr: Any) -> None:
         self.makers: dict[Value, int] = {}
         self.readers: dict[Value, list[int]] = collections.defaultdict(list)
         # By a result of one of our operations: its nodes. A function that is called twice has two.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxopt_kernels._common.types import ArrayType, Shaped, Tree
+from jaxopt_kernels.reference.blocks import stand_ins_for_last_axis
 from jaxopt_kernels.reference.rules import Scalar
 
 Mesh = Any  # Concrete or abstract.
@@ -58,11 +59,20 @@ def shard_shape(own: ArrayType) -> tuple[int, ...]:
 
 
 def _fitted(sharding: jax.NamedSharding, spec: Spec, shape: Sequence[int]) -> jax.NamedSharding:
-    """Splits each axis as `spec` says, unless its size does not divide or a mesh axis is taken."""
+    """Splits each axis as `spec` says, unless its size does not divide or a mesh axis is taken.
+
+    Packed codes and scales are narrower than their leaf. If their last axis does not divide, an
+    earlier one is split in its place where it can be, so that each device still has only its share.
+    """
     entries: list[Axes] = []
     for axes, size in zip(padded(spec, len(shape)), shape, strict=True):
         free = tuple(axis for axis in axes if axis not in sum(entries, ()))
         entries.append(free if size % _count(sharding.mesh, free) == 0 else ())
+    if entries and free and not entries[-1]:
+        for axis in stand_ins_for_last_axis(entries):
+            if shape[axis] % _count(sharding.mesh, entries[axis] + free) == 0:
+                entries[axis] += free
+                break
     return sharding.update(spec=jax.P(*(axes or None for axes in entries)))
 
 

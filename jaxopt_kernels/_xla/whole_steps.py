@@ -48,7 +48,7 @@ REPLACED = (
 )
 
 # Each element of the result is an element of an operand, or a cast of one.
-_MOVES = frozenset(
+MOVES = frozenset(
     {"copy", "pvary", "sharding_constraint", "layout_constraint", "reshard", "device_put", "name"}
     | {"reshape", "squeeze", "broadcast_in_dim", "transpose", "all_gather", "stop_gradient"}
     | {"slice", "dynamic_slice", "split", "concatenate", "stack", "convert_element_type"}
@@ -210,7 +210,7 @@ def _keeps_values(
         return all(x in held or _is_neutral(program, x, 0) for x in others[1:])
     is_bounded = node.name in _BOUNDS and form not in (_Form.SAME, _Form.CHANGED)
     return (
-        isinstance(node, Crossing) or node.name in _MOVES or node.name == "select_n" or is_bounded
+        isinstance(node, Crossing) or node.name in MOVES or node.name == "select_n" or is_bounded
     )
 
 
@@ -220,7 +220,7 @@ def _is_neutral(program: Program, value: Value, number: int) -> bool:
         return value.type.dtype == jnp.bool or value.constant == number
     node = program.maker(value)
     # A loop's carry is its first value only in the first round.
-    is_moved = node and (node.name == "cond" if isinstance(node, Crossing) else node.name in _MOVES)
+    is_moved = node and (node.name == "cond" if isinstance(node, Crossing) else node.name in MOVES)
     return bool(node and is_moved and all(_is_neutral(program, x, number) for x in node.inputs))
 
 
@@ -229,7 +229,7 @@ def _sources(program: Program, value: Value) -> set[Value]:
     found = [value]
     for source in found:
         node = program.maker(source)
-        if node and (isinstance(node, Crossing) or node.name in _MOVES):
+        if node and (isinstance(node, Crossing) or node.name in MOVES):
             is_paired = len(node.inputs) == len(node.outputs)
             found += [node.inputs[node.outputs.index(source)]] if is_paired else node.inputs
     return set(found)

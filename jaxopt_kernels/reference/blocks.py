@@ -72,6 +72,16 @@ def scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*shape[:-1], -(-shape[-1] // BLOCK))
 
 
+def stand_ins_for_last_axis(splits: Sequence[object]) -> list[int]:
+    """Given what splits each axis of a leaf: the axes that may be split instead of its last.
+
+    A shard's rows stay neighbours in the whole leaf only if no later axis is split. The free axes
+    come first.
+    """
+    last = max((axis for axis, split in enumerate(splits[:-1]) if split), default=-1)
+    return [*range(last + 1, len(splits) - 1), *([last] if last >= 0 else [])]
+
+
 def _spread(scales: jax.Array, width: int) -> jax.Array:
     repeated = jnp.broadcast_to(scales[..., None], (*scales.shape, min(BLOCK, width)))
     return repeated.reshape(*scales.shape[:-1], -1)[..., :width]

@@ -37,6 +37,16 @@ class Storage(NamedTuple):
 Noise = Callable[[int], jax.Array]  # Takes a stream: 0 for the parameter, and the slots from 1.
 
 
+def _decode(codes: jax.Array, scales: jax.Array, like: jax.Array) -> jax.Array:
+    return blocks.decode(codes, scales, like.shape[-1])
+
+
+def _encode(
+    x: jax.Array, codes: jax.Array, scales: jax.Array, noise: jax.Array
+) -> Sequence[jax.Array]:
+    return blocks.encode(x, codes.dtype, noise)
+
+
 class Stored(NamedTuple):
     """A leaf's arrays as they are kept."""
 
@@ -55,16 +65,36 @@ class Stored(NamedTuple):
     def state(self) -> tuple[jax.Array, ...]:
         return tuple(x for x in (*self.slots, *self.scales, self.remainder) if x is not None)
 
-    def values(self, like: jax.Array) -> list[jax.Array]:
+    def values(
+        self, like: jax.Array, decode: Callable[..., jax.Array] = _decode
+    ) -> list[jax.Array]:
         """The parameter and the slots that they stand for, in the dtype of `like`."""
         p = jnp.zeros_like(like) if self.param is None else self.param
         if self.param is not None and self.remainder is not None:
             p = rounding.join_master(self.param, self.remainder)
         pairs = zip(self.slots, self.scales, strict=True)
-        slots = (
-            x if scales is None else blocks.decode(x, scales, like.shape[-1]) for x, scales in pairs
-        )
+        slots = (x if scales is None else decode(x, scales, like) for x, scales in pairs)
         return [x.astype(like.dtype) for x in (p, *slots)]
+
+    def with_slots(
+        self,
+        modes: Sequence[Rounding],
+        noise: Noise,
+        new: Sequence[jax.Array],
+        encode: Callable[..., Sequence[jax.Array]] = _encode,
+    ) -> "Stored":
+        """With these values in its slots, each rounded in its own mode or encoded."""
+        if any(scales is not None for scales in self.scales):
+            new = blocks.finite_only([x.astype(jnp.float32) for x in new])
+        pairs = [
+            (_narrowed(x, old.dtype, mode, noise, stream).astype(old.dtype), None)
+            if scales is None
+            else encode(x, old, scales, noise(stream))
+            for stream, (x, old, scales, mode) in enumerate(
+                zip(new, self.slots, self.scales, modes, strict=True), 1
+            )
+        ]
+        return self._replace(slots=[x for x, _ in pairs], scales=[x for _, x in pairs])
 
     def after(
         self,
@@ -75,23 +105,7 @@ class Stored(NamedTuple):
         new: Sequence[jax.Array],
     ) -> tuple[jax.Array, "Stored"]:
         """The update that reaches the parameter, and the new arrays. The parameter stays wide."""
-
-        def narrowed(x: jax.Array, dtype: np.dtype, stream: int) -> jax.Array:
-            if mode == "nearest" or not rounding.is_16_bit(dtype):
-                return x
-            own = noise(stream) if mode == "stochastic" else 0
-            return rounding.to_grid(x.astype(jnp.float32), dtype, own)
-
-        if any(scales is not None for scales in self.scales):
-            new = blocks.finite_only([x.astype(jnp.float32) for x in new])
-        pairs = [
-            (narrowed(x, old.dtype, stream).astype(old.dtype), None)
-            if scales is None
-            else blocks.encode(x, old.dtype, noise(stream))
-            for stream, (x, old, scales) in enumerate(
-                zip(new, self.slots, self.scales, strict=True), 1
-            )
-        ]
+        stored = self.with_slots([mode] * len(new), noise, new)
         new_param, remainder, param = p + update, self.remainder, self.param
         if param is not None and Storage(mode, remainder is not None).whole_step(param.dtype):
             exact, old = new_param.astype(jnp.float32), param.astype(p.dtype)
@@ -101,9 +115,19 @@ class Stored(NamedTuple):
                 )
                 remainder = rounding.remainder_of(exact, new_param, remainder.dtype)
             else:
-                new_param = narrowed(exact, param.dtype, 0)
+                new_param = _narrowed(exact, param.dtype, mode, noise, 0)
             update = jnp.where(new_param == old, 0, new_param - old)
-        return update, Stored(new_param, [x for x, _ in pairs], [x for _, x in pairs], remainder)
+        return update, stored._replace(param=new_param, remainder=remainder)
+
+
+def _narrowed(
+    x: jax.Array, dtype: np.dtype, mode: Rounding, noise: Noise, stream: int
+) -> jax.Array:
+    if mode == "nearest" or not rounding.is_16_bit(dtype):
+        return x
+    return rounding.to_grid(
+        x.astype(jnp.float32), dtype, noise(stream) if mode == "stochastic" else 0
+    )
 
 
 def step_stored(
