@@ -34,9 +34,7 @@ def stepping(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.sharded_codes", description=__doc__
-    )
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.sharded_codes", description=__doc__)
     parser.add_argument("--rounds", type=int, default=31, help="timed runs of each contender")
     rounds = parser.parse_args().rounds
     jax.config.update("jax_platforms", "cpu")

@@ -184,7 +184,7 @@ def main() -> None:
     parser.add_argument("--wrapper", choices=WRAPPERS, help="put each inside this")
     parser.add_argument("--tune", action="store_true", help="search for the rates instead")
     args = parser.parse_args()
-    warnings.filterwarnings("ignore", "With `state_dtype")  # The table has the bytes.
+    warnings.filterwarnings("ignore", "With `state_dtype|ftrl computes")  # The table says both.
     if unknown := set(args.names) - {*OPTIMIZERS, *OURS}:
         parser.error(f"there is no optimizer named {unknown.pop()!r}")
     for name in args.names or [*sorted(OURS), *sorted(OPTIMIZERS)]:

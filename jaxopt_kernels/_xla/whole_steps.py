@@ -209,9 +209,7 @@ def _keeps_values(
     if node.name == "select_n" and form is _Form.SAME:  # Any other choice than zero is a change.
         return all(x in held or _is_neutral(program, x, 0) for x in others[1:])
     is_bounded = node.name in _BOUNDS and form not in (_Form.SAME, _Form.CHANGED)
-    return (
-        isinstance(node, Crossing) or node.name in MOVES or node.name == "select_n" or is_bounded
-    )
+    return isinstance(node, Crossing) or node.name in MOVES or node.name == "select_n" or is_bounded
 
 
 def _is_neutral(program: Program, value: Value, number: int) -> bool:

@@ -94,6 +94,18 @@ def test_explain_gives_each_slots_format(case):
     assert [slot.format for slot in slots(tx)] == formats
 
 
+def test_a_quotient_that_is_fed_back_keeps_eight_bits():
+    found = slots(optax.adadelta(1.0), master_weights=True, state_dtype="int4")
+    assert [slot.format for slot in found] == [UNSIGNED, UNSIGNED]
+
+
+@pytest.mark.parametrize("make", [jk.ftrl, jk.sparse_ftrl])
+@pytest.mark.parametrize("state_dtype", ["int8", "int4"])
+def test_ftrl_warns_of_integer_codes(make, state_dtype):
+    with pytest.warns(UserWarning, match="computes each weight from its state"):
+        make(0.1, state_dtype=state_dtype)
+
+
 def test_explain_says_why():
     (first, _) = slots(optax.rmsprop(0.1, centered=True), rounding="stochastic")
     assert str(first) == (

@@ -95,7 +95,7 @@ def test_every_precision_gives_the_bits_of_one_device(mode, layout):
     assert_equal(train(tx, params, [params], state), want)
 
 
-def test_a_leaf_whose_blocks_are_split_leaves_the_others_their_kernel():
+def test_a_leaf_whose_blocks_are_split_runs_a_kernel_beside_the_others():
     tx, mesh = jk.adam(0.1, state_dtype="int8"), mesh_of(kind=AxisType.Auto)
     params = placed(
         {"a": normal(0, (64, 128)), "b": normal(1, (64, 128))},
@@ -104,10 +104,8 @@ def test_a_leaf_whose_blocks_are_split_leaves_the_others_their_kernel():
     )
     step, args = jax.jit(step_of(tx), donate_argnums=(0, 1)), (params, tx.init(params), params)
     report = jk.explain(step, *args)
-    assert {g.leaves: g.backend == "reference" for g in report.groups} == {
-        ("a",): False,
-        ("b",): True,
-    }
+    assert report, report
+    assert [(g.leaves, g.backend) for g in report.groups] == [(("a", "b"), jax.default_backend())]
     want = train(tx, jax.device_get(params), [jax.device_get(params)])[0]
     assert_close(jax.jit(step_of(tx))(*args)[0], want)
 

@@ -174,7 +174,7 @@ def test_every_precision_gives_the_same_bits_on_any_mesh(mode, shape, specs, ker
 def test_the_reference_draws_the_same_noise_on_any_mesh(mode, kind):
     dtype, keywords = MODES[mode]
     # These shards are 20 wide, so they split a block. The rule's arithmetic is exact.
-    tx = jk.sgd(2.0**-4, 0.5, backend="reference" if kind is AxisType.Auto else "auto", **keywords)
+    tx = jk.sgd(2.0**-4, 0.5, backend="reference", **keywords)
     params, gradient = (normal(seed, (64, 80), dtype) for seed in range(2))
     want = train(tx, params, [gradient])
     with jax.set_mesh(mesh := mesh_of(kind=kind)):
