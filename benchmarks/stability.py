@@ -1,7 +1,8 @@
 """Trains with every optimizer in every precision mode, and prints the table of docs/fuse.md.
 
 The problem is a noisy quadratic whose curvatures span 100 to 1, and a quarter of whose rows have a
-gradient in only one step of 20. Each optimizer gets a rate that suits it in float32.
+gradient in only one step of 20. Each optimizer gets a rate that suits it in float32. L-BFGS is left
+out, since with noise it diverges in float32 too.
 """
 
 import argparse
@@ -38,7 +39,7 @@ OPTIMIZERS: dict[str, Factory] = {
     ),
     **_by_name(optax, "fromage lamb lars lion nadam nadamw novograd optimistic_adam_v2 radam"),
     **_by_name(optax, "optimistic_gradient_descent rmsprop rprop sign_sgd signum sm3 yogi"),
-    **_by_name(contrib, "acprop ademamix adopt cocob dadapt_adamw dog dowg madgrad momo momo_adam"),
+    **_by_name(contrib, "ademamix adopt cocob dadapt_adamw dog dowg madgrad momo momo_adam"),
     **_by_name(
         contrib, "muon prodigy schedule_free_adamw schedule_free_sgd simplified_ademamix sophia"
     ),
@@ -46,7 +47,8 @@ OPTIMIZERS: dict[str, Factory] = {
     "rmsprop_centered": lambda rate: optax.rmsprop(rate, centered=True),
     "noisy_sgd": lambda rate: optax.noisy_sgd(rate, key=0),
     "polyak_sgd": optax.polyak_sgd,
-    "lbfgs": lambda rate: optax.lbfgs(rate, linesearch=None),
+    # It divides by the step before's variance, which is zero at first.
+    "acprop": lambda rate: contrib.acprop(rate, eps=0.01),
     "galore": lambda rate: contrib.galore(rate, rank=32, update_proj_gap=20),
     "dpsgd": lambda rate: contrib.dpsgd(rate, 100.0, 1e-4, key=0, momentum=0.9),
     "mechanize": lambda rate: contrib.mechanize(optax.adam(rate)),
@@ -73,15 +75,15 @@ WRAPPERS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
 }
 # Each rate, and the optimizers that get it. `--tune` searches for them.
 _BEST = {
-    0.001: "acprop cocob simplified_ademamix",
+    0.001: "cocob simplified_ademamix",
     0.003: "jk.lion lion signum sophia",
     0.01: "lamb madgrad",
-    0.03: "jk.adamw jk.rmsprop jk.rmsprop_centered jk.sgd adabelief adafactor adam adamw adan "
-    "ademamix adopt amsgrad dpsgd momo_adam muon nadam nadamw optimistic_adam_v2 rmsprop "
+    0.03: "jk.adamw jk.rmsprop jk.rmsprop_centered jk.sgd acprop adabelief adafactor adam adamw "
+    "adan ademamix adopt amsgrad dpsgd momo_adam muon nadam nadamw optimistic_adam_v2 rmsprop "
     "rmsprop_centered sam schedule_free_adamw sgd yogi",
     0.1: "adamax adamaxw fromage galore prodigy radam rprop schedule_free sign_sgd",
     0.3: "jk.adagrad jk.ftrl adagrad dadapt_adamw noisy_sgd novograd optimistic_gradient_descent",
-    1.0: "dog dowg lbfgs schedule_free_sgd sm3",
+    1.0: "dog dowg schedule_free_sgd sm3",
     3.0: "momo polyak_sgd",
     10.0: "lars mechanize",
     30.0: "adadelta",
@@ -92,7 +94,6 @@ RATES = {name: rate for rate, names in _BEST.items() for name in names.split()}
 @dataclasses.dataclass(frozen=True)
 class Run:
     error: float  # The final loss without its noise, as a share of the first. The seeds' mean.
-    worst: float  # The same for the worst seed.
     bytes_kept: float  # Of weights and state, for each parameter.
 
 
@@ -145,7 +146,7 @@ def final_error(tx: Any, dtype: Any, problem: Problem, name: str) -> jax.Array:
     return losses[-20:].mean() / losses[0]
 
 
-def trained(name: str, mode: str, wrapper: str | None = None) -> Run:
+def trained(name: str, mode: str, wrapper: str | None = None, seeds: int = SEEDS) -> Run:
     dtype, keywords = PRECISIONS[mode]
     if name in OURS:
         tx = OURS[name](RATES[name], **keywords)
@@ -154,11 +155,11 @@ def trained(name: str, mode: str, wrapper: str | None = None) -> Run:
         tx = WRAPPERS[wrapper](tx) if wrapper else tx
         tx = jk.fuse(tx, **keywords) if keywords else tx
     run = jax.jit(lambda problem: final_error(tx, dtype, problem, name))
-    errors = np.array([run(problem_of(seed)) for seed in range(SEEDS)])
+    errors = np.array([run(problem_of(seed)) for seed in range(seeds)])
     params = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in SHAPES.items()}
     arrays = jax.tree.leaves((params, jax.eval_shape(tx.init, params)))
     kept = sum(x.size * x.dtype.itemsize for x in arrays) / sum(map(math.prod, SHAPES.values()))
-    return Run(float(errors.mean()), float(errors.max()), kept)
+    return Run(float(errors.mean()), kept)
 
 
 def best_rate(name: str) -> float:

@@ -96,7 +96,8 @@ def _fitted_names(names: tuple[Tree, ...], array: Shaped, param_shape: tuple[int
 
 def _mesh_axes(name: Tree) -> tuple[str, ...]:
     """Through Flax's rules for logical names, if any are in force."""
-    rules = getattr(sys.modules.get("flax.core.spmd"), "get_logical_axis_rules", tuple)()
+    flax = sys.modules.get("flax.core.spmd")
+    rules = flax.get_logical_axis_rules() if flax else ()
     axes = next((rule[1] for rule in rules if rule[0] == name), name)
     return (axes,) if isinstance(axes, str) else tuple(axes or ())
 

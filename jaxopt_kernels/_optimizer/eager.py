@@ -37,7 +37,7 @@ def check_weights(
         )
         if before in _expected and int(_checksum(leaf.param, leaf.param)) not in _expected[before]:
             replaced.append(name)
-        if leaf.is_whole_step:
+        if leaf.is_whole_step and update is not None:
             _expected.setdefault(after, set()).add(int(_checksum(leaf.param + update, leaf.param)))
     while len(_expected) > _MOST_REMEMBERED:
         _expected.popitem(last=False)

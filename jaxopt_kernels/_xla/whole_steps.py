@@ -149,9 +149,9 @@ def _followed(program: Program) -> tuple[dict[_Leaf, set[_Form]], dict[_Leaf, se
                 held[source].add((leaf, _Form.OLD_WEIGHT))
             for result, form in ((step.update, _Form.SAME), (step.new_param, _Form.NEW_WEIGHT)):
                 # A new weight may be written only so that its norm can be taken.
-                new = None if result is None else node.outputs[result]
-                if new and (program.readers.get(new) or new in outputs):
-                    held[new].add((leaf, form))
+                made = None if result is None else node.outputs[result]
+                if made and (program.readers.get(made) or made in outputs):
+                    held[made].add((leaf, form))
     for found, values in ((forms, list(held)), (leaving, exits)):
         for leaf, form in (pair for value in values for pair in held.get(value, ())):
             found[leaf].add(form)
