@@ -37,11 +37,12 @@ __global__ void __launch_bounds__(kThreads, Rule::kSlots > 1 ? 2 : kResidentBloc
       (blockIdx.x - batch.first_chunk[index]) * kTilesPerBlock + threadIdx.x / Team::kMembers;
   int64_t start = tile * kTileWidth;
   int count = tile_count(leaf.size, start);
-  if (leaf.width != leaf.size && leaf.width % kTileWidth != 0) {
-    const int64_t tiles_in_row = pieces(leaf.width, kTileWidth);
-    const int64_t column = tile % tiles_in_row * kTileWidth;
-    start = tile / tiles_in_row * leaf.width + column;
-    count = tile_count(leaf.width, column);
+  if (leaf.sharing != Sharing::kNone || (leaf.width != leaf.size && leaf.width % kTileWidth != 0)) {
+    const int64_t blocks = blocks_in_row(leaf);
+    const Span span = span_of(tile % blocks, leaf.width, shift_of(leaf));
+    if (!is_visited(leaf, span)) return;
+    start = tile / blocks * leaf.width + span.column;
+    count = span.count;
   }
   if (start >= leaf.size || is_set(leaf.skip)) return;
   if (Team::element(0) < count) prefetch(leaf, start + Team::element(0));
@@ -55,7 +56,7 @@ auto kernels_of(RuleList<Rules...> /*rules*/) {
 }
 
 Placement place(const Leaf& leaf) {
-  return {pieces(leaf.size / leaf.width * pieces(leaf.width, kTileWidth), kTilesPerBlock),
+  return {pieces(leaf.size / leaf.width * blocks_in_row(leaf), kTilesPerBlock),
           Grouping::kUnaligned};
 }
 

@@ -31,6 +31,7 @@ struct Format {
     bool all = is(leaf.gradient, kParam) && is(leaf.param, kParam) && leaf.param.out != nullptr &&
                leaf.update.out == nullptr && leaf.rounding == kRounding && leaf.scaled == kScaled &&
                (!kScaled || leaf.width % kTileWidth == 0) && leaf.cuts[0].run == 0 &&
+               leaf.sharing == Sharing::kNone &&
                (kMaster ? is(leaf.remainder, Dtype::kInt16) : leaf.remainder.in == nullptr);
     for (int slot = 0; slot < slots; ++slot) all = all && is(leaf.state[slot], state_dtype(slot));
     return all;
@@ -50,6 +51,7 @@ struct Format {
     leaf.update.out = nullptr;
     leaf.rounding = kRounding;
     leaf.scaled = kScaled;
+    leaf.sharing = Sharing::kNone;
     leaf.width = kTileWidth;
     leaf.cuts[0].run = 0;
     if (kMaster) {

@@ -55,6 +55,12 @@ struct Cut {
   int64_t gap;
 };
 
+// A device's columns of a scaled leaf may start or end inside a block, whose scale then depends on
+// another device's elements too. Such a shard takes two passes. The first writes only the new
+// scales of its parts of blocks. The devices exchange those, and the second steps with the largest.
+// `Shard` in jaxopt_kernels/reference/blocks.py says how its scales and codes lie.
+enum class Sharing : uint8_t { kNone, kFindsScales, kTakesScales };
+
 struct Tape;
 
 struct Leaf : PlainLeaf {
@@ -62,12 +68,14 @@ struct Leaf : PlainLeaf {
   bool precise;      // Whether it has a master, scales or a rounding other than to nearest.
   bool scaled;       // Whether its state is codes, with a scale for each block.
   Rounding rounding;
+  Sharing sharing;
   uint32_t salt;
-  uint32_t first;       // If this is a window of a leaf: where it starts, modulo 2^32.
-  const uint32_t* key;  // The noise's key, and the first element's place in the whole leaf.
-  Cut cuts[kMaxCuts];   // The innermost first.
-  int64_t width;     // Tiles restart at each multiple: a scaled leaf's last axis, or a cut's run.
-  Stream remainder;  // Null without a master.
+  uint32_t first;  // If this is a window of a leaf: where it starts, modulo 2^32.
+  // The noise's key, the first element's place in the whole leaf, and with `sharing` its column.
+  const uint32_t* key;
+  Cut cuts[kMaxCuts];  // The innermost first.
+  int64_t width;       // Tiles restart at each multiple: a scaled leaf's last axis, or a cut's run.
+  Stream remainder;    // Null without a master.
   Stream scales[kMaxSlots];
 };
 

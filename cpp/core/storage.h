@@ -16,6 +16,7 @@ class PlainTile {
   JK_INLINE PlainTile(const Leaf& leaf, int64_t index, int count)
       : leaf_(leaf), index_(index), count_(count) {}
 
+  [[nodiscard]] JK_INLINE bool only_finds_scales() const { return false; }
   JK_INLINE void draw_noise(int /*k*/) const {}
   JK_INLINE void write_scale(int /*slot*/, const Tile<Team>& /*x*/) const {}
   template <int kSlots>
@@ -53,7 +54,12 @@ class PreciseTile {
  public:
   JK_INLINE PreciseTile(const Leaf& leaf, int64_t index, int count)
       : leaf_(leaf), plain_(leaf, index, count), index_(index), count_(count) {
-    if (leaf.scaled) block_ = groups_before<kTileWidth>(index, leaf.width);
+    if (leaf.sharing != Sharing::kNone) {
+      block_ = index / leaf.width * 2 * blocks_in_row(leaf) +
+               (index % leaf.width + shift_of(leaf)) / kTileWidth;
+    } else if (leaf.scaled) {
+      block_ = groups_before<kTileWidth>(index, leaf.width);
+    }
     if (leaf.key == nullptr) return;
     key_ = mix(leaf.key[0] ^ leaf.salt);
     first_ = leaf.key[1] + leaf.first + static_cast<uint32_t>(index);
@@ -61,6 +67,10 @@ class PreciseTile {
       first_ +=
           static_cast<uint32_t>(index / leaf.cuts[i].run) * static_cast<uint32_t>(leaf.cuts[i].gap);
     }
+  }
+
+  [[nodiscard]] JK_INLINE bool only_finds_scales() const {
+    return leaf_.sharing == Sharing::kFindsScales;
   }
 
   // Must be called for each value before anything is written. Called between the steps of the rule,
@@ -134,10 +144,17 @@ class PreciseTile {
       const Bits size = bits_of(magnitude(x[k]));
       sizes = size > sizes ? size : sizes;
     });
-    const auto largest = bit_cast<float>(Team::largest(sizes));
+    auto largest = bit_cast<float>(Team::largest(sizes));
+    int64_t place = block_;
+    if (leaf_.sharing != Sharing::kNone) {
+      place += blocks_in_row(leaf_);
+      const float others = static_cast<const float*>(leaf_.scales[slot].in)[place];
+      largest = others > largest ? others : largest;
+      Team::sync();
+    }
     const float scale = largest > 0x1p126F ? 0x1p126F : largest;
     inverses_[slot] = 1.0F / (scale > 0.0F ? scale : 1.0F);
-    if (Team::leads()) static_cast<float*>(leaf_.scales[slot].out)[block_] = scale;
+    if (Team::leads()) static_cast<float*>(leaf_.scales[slot].out)[place] = scale;
   }
 
   JK_INLINE void write_slot(int slot, Tile<Team>& x) const {
@@ -226,7 +243,9 @@ class PreciseTile {
   }
 
   [[nodiscard]] JK_INLINE int64_t first_word() const {
-    return groups_before<kCodesPerWord>(index_, leaf_.width);
+    if (leaf_.width % kCodesPerWord == 0) return index_ / kCodesPerWord;  // Spares a division.
+    return index_ / leaf_.width * words_in_row(leaf_) +
+           (index_ % leaf_.width + kCodesPerWord - 1) / kCodesPerWord;
   }
 
   const Leaf& leaf_;
@@ -270,6 +289,7 @@ JK_INLINE void step_tile(const Rule& rule, const Leaf& leaf, int64_t index, int 
   }
   JK_UNROLL_SLOTS
   for (int slot = 0; slot < Rule::kSlots; ++slot) stored.write_scale(slot, state[slot]);
+  if (stored.only_finds_scales()) return;
   JK_UNROLL_SLOTS
   for (int slot = 0; slot < Rule::kSlots; ++slot) stored.write_slot(slot, state[slot]);
   stored.apply(p, g);

@@ -73,9 +73,41 @@ JK_ANYWHERE int64_t bytes_before(Dtype dtype, int64_t index, int64_t width) {
          (is_packed(dtype) ? groups_before<kCodesPerWord>(index, width) : index);
 }
 
+// How many elements of a row's first block another device has.
+JK_INLINE int shift_of(const Leaf& leaf) {
+  return leaf.sharing == Sharing::kNone ? 0 : static_cast<int>(leaf.key[2] % kTileWidth);
+}
+
+// The most blocks that a row touches, and the words that its packed codes take.
+JK_ANYWHERE int64_t blocks_in_row(const Leaf& leaf) {
+  const int most_shift = leaf.sharing == Sharing::kNone ? 0 : kTileWidth - 1;
+  return (leaf.width + most_shift + kTileWidth - 1) / kTileWidth;
+}
+
+JK_ANYWHERE int64_t words_in_row(const Leaf& leaf) {
+  const int spare = leaf.sharing == Sharing::kNone ? 1 : 2;
+  return leaf.width / kCodesPerWord + (leaf.width % kCodesPerWord == 0 ? 0 : spare);
+}
+
 // The elements of a row of `width` that are in the tile at `column`.
 JK_INLINE int tile_count(int64_t width, int64_t column) {
   return static_cast<int>(width - column < kTileWidth ? width - column : kTileWidth);
+}
+
+struct Span {
+  int64_t column;
+  int count;  // Not positive if the block is past the row's end.
+};
+
+// A row's part of the block that is so many after its first.
+JK_INLINE Span span_of(int64_t block, int64_t width, int shift) {
+  const int count = tile_count(width + shift, block * kTileWidth);
+  return block == 0 ? Span{0, count - shift} : Span{block * kTileWidth - shift, count};
+}
+
+// Only a part of a block has to know another device's scale.
+JK_INLINE bool is_visited(const Leaf& leaf, Span span) {
+  return span.count > 0 && (leaf.sharing != Sharing::kFindsScales || span.count < kTileWidth);
 }
 
 template <class Team>

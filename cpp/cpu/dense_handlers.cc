@@ -57,6 +57,7 @@ ffi::Error measured_step(ffi::ThreadPool pool, ffi::RemainingArgs operands,
     for (const Leaf& leaf : call.leaves) {
       require(norms.params == nullptr || leaf.param.out != nullptr,
               "a measured parameter is not written");
+      require(leaf.sharing == Sharing::kNone, "a leaf that shares blocks cannot be measured");
       prepare_new_results(leaf);
     }
     step_and_measure(pool, call.rule, call.leaves, norms);

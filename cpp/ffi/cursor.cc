@@ -16,7 +16,9 @@ constexpr uint32_t kTruncates = 16;
 constexpr uint32_t kMaster = 32;
 constexpr uint32_t kScaled = 64;
 constexpr uint32_t kGuarded = 128;
-constexpr uint32_t kAllFlags = 255;
+constexpr uint32_t kFindsScales = 256;
+constexpr uint32_t kTakesScales = 512;
+constexpr uint32_t kAllFlags = 1023;
 
 constexpr std::pair<ffi::DataType, Dtype> kDtypes[] = {
     {ffi::F32, Dtype::kFloat32}, {ffi::BF16, Dtype::kBfloat16}, {ffi::F16, Dtype::kFloat16},
@@ -121,15 +123,24 @@ Leaf Cursor::leaf(LeafAttributes attributes, int64_t size, int64_t width, int64_
   require(!leaf.scaled || (!rule_.rowwise && size > 0 && width > 0),
           "this leaf cannot have scales");
   leaf.width = leaf.scaled ? width : size;
+  leaf.sharing = has(kFindsScales)   ? Sharing::kFindsScales
+                 : has(kTakesScales) ? Sharing::kTakesScales
+                                     : Sharing::kNone;
+  const bool shares = leaf.sharing != Sharing::kNone;
+  require(!shares || (leaf.scaled && rows == 0 && stored == nullptr),
+          "this leaf cannot share blocks");
+  const int64_t scaled_rows = leaf.scaled ? size / width : 0;
 
-  const bool partly = rows > 0 || has(kGuarded);  // Whether it may leave elements unwritten.
+  // Whether it may leave elements unwritten.
+  const bool partly = rows > 0 || has(kGuarded | kFindsScales);
   leaf.param = stream(leaf.size, kFloats, has(kReadsParam), has(kWritesParam), partly);
   leaf.update = stream(leaf.size, kFloats, false, has(kWritesUpdate), partly);
-  if (has(kStochastic | kScaled)) leaf.key = data_of<ffi::U32>(operand(), 2);
+  if (has(kStochastic | kScaled)) leaf.key = data_of<ffi::U32>(operand(), shares ? 3 : 2);
   if (has(kGuarded)) leaf.skip = data_of<ffi::PRED>(operand(), 1);
   size_t arrays = 0;
   const auto state = [&](int64_t count, const DtypeSet& allowed) {
-    if (stored == nullptr) return stream(count, allowed, true, writes_state_, partly, leaf.width);
+    if (stored == nullptr)
+      return stream(count, allowed, true, writes_state_, partly, scaled_rows * words_in_row(leaf));
     require(arrays < stored->size(), "a leaf has too few stored arrays");
     return Stream{nullptr, nullptr, checked((*stored)[arrays++], allowed)};
   };
@@ -138,7 +149,7 @@ Leaf Cursor::leaf(LeafAttributes attributes, int64_t size, int64_t width, int64_
         rule_.rowwise ? state(rows, kFloat32) : state(leaf.size, leaf.scaled ? kCodes : kFloats);
   }
   for (int slot = 0; slot < rule_.slots && leaf.scaled; ++slot) {
-    leaf.scales[slot] = state(groups_before<kTileWidth>(leaf.size, leaf.width), kFloat32);
+    leaf.scales[slot] = state(scaled_rows * blocks_in_row(leaf) * (shares ? 2 : 1), kFloat32);
   }
   if (has(kMaster)) leaf.remainder = state(leaf.size, kRemainders);
   require(stored == nullptr || arrays == stored->size(), "a leaf has too many stored arrays");
@@ -165,13 +176,13 @@ Leaf Cursor::dense_leaf(LeafAttributes attributes, const std::vector<Dtype>* sto
 }
 
 Stream Cursor::stream(int64_t size, const DtypeSet& allowed, bool reads, bool writes, bool partly,
-                      int64_t width) {
+                      int64_t words) {
   Stream stream{};
   std::optional<ffi::AnyBuffer> old;
   if (reads) {
     old = operand();
     stream = {old->untyped_data(), nullptr, dtype_of(*old, allowed)};
-    if (is_packed(stream.dtype)) size = groups_before<kCodesPerWord>(size, width);
+    if (is_packed(stream.dtype)) size = words;
     sized(*old, size);
   }
   if (writes) {

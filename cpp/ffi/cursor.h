@@ -116,8 +116,9 @@ class Cursor {
   }
 
  private:
+  // Packed codes take `words` for their `size` elements.
   Stream stream(int64_t size, const DtypeSet& allowed, bool reads, bool writes, bool partly,
-                int64_t width = 1);
+                int64_t words = 0);
 
   ffi::RemainingArgs operands_;
   ffi::RemainingRets results_;

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._common.types import ArrayType
+from jaxopt_kernels._dense import shared_blocks
 from jaxopt_kernels._dense.step import spec_of_leaf
-from jaxopt_kernels._xla import primitive, shards, whole_rows
+from jaxopt_kernels._xla import primitive, shards, windows
 from jaxopt_kernels._xla.operation import Operation, Placing, Run
 from jaxopt_kernels.reference import blocks
 
@@ -31,7 +32,7 @@ class _Coding(Operation):
         return [blocks.decode(codes, scales, values.shape[-1])]
 
     def splits(self, *types: ArrayType) -> bool:
-        return all(whole_rows.is_placed_for(types[0], array) for array in types)
+        return all(windows.is_placed_for(types[0], array) for array in types)
 
     def placed(self, placing: Placing, *types: ArrayType) -> tuple[Operation, list[ArrayType]]:
         (spec,) = spec_of_leaf(placing, types, [[1, 0]])
@@ -40,28 +41,29 @@ class _Coding(Operation):
     def on_shards(
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
     ) -> Sequence[jax.Array]:
-        if not whole_rows.splits_blocks(types[0]):
+        if not windows.splits_blocks(types[0]):
             return run(self, *operands)
-        changed = (1, 2) if self.encodes else (0,)
-
-        def work(_: jax.Array, rows: list[jax.Array]) -> tuple[dict[int, jax.Array], float]:
-            return dict(zip(changed, self.reference(*rows), strict=True)), 0.0
-
-        first = operands[0] if self.encodes else jnp.zeros_like(operands[0], jnp.float32)
-        arrays, _ = whole_rows.worked_on(types, [first, *operands[1:]], work)
-        return [arrays[index] for index in changed]
-
-
-def decoded(codes: jax.Array, scales: jax.Array, like: jax.Array) -> jax.Array:
-    return primitive.run(_Coding("reference", False), *shards.varied_alike([like, codes, scales]))[
-        0
-    ]
+        (values, codes, scales, *noise), shard = (
+            operands,
+            blocks.Shard(windows.first_column(types[0])),
+        )
+        own = {0: [windows.Window.needed(types[0], array) for array in types[1:3]]}
+        codes, scales = shared_blocks.opened(own, {0: [codes, scales]})[0]
+        if not self.encodes:
+            return [shard.decode(codes, scales, values)]
+        found = shard.encode(values, codes, scales, *noise)[1]
+        scales = shared_blocks.agreed(own, {0: [codes, found]})[0][1]
+        return shared_blocks.closed(own, {0: list(shard.encode(values, codes, scales, *noise))})[0]
 
 
-def encoded(
-    values: jax.Array, codes: jax.Array, scales: jax.Array, noise: jax.Array
-) -> Sequence[jax.Array]:
-    """New codes and scales, of the same types as the old."""
-    noise = shards.resharded(noise, shards.spec_of(values), values)
-    operands = shards.varied_alike([values, codes, scales, noise])
-    return primitive.run(_Coding("reference", True), *operands)
+class OnShards(blocks.Coder):
+    def decode(self, codes: jax.Array, scales: jax.Array, like: jax.Array) -> jax.Array:
+        operands = shards.varied_alike([like, codes, scales])
+        return primitive.run(_Coding("reference", False), *operands)[0]
+
+    def encode(
+        self, x: jax.Array, codes: jax.Array, scales: jax.Array, noise: jax.Array
+    ) -> Sequence[jax.Array]:
+        noise = shards.resharded(noise, shards.spec_of(x), x)
+        operands = shards.varied_alike([x, codes, scales, noise])
+        return primitive.run(_Coding("reference", True), *operands)

@@ -1,9 +1,8 @@
 """One optimizer step on many dense leaves."""
 
 import dataclasses
-import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -25,7 +24,7 @@ from jaxopt_kernels._dense.step import (
     spec_of_leaf,
 )
 from jaxopt_kernels._dense.taping import as_text
-from jaxopt_kernels._xla import native, shards, turns, whole_rows
+from jaxopt_kernels._xla import native, shards, turns, windows
 from jaxopt_kernels._xla.operation import (
     LEAVES_PER_CALL,
     Lowering,
@@ -89,20 +88,26 @@ class DenseStep(Step):
         rows = {row: row_of(scalars, row) for row in {leaf.row for leaf in self.leaves}}
         inputs, outputs = dict(enumerate(self.inputs(arrays))), dict[int, Outputs[jax.Array]]()
         last: list[int] = []
+
+        def call(
+            leaves: Mapping[int, LeafPlan], own: Mapping[int, Inputs[jax.Array]]
+        ) -> dict[int, Outputs[jax.Array]]:
+            return {i: self.reference_leaf(x, rows[x.row], own[i]) for i, x in leaves.items()}
+
         for part, awaited in self._calls():
             if any(leaf.turn for leaf in self.leaves):
                 own, done = jax.lax.optimization_barrier(
                     ({i: inputs[i] for i in (*part, *awaited)}, {i: outputs[i] for i in last})
                 )
                 inputs, outputs = inputs | own, outputs | done
-            for i in (last := part):
-                outputs[i] = self.reference_leaf(
-                    self.leaves[i], rows[self.leaves[i].row], inputs[i]
-                )
+            outputs |= shared_blocks.stepped(call, {i: self.leaves[i] for i in part}, inputs)
+            last = part
         return flat(outputs[i] for i in sorted(outputs))
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
-        if any(self.measures) and lowering.platform != "cpu":
+        if any(self.measures) and (
+            lowering.platform != "cpu" or any(x.windows for x in self.leaves)
+        ):
             return self._measured_afterwards(
                 lambda step, *own: step.kernel(lowering, *own), operands
             )
@@ -112,6 +117,22 @@ class DenseStep(Step):
         outputs, norms, more = dict[int, Outputs[jax.Array]](), [], dict[str, Any]()
         if any(self.measures):
             more["measures"] = np.array(self.measures, np.int32)
+
+        def call(
+            leaves: Mapping[int, LeafPlan], own: Mapping[int, Inputs[jax.Array]]
+        ) -> dict[int, Outputs[jax.Array]]:
+            step = dataclasses.replace(self, leaves=tuple(leaves.values()))
+            results = step.call(
+                lowering,
+                "measured_step" if any(self.measures) else "dense_step",
+                [scalars, *flat(own[i] for i in leaves)],
+                [Overwritable.NO, *flat(overwritable[i] for i in leaves)],
+                cuts=step._cuts([own[i].gradient.shape for i in leaves]),
+                **more,
+            )
+            norms.append(results[len(results) - sum(self.measures) :])
+            return dict(zip(leaves, step.outputs(results), strict=True))
+
         for part, awaited in self._calls():
             if awaited:
                 # In the order in which they should be made. Without a result of the call before,
@@ -123,17 +144,7 @@ class DenseStep(Step):
                 for i, gradient in zip(awaited, gradients, strict=True):
                     inputs[i] = inputs[i]._replace(gradient=gradient)
                 scalars = self.after(lowering, operands[0], [*before, *gradients])
-            step = dataclasses.replace(self, leaves=tuple(self.leaves[i] for i in part))
-            own = step.call(
-                lowering,
-                "measured_step" if any(self.measures) else "dense_step",
-                [scalars, *flat(inputs[i] for i in part)],
-                [Overwritable.NO, *flat(overwritable[i] for i in part)],
-                cuts=step._cuts([inputs[i].gradient.shape for i in part]),
-                **more,
-            )
-            outputs.update(zip(part, step.outputs(own), strict=True))
-            norms.append(own[len(own) - sum(self.measures) :])
+            outputs |= shared_blocks.stepped(call, {i: self.leaves[i] for i in part}, inputs)
         places = np.argsort(list(outputs))
         return flat(outputs[i] for i in sorted(outputs)) + [
             jnp.concatenate(parts)[places] for parts in zip(*norms, strict=True)
@@ -334,7 +345,7 @@ class DenseStep(Step):
     def _splitting_leaves(self, types: Sequence[ArrayType]) -> list[bool]:
         return [
             not obstacle_to_splitting(arrays.gradient, leaf.storage)
-            and all(whole_rows.is_placed_for(arrays.gradient, x) for x in of_elements(arrays))
+            and all(windows.is_placed_for(arrays.gradient, x) for x in of_elements(arrays))
             for leaf, arrays in zip(self.leaves, self.inputs(types[1:]), strict=True)
         ]
 
@@ -350,16 +361,16 @@ class DenseStep(Step):
         specs = {i: spec for operands, spec in pairs for i in operands}
         return self, [placing.typed(array, specs.get(i, ())) for i, array in enumerate(types)]
 
+    def with_windows(self, types: Sequence[ArrayType]) -> Self:
+        leaves = map(shared_blocks.planned, self.leaves, self.inputs(types[1:]))
+        return dataclasses.replace(self, leaves=tuple(leaves))
+
     def on_shards(
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
     ) -> Sequence[jax.Array]:
         wholes = [own.gradient for own in self.inputs(types[1:])]
-        if not shared_blocks.leaves_of(self, types):
-            step, arrays = self.as_shards(wholes, operands)
-            results = list(run(step, *arrays))
-        else:
-            stepped = functools.partial(shared_blocks.stepped, run, types)
-            results = self._measured_afterwards(stepped, operands)
+        step, arrays = self.with_windows(types).as_shards(wholes, operands)
+        results = list(run(step, *arrays))
         count = len(results) - sum(self.measures)
         if any(self.measures) and any(map(shards.axes_of, wholes)):
             squares = jnp.stack(results[count:]) ** 2

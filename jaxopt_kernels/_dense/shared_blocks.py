@@ -1,66 +1,127 @@
-"""Inside `shard_map`: a dense step in which two devices have parts of one block of scaled state."""
+"""Inside `shard_map`: steps leaves of which two devices have parts of one block of scaled state.
 
-import dataclasses
-from collections.abc import Sequence
+A block is 128 neighbours in a row, so a shard that is 192 wide shares one with the next device. The
+block's new scale is the largest magnitude on either. So a first pass finds each device's, the devices
+exchange those, and a second pass steps. Only scales travel, and 4-bit codes if a word is shared too.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._common.types import ArrayType
-from jaxopt_kernels._dense.step import Inputs, Outputs, Step, as_rows, flat, of_elements
-from jaxopt_kernels._xla import whole_rows
-from jaxopt_kernels._xla.operation import Run
+from jaxopt_kernels._dense.step import Inputs, LeafPlan, Outputs
+from jaxopt_kernels._xla import windows
+from jaxopt_kernels._xla.windows import Window
+
+Key = TypeVar("Key")
+States = dict[Key, list[jax.Array]]
+Windows = Mapping[Key, Sequence[Window | None]]  # For each array of each state.
+# Runs one call of a kernel or the reference, on the leaves that it is given.
+Call = Callable[
+    [Mapping[int, LeafPlan], Mapping[int, Inputs[jax.Array]]], dict[int, Outputs[jax.Array]]
+]
 
 
-def leaves_of(step: Step, types: Sequence[ArrayType]) -> list[int]:
-    """The leaves whose shards split a block of their state."""
-    pairs = enumerate(zip(step.leaves, step.inputs(types[1:]), strict=True))
-    return [i for i, (x, y) in pairs if x.storage.scaled and whole_rows.splits_blocks(y.gradient)]
+def planned(leaf: LeafPlan, types: Inputs[ArrayType]) -> LeafPlan:
+    """For a step on shards, from the types of the whole arrays."""
+    if not (leaf.storage.scaled and windows.splits_blocks(types.gradient)):
+        return leaf
+    return leaf._replace(windows=tuple(Window.needed(types.gradient, x) for x in types.state))
+
+
+def _changed(
+    change: Callable[[list[Window], list[jax.Array]], Sequence[jax.Array]],
+    by_key: Windows[Key],
+    states: States[Key],
+    only_scales: bool = False,
+) -> States[Key]:
+    """Changes all the arrays that have a window at once, so that they share their collectives."""
+    found = {
+        (key, i): window
+        for key, own in by_key.items()
+        for i, window in enumerate(own)
+        if window and (window.is_on_scales or not only_scales)
+    }
+    arrays = change(list(found.values()), [states[key][i] for key, i in found])
+    new = dict(zip(found, arrays, strict=True))
+    return {key: [new.get((key, i), x) for i, x in enumerate(own)] for key, own in states.items()}
+
+
+def _new_half(scales: jax.Array) -> jax.Array:
+    return jnp.split(scales, 2, axis=-1)[1]
+
+
+def opened(by_key: Windows[Key], states: States[Key]) -> States[Key]:
+    """The states as `blocks.Shard` has them, with zeros for the new scales."""
+
+    def change(own: list[Window], arrays: list[jax.Array]) -> list[jax.Array]:
+        pairs = zip(own, windows.opened(own, arrays), strict=True)
+        return [
+            jnp.concatenate([x, jnp.zeros_like(x)], -1) if w.is_on_scales else x for w, x in pairs
+        ]
+
+    return _changed(change, by_key, states)
+
+
+def agreed(by_key: Windows[Key], states: States[Key]) -> States[Key]:
+    """With the largest that any device has found, as each block's new scale."""
+
+    def change(own: list[Window], arrays: list[jax.Array]) -> list[jax.Array]:
+        new = windows.opened(own, windows.closed(own, list(map(_new_half, arrays))))
+        return [x.at[..., y.shape[-1] :].set(y) for x, y in zip(arrays, new, strict=True)]
+
+    return _changed(change, by_key, states, only_scales=True)
+
+
+def closed(by_key: Windows[Key], states: States[Key]) -> States[Key]:
+    """The new states as they are stored."""
+
+    def change(own: list[Window], arrays: list[jax.Array]) -> list[jax.Array]:
+        pairs = zip(own, arrays, strict=True)
+        return windows.closed(own, [_new_half(x) if w.is_on_scales else x for w, x in pairs])
+
+    return _changed(change, by_key, states)
+
+
+def _windows_of(leaves: Mapping[int, LeafPlan]) -> Windows[int]:
+    return {i: leaf.windows for i, leaf in leaves.items() if leaf.windows}
+
+
+def _with_states(
+    inputs: Mapping[int, Inputs[jax.Array]], states: States[int]
+) -> dict[int, Inputs[jax.Array]]:
+    return {i: x._replace(state=tuple(states.get(i, x.state))) for i, x in inputs.items()}
+
+
+def inputs_of(
+    leaves: Mapping[int, LeafPlan], inputs: Mapping[int, Inputs[jax.Array]]
+) -> dict[int, Inputs[jax.Array]]:
+    """As a kernel takes them: with windows for the state, and the first column in the key."""
+    by_leaf = _windows_of(leaves)
+    states = opened(by_leaf, {i: list(inputs[i].state) for i in by_leaf})
+    own = _with_states({i: inputs[i] for i in leaves}, states)
+    for i, found in by_leaf.items():
+        column = windows.first_column(next(filter(None, found)).leaf)
+        own[i] = own[i]._replace(key=jnp.append(jnp.asarray(own[i].key), column))
+    return own
 
 
 def stepped(
-    run: Run, types: Sequence[ArrayType], step: Step, *operands: jax.Array
-) -> list[jax.Array]:
-    """The other leaves take one call as usual, and these go one at a time."""
-    sharing, inputs = leaves_of(step, types), list(step.inputs(operands[1:]))
-    wholes, outputs = list(step.inputs(types[1:])), dict[int, Outputs[jax.Array]]()
-    if others := [i for i in range(len(step.leaves)) if i not in sharing]:
-        part, places = step.part(others, len(operands))
-        on_shards, arrays = part.as_shards(
-            [wholes[i].gradient for i in others], [operands[i] for i in places]
-        )
-        results = part.outputs(run(on_shards, *arrays, places=places))
-        outputs.update(zip(others, results, strict=True))
-    gradients = {x.about.name: y.gradient for x, y in zip(step.leaves, inputs, strict=True)}
-    last: dict[int, Outputs[jax.Array]] = {}
-    for i in sorted(sharing, key=lambda i: step.leaves[i].turn):
-        # A leaf waits for the one before it, and until the backward pass has read its weight.
-        awaited = [gradients.get(name) for name in step.leaves[i].awaits]
-        leaf, _, last = jax.lax.optimization_barrier((inputs[i], awaited, last))
-        outputs |= last
-        part, _ = step.part([i], len(operands))
-        last = {i: _by_whole_rows(run, part, wholes[i], operands[0], leaf)}
-    outputs |= last
-    return flat(outputs[i] for i in sorted(outputs))
-
-
-def _by_whole_rows(
-    run: Run, step: Step, types: Inputs[ArrayType], scalars: jax.Array, inputs: Inputs[jax.Array]
-) -> Outputs[jax.Array]:
-    """Of a step of one leaf."""
-    (leaf,), arrays, wholes = step.leaves, of_elements(inputs), of_elements(types)
-    step = dataclasses.replace(step, leaves=(leaf._replace(turn=0, awaits=()),))
-    state = tuple(range(len(arrays) - len(inputs.state), len(arrays)))
-    written = Outputs(1 if leaf.writes_param else None, None, state)
-    if leaf.update_dtype is not None:
-        written = written._replace(update=len(arrays))
-        arrays.append(jnp.zeros_like(inputs.gradient, leaf.update_dtype))
-        wholes.append(types.gradient)
-
-    def work(first: jax.Array, rows: list[jax.Array]) -> tuple[dict[int, jax.Array], float]:
-        operands = [scalars, *flat([as_rows(inputs, first, rows)])]
-        results = run(step, *operands, places=[None] * len(operands))
-        return dict(zip(flat([written]), results, strict=True)), 0.0
-
-    arrays, _ = whole_rows.worked_on(wholes, arrays, work, skip=inputs.skip)
-    return jax.tree.map(arrays.__getitem__, written)
+    call: Call, leaves: Mapping[int, LeafPlan], inputs: Mapping[int, Inputs[jax.Array]]
+) -> dict[int, Outputs[jax.Array]]:
+    """One call, if no leaf shares blocks."""
+    if not (by_leaf := _windows_of(leaves)):
+        return call(leaves, inputs)
+    own = inputs_of(leaves, inputs)
+    found = call({i: leaves[i].only_reading()._replace(finds_scales=True) for i in by_leaf}, own)
+    states = agreed(by_leaf, {i: list(found[i].state) for i in by_leaf})
+    outputs = call(leaves, _with_states(own, states))
+    for i, state in closed(by_leaf, {i: list(outputs[i].state) for i in by_leaf}).items():
+        if (skip := inputs[i].skip) is not None:  # A skipped step has found no scales.
+            arrays = zip(by_leaf[i], inputs[i].state, state, strict=True)
+            state = [jnp.where(skip, old, new) if window else new for window, old, new in arrays]
+        outputs[i] = outputs[i]._replace(state=tuple(state))
+    return outputs

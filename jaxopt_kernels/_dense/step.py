@@ -14,17 +14,19 @@ from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._xla import shards
 from jaxopt_kernels._xla.operation import Operation, Overwritable, Placing, WholeStep
 from jaxopt_kernels._xla.records import About, Kept, LeafRecord, Record
+from jaxopt_kernels._xla.windows import Window
 from jaxopt_kernels.reference import rounding
-from jaxopt_kernels.reference.blocks import PACKED, has_each_element
+from jaxopt_kernels.reference.blocks import PACKED, Coder, Shard, has_each_element
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype
 from jaxopt_kernels.reference.rules import RuleClass
-from jaxopt_kernels.reference.storage import Storage, step_stored
+from jaxopt_kernels.reference.storage import WHOLE, Storage, Stored, step_stored
 from jaxopt_kernels.reference.tape import Tape, Taped
 
 # As in cpp/ffi/cursor.cc.
 _READS_PARAM, _WRITES_PARAM, _WRITES_UPDATE, _STOCHASTIC, _TRUNCATES, _MASTER, _SCALED, _GUARDED = (
     1 << bit for bit in range(8)
 )
+_FINDS_SCALES, _TAKES_SCALES = 256, 512
 
 T = TypeVar("T")
 
@@ -50,18 +52,6 @@ def flat(leaves: Iterable[Inputs[T] | Outputs[T]]) -> list[T]:
 def of_elements(inputs: Inputs[T]) -> list[T]:
     """Those that hold the leaf's values, codes or scales, and so are split with it."""
     return flat([inputs._replace(key=None, skip=None)])
-
-
-def as_rows(
-    inputs: Inputs[jax.Array], first: jax.Array, rows: Sequence[jax.Array]
-) -> Inputs[jax.Array]:
-    """With some rows in the place of each array `of_elements`, from the leaf's element `first` on."""
-    rest = iter(rows)
-    gradient, param = next(rest), None if inputs.param is None else next(rest)
-    key = None if inputs.key is None else inputs.key.at[1].add(first)
-    return Inputs(
-        gradient, param, key, inputs.skip, tuple(itertools.islice(rest, len(inputs.state)))
-    )
 
 
 def row_of(scalars: jax.Array, row: int) -> list[jax.Array]:
@@ -111,6 +101,9 @@ class LeafPlan(NamedTuple):
     tape: Tape | None = None  # What a kernel runs, if none is compiled for the rule.
     turn: int = 0  # See _xla/turns.py.
     awaits: tuple[str, ...] = ()  # The leaves whose gradients come before its turn.
+    # For each array of its state, if it is a shard that shares blocks: see shared_blocks.py.
+    windows: tuple[Window | None, ...] = ()
+    finds_scales: bool = False  # Whether this is the first of such a shard's two passes.
 
     @property
     def reads_param(self) -> bool:
@@ -132,7 +125,17 @@ class LeafPlan(NamedTuple):
             | _MASTER * self.storage.master
             | _SCALED * self.storage.scaled
             | _GUARDED * self.guarded
+            | (_FINDS_SCALES if self.finds_scales else _TAKES_SCALES) * bool(self.windows)
         )
+
+    def only_reading(self) -> "LeafPlan":
+        """With the same operands, and neither the parameter nor the update among its results."""
+        return self._replace(
+            writes_param=False, update_dtype=None, rule_needs_param=self.reads_param
+        )
+
+    def coder(self, key: jax.Array | None) -> Coder:
+        return Shard(key[2]) if self.windows and key is not None else WHOLE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -248,7 +251,12 @@ class Step(Operation):
             step = functools.partial(leaf.tape.run, scalars[1:])
         else:
             step = self.rule(*scalars[1 : 1 + len(self.rule._fields)]).step
-        new_param, update, new_state = step_stored(step, leaf.storage, g, param, state, noise)
+        new_param, update, new_state = step_stored(
+            step, leaf.storage, g, param, state, noise, leaf.coder(key)
+        )
+        if leaf.finds_scales:
+            scales = Stored.of(leaf.storage, None, new_state).scales
+            new_state = Stored.of(leaf.storage, None, state)._replace(scales=scales).state
         old = Outputs(
             param if leaf.writes_param else None,
             None if leaf.update_dtype is None else jnp.zeros((), leaf.update_dtype),
@@ -266,12 +274,6 @@ class Step(Operation):
             stored(old.update, update),
             tuple(map(stored, state, new_state)),
         )
-
-    def part(self, indices: Sequence[int], count: int) -> tuple[Self, list[int]]:
-        """The step of some leaves, and which of so many operands it takes."""
-        places = list(self.inputs(range(1, count)))
-        step = dataclasses.replace(self, leaves=tuple(self.leaves[i] for i in indices))
-        return step, [0, *flat(places[i] for i in indices)]
 
     def as_shards(
         self, wholes: Sequence[ArrayType], operands: Sequence[jax.Array]

@@ -12,8 +12,8 @@ from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._dense import shared_blocks
 from jaxopt_kernels._dense.dense_step import DenseStep
 from jaxopt_kernels._dense.global_norm import summed_once
-from jaxopt_kernels._dense.step import Step, as_rows, flat, of_elements, row_of
-from jaxopt_kernels._xla import shards, whole_rows
+from jaxopt_kernels._dense.step import Step, flat, row_of
+from jaxopt_kernels._xla import shards
 from jaxopt_kernels._xla.operation import Lowering, Operation, Overwritable, Placing, Run
 from jaxopt_kernels._xla.records import Record
 from jaxopt_kernels.reference.storage import Stored
@@ -43,7 +43,7 @@ class TapeSums(Operation):
             assert leaf.tape
             factor, *numbers = row_of(operands[0], leaf.row)
             g = own.gradient.astype(jnp.float32) * factor
-            values = Stored.of(leaf.storage, own.param, own.state).values(g)
+            values = Stored.of(leaf.storage, own.param, own.state).values(g, leaf.coder(own.key))
             sums += [x.sum() for x in leaf.tape.run(numbers, g, *values)]
         return sums
 
@@ -71,32 +71,12 @@ class TapeSums(Operation):
     ) -> list[jax.Array]:
         leaves = zip(self.step.inputs(types[1:]), self._counts, strict=True)
         wholes = [own.gradient for own, count in leaves for _ in range(count)]
-        sharing, sums = shared_blocks.leaves_of(self.step, types), {}
-        if others := [i for i in range(len(self._counts)) if i not in sharing]:
-            step, places = self.step.part(others, len(operands))
-            found = iter(
-                run(TapeSums(self.backend, step), *(operands[i] for i in places), places=places)
-            )
-            sums = {i: jnp.stack([next(found) for _ in range(self._counts[i])]) for i in others}
-        for i in sharing:
-            step, places = self.step.part([i], len(operands))
-            chosen = ([values[place] for place in places] for values in (types, operands))
-            sums[i] = TapeSums(self.backend, step)._by_whole_rows(run, *chosen)
-        joined = jnp.concatenate([sums[i] for i in sorted(sums)])
-        return list(summed_once(joined, wholes, shards.explicit_mesh(types).axis_names))
-
-    def _by_whole_rows(
-        self, run: Run, types: Sequence[ArrayType], operands: Sequence[jax.Array]
-    ) -> jax.Array:
-        """This device's part of the sums of one leaf."""
-        (wholes,), (inputs,) = self.step.inputs(types[1:]), self.step.inputs(operands[1:])
-
-        def work(first: jax.Array, rows: list[jax.Array]) -> tuple[dict[int, jax.Array], jax.Array]:
-            arrays = [operands[0], *flat([as_rows(inputs, first, rows)])]
-            return {}, jnp.stack(run(self, *arrays, places=[None] * len(arrays)))
-
-        zeros = jnp.zeros(self._counts, jnp.float32)
-        return whole_rows.worked_on(of_elements(wholes), of_elements(inputs), work, zeros)[1]
+        step = self.step.with_windows(types)
+        inputs = shared_blocks.inputs_of(
+            dict(enumerate(step.leaves)), dict(enumerate(step.inputs(operands[1:])))
+        )
+        sums = jnp.stack(run(TapeSums(self.backend, step), operands[0], *flat(inputs.values())))
+        return list(summed_once(sums, wholes, shards.explicit_mesh(types).axis_names))
 
     @property
     def has_blocks(self) -> bool:
@@ -105,8 +85,5 @@ class TapeSums(Operation):
 
 def of(step: Step) -> TapeSums:
     """For the operands of a step whose tapes give what is to be summed."""
-    leaves = tuple(
-        leaf._replace(writes_param=False, update_dtype=None, rule_needs_param=leaf.reads_param)
-        for leaf in step.leaves
-    )
+    leaves = tuple(leaf.only_reading() for leaf in step.leaves)
     return TapeSums(step.backend, DenseStep(step.backend, step.rule, step.slots, leaves))

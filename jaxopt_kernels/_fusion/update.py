@@ -122,7 +122,7 @@ class Update:
             gradients[index] = gradients[index] * product.factor if product else gradients[index]
             stored = jax.tree.map(_on_device, self._stored[index])
             like = gradients[index] if stored.param is None else recipe.seen(stored.param)
-            p, *values = stored.values(like, coding.decoded)
+            p, *values = stored.values(like, coding.OnShards())
             params[index : index + 1] = [p] if params else []
             for slot, value in zip(self._slots[index], values, strict=True):
                 arrays[slot.place] = value
@@ -344,7 +344,7 @@ class Update:
             return rounding.noise(key, salt, rounding.element_indices(update.shape), stream)
 
         slots = list(map(self._value, self._new_slots(index)))
-        return old.with_slots(self._slot_modes(index), noise, slots, coding.encoded)
+        return old.with_slots(self._slot_modes(index), noise, slots, coding.OnShards())
 
     def _packed(self, new: Mapping[int, Stored]) -> State:
         taken = {

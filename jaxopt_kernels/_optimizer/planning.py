@@ -14,7 +14,7 @@ from jaxopt_kernels._optimizer.initial import Blank
 from jaxopt_kernels._optimizer.request import Leaf, Request
 from jaxopt_kernels._optimizer.scalars import Scalars
 from jaxopt_kernels._tables.sparse_gradient import CAUSES_OF_DENSE_GRADIENTS, DenseGradientWarning
-from jaxopt_kernels._xla import guards, native, notes, primitive, shards, whole_rows
+from jaxopt_kernels._xla import guards, native, notes, primitive, shards, windows
 from jaxopt_kernels._xla.operation import KERNEL_DTYPES, Backend, require_reference
 from jaxopt_kernels._xla.records import About
 from jaxopt_kernels.reference.blocks import has_each_element
@@ -138,7 +138,7 @@ def _common_spec(leaf: Leaf) -> shards.Spec | None:
     like = jax.typeof(leaf.gradient)
     if not any(map(shards.axes_of, arrays)):
         return None
-    misplaced = [x for x in arrays if not whole_rows.is_placed_for(like, jax.typeof(x))]
+    misplaced = [x for x in arrays if not windows.is_placed_for(like, jax.typeof(x))]
     if not misplaced:
         return None
     # Packed codes that are split by rows, as they are for such a gradient, say nothing else.

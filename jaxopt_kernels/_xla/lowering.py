@@ -190,15 +190,10 @@ class _Site:
         if obstacle:
             require_reference(operation.backend, obstacle)
 
-        def run_here(
-            part: Operation, *arrays: jax.Array, places: Sequence[int | None] | None = None
-        ) -> list[jax.Array]:
-            if platform is None:
-                return list(part.reference(*arrays))
-            places = range(len(overwritable)) if places is None else places
-            free = tuple(Overwritable.YES if i is None else overwritable[i] for i in places)
-            squeezed = self._squeezed and None not in places
-            return list(part.kernel(Lowering(platform, free, squeezed), *arrays))
+        lowering = Lowering(platform, tuple(overwritable), self._squeezed) if platform else None
+
+        def run_here(own: Operation, *arrays: jax.Array) -> list[jax.Array]:
+            return list(own.kernel(lowering, *arrays) if lowering else own.reference(*arrays))
 
         record = operation.record(types, overwritable)
         leaves = (

@@ -23,8 +23,7 @@ KERNEL_DTYPES = frozenset(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)
 # XLA's compile time grows steeply with the aliased operands of one call.
 LEAVES_PER_CALL = 64
 
-# Takes an operation and its operands, and runs it on this device's arrays. For a part of the operation,
-# `places` says which of the whole's operands each one is, or None for an array that is made for it.
+# Takes an operation and its operands, and runs it on this device's arrays.
 Run = Callable[..., Sequence[jax.Array]]
 Require = Callable[..., None]  # `checkify.check`: takes a condition, a message and its values.
 Tangents = Sequence[jax.Array | None]  # None is zero.

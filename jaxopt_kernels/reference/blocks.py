@@ -97,17 +97,20 @@ def _packed(codes: jax.Array) -> jax.Array:
     return (padded.reshape(*outer, -1, 8) << _SHIFTS).sum(-1, jnp.uint32)
 
 
+def _values(codes: jax.Array, bits: jax.Array, scales: jax.Array) -> jax.Array:
+    """From each element's bits, if the codes are integers, and each element's scale."""
+    if codes.dtype == jnp.float16:
+        return codes.astype(jnp.float32) / _FLOAT16_TOP * scales
+    grid = _GRIDS[codes.dtype]
+    sizes = (from_bits(((bits & grid.top) << grid.shift) + _ONE) - 1) * (1 / grid.span)
+    return jnp.where(bits & grid.sign != 0, -sizes, sizes) * scales
+
+
 def decode(codes: jax.Array, scales: jax.Array, width: int | None = None) -> jax.Array:
     """Packed codes need the `width` of the leaf's last axis."""
-    width = width or codes.shape[-1]
-    if codes.dtype == jnp.float16:
-        shares = codes.astype(jnp.float32) / _FLOAT16_TOP
-    else:
-        grid, bits = _GRIDS[codes.dtype], codes.astype(jnp.uint32)
-        bits = _unpacked(bits, width) if codes.dtype in PACKED else bits
-        sizes = (from_bits(((bits & grid.top) << grid.shift) + _ONE) - 1) * (1 / grid.span)
-        shares = jnp.where(bits & grid.sign != 0, -sizes, sizes)
-    return shares * _spread(scales, width)
+    width, bits = width or codes.shape[-1], codes.astype(jnp.uint32)
+    bits = _unpacked(bits, width) if codes.dtype in PACKED else bits
+    return _values(codes, bits, _spread(scales, width))
 
 
 def finite_only(slots: Sequence[jax.Array]) -> list[jax.Array]:
@@ -120,25 +123,104 @@ def finite_only(slots: Sequence[jax.Array]) -> list[jax.Array]:
     return [jnp.where(finite, slot, 0) for slot in slots]
 
 
-def encode(
-    x: jax.Array, dtype: np.dtype, noise: jax.typing.ArrayLike
-) -> tuple[jax.Array, jax.Array]:
-    """The codes and the scales. With random noise, what they decode to is x on average."""
+def _largest(x: jax.Array) -> jax.Array:
     *outer, blocks = scales_shape(x.shape)
     padding = [(0, 0)] * len(outer) + [(0, blocks * BLOCK - x.shape[-1])]
     # Magnitudes order as their bits do.
     sizes = jnp.pad(bits_of(jnp.abs(x)), padding).reshape(*outer, blocks, BLOCK)
-    scales = jnp.minimum(from_bits(sizes.max(-1)), _LARGEST_SCALE)
+    return jnp.minimum(from_bits(sizes.max(-1)), _LARGEST_SCALE)
 
-    inverse = _spread(jnp.where(scales > 0, 1 / scales, 0), x.shape[-1])
+
+def _inverse(scales: jax.Array) -> jax.Array:
+    return jnp.where(scales > 0, 1 / scales, 0)
+
+
+def _codes(
+    x: jax.Array, inverse: jax.Array, dtype: np.dtype, noise: jax.typing.ArrayLike
+) -> jax.Array:
+    """One for each element, from the inverse of its scale."""
     share = jnp.abs(x) * inverse
     share = jnp.where(share < 1, share, 1)
     # Only zero may get the code 0: a second moment rounded to zero would make the step huge.
     if dtype == jnp.float16:
         code = jnp.maximum(to_grid(share * _FLOAT16_TOP, dtype, noise), (x != 0) * 2.0**-24)
-        return jnp.where(x < 0, -code, code).astype(dtype), scales
+        return jnp.where(x < 0, -code, code)
     grid = _GRIDS[dtype]
     point = bits_of(share * grid.span + 1) - _ONE
     code = (point + (jnp.asarray(noise, jnp.uint32) << grid.shift - 16)) >> grid.shift
-    code = jnp.where(x < 0, code | grid.sign, code) if grid.sign else jnp.maximum(code, x != 0)
-    return (_packed(code) if dtype in PACKED else code).astype(dtype), scales
+    return jnp.where(x < 0, code | grid.sign, code) if grid.sign else jnp.maximum(code, x != 0)
+
+
+def encode(
+    x: jax.Array, dtype: np.dtype, noise: jax.typing.ArrayLike
+) -> tuple[jax.Array, jax.Array]:
+    """The codes and the scales. With random noise, what they decode to is x on average."""
+    scales = _largest(x)
+    codes = _codes(x, _spread(_inverse(scales), x.shape[-1]), dtype, noise)
+    return (_packed(codes) if dtype in PACKED else codes).astype(dtype), scales
+
+
+class Coder:
+    """Reads and writes a slot's codes and scales."""
+
+    def decode(self, codes: jax.Array, scales: jax.Array, like: jax.Array) -> jax.Array:
+        return decode(codes, scales, like.shape[-1])
+
+    def encode(
+        self, x: jax.Array, codes: jax.Array, scales: jax.Array, noise: jax.Array
+    ) -> Sequence[jax.Array]:
+        """New codes and scales, of the same types as the old."""
+        return encode(x, codes.dtype, noise)
+
+
+def _moved(x: jax.Array, places: jax.Array, width: int) -> jax.Array:
+    """`width` columns of x, once it is moved up to a block to the right. Zeros fill the rest."""
+    padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(BLOCK, BLOCK + max(0, width - x.shape[-1]))])
+    return jax.lax.dynamic_slice_in_dim(padded, BLOCK - places, width, -1)
+
+
+class Shard(Coder):
+    """For a device's columns of a leaf, which may start and end inside a block.
+
+    A row has the old scale of each block that it may touch, and then the new ones. A new scale only
+    grows, so that the largest of another device's part can be put there first. Each part of a block
+    starts a new word of packed codes.
+    """
+
+    def __init__(self, first_column: jax.Array) -> None:
+        self._shift = (first_column % BLOCK).astype(jnp.int32)
+
+    @staticmethod
+    def blocks_in_row(width: int) -> int:
+        return -(-(width + BLOCK - 1) // BLOCK)
+
+    @staticmethod
+    def words_in_row(width: int) -> int:
+        return width // 8 + 2 * (width % 8 != 0)
+
+    def _spread(self, scales: jax.Array, width: int) -> jax.Array:
+        repeated = _spread(scales, scales.shape[-1] * BLOCK)
+        return jax.lax.dynamic_slice_in_dim(repeated, self._shift, width, -1)
+
+    def _after_head(self, bits: jax.Array, places: jax.Array, width: int) -> jax.Array:
+        """Moves all but the row's part of its first block, which may end inside a word."""
+        is_head = jnp.arange(width) < BLOCK - self._shift
+        return jnp.where(is_head, _moved(bits, 0 * places, width), _moved(bits, places, width))
+
+    def decode(self, codes: jax.Array, scales: jax.Array, like: jax.Array) -> jax.Array:
+        width, bits = like.shape[-1], codes.astype(jnp.uint32)
+        if codes.dtype in PACKED:
+            bits = _unpacked(bits, 8 * codes.shape[-1])
+            bits = self._after_head(bits, -(self._shift % 8), width) if width % 8 else bits
+        return _values(codes, bits, self._spread(jnp.split(scales, 2, -1)[0], width))
+
+    def encode(
+        self, x: jax.Array, codes: jax.Array, scales: jax.Array, noise: jax.Array
+    ) -> Sequence[jax.Array]:
+        (old, new), width = jnp.split(scales, 2, -1), x.shape[-1]
+        new = jnp.maximum(new, _largest(_moved(x, self._shift, new.shape[-1] * BLOCK)))
+        own = _codes(x, self._spread(_inverse(new), width), codes.dtype, noise)
+        if codes.dtype in PACKED:
+            spaced = self._after_head(own, self._shift % 8, 8 * codes.shape[-1])
+            own = _packed(spaced if width % 8 else own)
+        return own.astype(codes.dtype), jnp.concatenate([old, new], -1)

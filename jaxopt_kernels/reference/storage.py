@@ -37,14 +37,7 @@ class Storage(NamedTuple):
 Noise = Callable[[int], jax.Array]  # Takes a stream: 0 for the parameter, and the slots from 1.
 
 
-def _decode(codes: jax.Array, scales: jax.Array, like: jax.Array) -> jax.Array:
-    return blocks.decode(codes, scales, like.shape[-1])
-
-
-def _encode(
-    x: jax.Array, codes: jax.Array, scales: jax.Array, noise: jax.Array
-) -> Sequence[jax.Array]:
-    return blocks.encode(x, codes.dtype, noise)
+WHOLE = blocks.Coder()
 
 
 class Stored(NamedTuple):
@@ -65,15 +58,13 @@ class Stored(NamedTuple):
     def state(self) -> tuple[jax.Array, ...]:
         return tuple(x for x in (*self.slots, *self.scales, self.remainder) if x is not None)
 
-    def values(
-        self, like: jax.Array, decode: Callable[..., jax.Array] = _decode
-    ) -> list[jax.Array]:
+    def values(self, like: jax.Array, coder: blocks.Coder = WHOLE) -> list[jax.Array]:
         """The parameter and the slots that they stand for, in the dtype of `like`."""
         p = jnp.zeros_like(like) if self.param is None else self.param
         if self.param is not None and self.remainder is not None:
             p = rounding.join_master(self.param, self.remainder)
         pairs = zip(self.slots, self.scales, strict=True)
-        slots = (x if scales is None else decode(x, scales, like) for x, scales in pairs)
+        slots = (x if scales is None else coder.decode(x, scales, like) for x, scales in pairs)
         return [x.astype(like.dtype) for x in (p, *slots)]
 
     def with_slots(
@@ -81,7 +72,7 @@ class Stored(NamedTuple):
         modes: Sequence[Rounding],
         noise: Noise,
         new: Sequence[jax.Array],
-        encode: Callable[..., Sequence[jax.Array]] = _encode,
+        coder: blocks.Coder = WHOLE,
     ) -> "Stored":
         """With these values in its slots, each rounded in its own mode or encoded."""
         if any(scales is not None for scales in self.scales):
@@ -89,7 +80,7 @@ class Stored(NamedTuple):
         pairs = [
             (_narrowed(x, old.dtype, mode, noise, stream).astype(old.dtype), None)
             if scales is None
-            else encode(x, old, scales, noise(stream))
+            else coder.encode(x, old, scales, noise(stream))
             for stream, (x, old, scales, mode) in enumerate(
                 zip(new, self.slots, self.scales, modes, strict=True), 1
             )
@@ -103,9 +94,10 @@ class Stored(NamedTuple):
         p: jax.Array,
         update: jax.Array,
         new: Sequence[jax.Array],
+        coder: blocks.Coder = WHOLE,
     ) -> tuple[jax.Array, "Stored"]:
         """The update that reaches the parameter, and the new arrays. The parameter stays wide."""
-        stored = self.with_slots([mode] * len(new), noise, new)
+        stored = self.with_slots([mode] * len(new), noise, new, coder)
         new_param, remainder, param = p + update, self.remainder, self.param
         if param is not None and Storage(mode, remainder is not None).whole_step(param.dtype):
             exact, old = new_param.astype(jnp.float32), param.astype(p.dtype)
@@ -137,11 +129,12 @@ def step_stored(
     param: jax.Array | None,
     state: tuple[jax.Array, ...],
     noise: Noise,
+    coder: blocks.Coder,
 ) -> tuple[jax.Array, jax.Array, tuple[jax.Array, ...]]:
     """The new parameter and the update, both in the dtype of g, and the new state as stored."""
     old = Stored.of(storage, param, state)
-    p, *slots = old.values(g)
+    p, *slots = old.values(g, coder)
     update, *new = step(g, p, *slots)
-    update, stored = old.after(storage.rounding, noise, p, update, new)
+    update, stored = old.after(storage.rounding, noise, p, update, new, coder)
     assert stored.param is not None
     return stored.param, update, stored.state

@@ -85,8 +85,11 @@ class Arrays {
 
 // Gives a leaf of rows `width` long one of the low-precision modes. Its values must be tame: a
 // NaN's remainder and code are its payload, which differs between processors.
-inline void make_precise(Leaf& leaf, Arrays& arrays, int slots, int64_t width, int variant) {
-  static const uint32_t key[] = {12345, 678};
+inline void make_precise(Leaf& leaf, Arrays& arrays, int slots, int64_t width, int variant,
+                         Sharing sharing = Sharing::kNone) {
+  // A shard starts at a multiple of its width, and so on a word if its rows are whole words.
+  static const uint32_t keys[][3] = {
+      {12345, 678, 64}, {12345, 678, 120}, {12345, 678, 255}, {12345, 678, 3}};
   const auto in_place = [&](int64_t size, Dtype dtype) {
     void* data = arrays.random(size, dtype, true, true);
     return Stream{data, data, dtype};
@@ -94,7 +97,8 @@ inline void make_precise(Leaf& leaf, Arrays& arrays, int slots, int64_t width, i
   leaf.precise = true;
   leaf.rounding = static_cast<Rounding>(variant % 3);
   leaf.scaled = slots > 0 && variant % 4 > 1;
-  leaf.key = key;
+  leaf.sharing = leaf.scaled ? sharing : Sharing::kNone;
+  leaf.key = keys[variant / 4 % (width % kCodesPerWord == 0 ? 2 : 4)];
   leaf.salt = variant;
   if (variant % 7 == 1) leaf.cuts[0] = {width, 3 * width};
   leaf.width = leaf.scaled || leaf.cuts[0].run > 0 ? width : leaf.size;
@@ -103,9 +107,10 @@ inline void make_precise(Leaf& leaf, Arrays& arrays, int slots, int64_t width, i
     const bool is_unsigned = slot == slots - 1 || variant % 8 == 3;
     const Dtype codes =
         variant % 4 == 2 ? Dtype::kFloat16 : integers[variant / 8 % 2 * 2 + is_unsigned];
-    leaf.state[slot] = in_place(bytes_before(codes, leaf.size, width) / byte_width(codes), codes);
-    leaf.scales[slot] =
-        in_place(leaf.size / width * ((width + kTileWidth - 1) / kTileWidth), Dtype::kFloat32);
+    const int64_t rows = leaf.size / width;
+    leaf.state[slot] = in_place(is_packed(codes) ? rows * words_in_row(leaf) : leaf.size, codes);
+    leaf.scales[slot] = in_place(
+        rows * blocks_in_row(leaf) * (leaf.sharing == Sharing::kNone ? 1 : 2), Dtype::kFloat32);
   }
   if (variant % 5 < 2 || leaf.param.dtype == Dtype::kFloat32) return;
   leaf.remainder = in_place(leaf.size, leaf.param.dtype == Dtype::kFloat16 ? Dtype::kFloat32
@@ -117,7 +122,7 @@ inline std::vector<Leaf> precise_leaves(Arrays& arrays, int slots) {
   const float* scalars = arrays.scalars(
       {0.7F, 0.01F, 0.1F, 0.9F, 0.3F, 0.99F, 0.01F, 1e-8F, 1e-9F, 1.5F, 0.2F, 9.0F, 1.0F});
   std::vector<Leaf> leaves;
-  for (int variant = 0; variant < 180; ++variant) {
+  for (int variant = 0; variant < 300; ++variant) {
     const int64_t width = kSizes[variant % 13];
     const auto stream = [&](Dtype dtype) {
       void* data = arrays.random(3 * width, dtype, true, true);
@@ -127,11 +132,12 @@ inline std::vector<Leaf> precise_leaves(Arrays& arrays, int slots) {
     leaf.size = 3 * width;
     leaf.scalars = scalars;
     leaf.gradient = stream(kDtypes[variant % 7 % 3]);
-    leaf.param = stream(kDtypes[variant / 60]);
+    leaf.param = stream(kDtypes[variant / 60 % 3]);
     if (variant % 7 == 0) leaf.update = stream(Dtype::kFloat32);
     for (int slot = 0; slot < slots; ++slot) leaf.state[slot] = stream(kDtypes[variant % 11 % 3]);
     if (variant % 17 == 0) leaf.skip = &kTrue;
-    make_precise(leaf, arrays, slots, width, variant);
+    make_precise(leaf, arrays, slots, width, variant,
+                 variant < 180 ? Sharing::kNone : static_cast<Sharing>(1 + variant / 16 % 2));
     leaves.push_back(leaf);
   }
   return leaves;

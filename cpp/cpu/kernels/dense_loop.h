@@ -69,12 +69,15 @@ class LookAhead {
 // Calls visit(index, count) on each tile that starts in the range.
 template <class Visit>
 JK_INLINE void for_each_tile(const Leaf& leaf, int64_t begin, int64_t end, Visit visit) {
-  int64_t column = begin % leaf.width / kTileWidth * kTileWidth;
-  for (int64_t index = begin / leaf.width * leaf.width + column; index < end;) {
-    const int count = tile_count(leaf.width, column);
-    if (index >= begin) visit(index, count);
-    index += count;
-    column = column + count < leaf.width ? column + count : 0;
+  const int shift = shift_of(leaf);
+  int64_t row = begin / leaf.width * leaf.width;
+  for (int64_t block = (begin - row + shift) / kTileWidth;;) {
+    const Span span = span_of(block, leaf.width, shift);
+    if (row + span.column >= end) return;
+    if (row + span.column >= begin && is_visited(leaf, span)) visit(row + span.column, span.count);
+    const bool is_last = span.column + span.count == leaf.width;
+    row += is_last ? leaf.width : 0;
+    block = is_last ? 0 : block + 1;
   }
 }
 

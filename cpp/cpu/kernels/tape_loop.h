@@ -58,6 +58,7 @@ template <class Team>
     stored.draw_noise(k);
   }
   for (int i = 0; i < slots; ++i) stored.write_scale(i, results[1 + i]);
+  if (stored.only_finds_scales()) return;
   stored.apply(machine.tile(1), results[0]);
   for (int i = 0; i < slots; ++i) stored.write_slot(i, results[1 + i]);
 }

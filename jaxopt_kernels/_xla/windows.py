@@ -1,0 +1,183 @@
+"""Inside `shard_map`: gives each device the scales or packed codes of its own columns of a leaf.
+
+Such an array is narrower than its leaf, so it may be split elsewhere, and two devices may have bits
+of one of its words. Each row of it is seen as a string of bits, and a device's *window* is a few
+fields of that string, each in a word of its own.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_kernels._common.types import ArrayType
+from jaxopt_kernels._xla import shards
+from jaxopt_kernels.reference import blocks
+
+
+def splits_blocks(leaf: ArrayType) -> bool:
+    width = shards.shard_shape(leaf)[-1]
+    return width != leaf.shape[-1] and width % blocks.BLOCK != 0
+
+
+def is_placed_for(leaf: ArrayType, array: ArrayType) -> bool:
+    """Whether codes or scales are split as `init` splits them for a leaf of this type."""
+    if (mesh := shards.explicit_mesh([leaf, array])) is None:
+        return True
+    return shards.spec_of(array) == shards.spec_of(
+        shards.split_as(array, shards.spec_of(leaf), mesh)
+    )
+
+
+def first_column(leaf: ArrayType) -> jax.Array:
+    return jnp.uint32(shards.first_row(shards.spec_of(leaf)[-1], shards.shard_shape(leaf)[-1]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """On the scales or the packed codes of a leaf. Both types are those of whole arrays."""
+
+    leaf: ArrayType
+    array: ArrayType
+
+    @classmethod
+    def needed(cls, leaf: ArrayType, array: ArrayType) -> "Window | None":
+        """None for an array whose shards are already those of the leaf."""
+        whole_words = array.dtype in blocks.PACKED and shards.shard_shape(leaf)[-1] % 8 == 0
+        return None if whole_words or array.shape == leaf.shape else cls(leaf, array)
+
+    @property
+    def is_on_scales(self) -> bool:
+        return self.array.dtype not in blocks.PACKED
+
+    @property
+    def axes(self) -> shards.Axes:
+        return shards.spec_of(self.leaf)[-1]
+
+    @property
+    def _devices(self) -> int:
+        return self.leaf.shape[-1] // shards.shard_shape(self.leaf)[-1]
+
+    @property
+    def _split_axis(self) -> int | None:
+        """The axis of the array that is split in the place of the leaf's columns, if any is."""
+        spec = shards.spec_of(self.array)
+        return next((axis for axis, axes in enumerate(spec) if self.axes[0] in axes), None)
+
+    @property
+    def _is_split_by_rows(self) -> bool:
+        return self._split_axis not in (None, self.array.ndim - 1)
+
+    @functools.cached_property
+    def _fields(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each device and each word of its window: the first bit, and how many it has."""
+        width = self.leaf.shape[-1] // self._devices
+        first = np.arange(self._devices, dtype=np.int64)[:, None] * width
+        if self.is_on_scales:
+            block = first // blocks.BLOCK + np.arange(blocks.Shard.blocks_in_row(width))
+            return 32 * block, 32 * (block * blocks.BLOCK < first + width)
+        head = np.minimum(width, blocks.BLOCK - first % blocks.BLOCK)
+        column = 8 * np.arange(blocks.Shard.words_in_row(width))
+        column, end = np.where(column < head, column, column - -head % 8), column < head
+        return 4 * (first + column), 4 * np.clip(np.where(end, head, width) - column, 0, 8)
+
+    def _cut(
+        self, words: jax.Array, starts: np.ndarray | jax.Array, shifts: np.ndarray | jax.Array
+    ) -> jax.Array:
+        low = jnp.take(words, starts, axis=-1, mode="clip")
+        if self.is_on_scales:
+            return low
+        return low >> shifts | jnp.take(words, starts + 1, axis=-1, mode="clip") << 31 - shifts << 1
+
+    def _joined(self, windows: jax.Array) -> jax.Array:
+        """Whole rows from every device's window. A block gets the largest of its scales."""
+        starts, lengths = (x.ravel() for x in self._fields)
+        own, spilled = np.flatnonzero(lengths), np.flatnonzero(starts % 32 + lengths > 32)
+        # Each part of a field that lies in one word: that word, its field, and how it is shifted.
+        words = np.concatenate([starts[own] // 32, starts[spilled] // 32 + 1])
+        fields = np.concatenate([own, spilled])
+        left = np.concatenate([starts[own] % 32, 0 * spilled])
+        right = np.concatenate([0 * own, 32 - starts[spilled] % 32])
+        order = np.argsort(words, kind="stable")
+        words = words[order]
+        layers = np.arange(len(words)) - np.searchsorted(words, words)
+        table = np.zeros((layers.max() + 1, 4, self.array.shape[-1]), np.uint32)
+        columns = np.stack([fields, 2 ** lengths[fields] - 1, left, right], axis=1)
+        table[layers, :, words] = columns[order]
+        flat = jnp.moveaxis(windows, 0, -2).reshape(*windows.shape[1:-1], -1)
+        parts = (
+            (jnp.take(flat, np.int32(field), axis=-1, mode="clip") & mask) << up >> down
+            for field, mask, up, down in table
+        )
+        # Magnitudes order as their bits do.
+        return functools.reduce(jnp.maximum if self.is_on_scales else jnp.bitwise_or, parts)
+
+    def offer_of_shard(self, shard: jax.Array) -> jax.Array | None:
+        """What this device sends to each, so that they can make their windows."""
+        words = shard.view(jnp.uint32)
+        if self._is_split_by_rows:
+            starts, shifts = np.divmod(self._fields[0], 32)
+            return jnp.moveaxis(self._cut(words, np.int32(starts), np.uint32(shifts)), -2, 0)
+        return (
+            None
+            if self._split_axis is None
+            else jnp.broadcast_to(words, (self._devices, *words.shape))
+        )
+
+    def window(self, shard: jax.Array, offers: jax.Array | None) -> jax.Array:
+        words = shard.view(jnp.uint32)
+        if offers is not None and (axis := self._split_axis) is not None:
+            words = jax.lax.collapse(jnp.moveaxis(offers, 0, axis), axis, axis + 2)
+        if not self._is_split_by_rows:
+            starts, shifts = np.divmod(self._fields[0], 32)
+            device = jax.lax.axis_index(self.axes)
+            words = self._cut(words, jnp.int32(starts)[device], jnp.uint32(shifts)[device])
+        return words.view(self.array.dtype)
+
+    def offer_of_window(self, window: jax.Array) -> jax.Array:
+        """What this device sends to each, so that they can make their shards."""
+        words, axis = window.view(jnp.uint32), self._split_axis
+        if axis is None or not self._is_split_by_rows:
+            return jnp.broadcast_to(words, (self._devices, *words.shape))
+        shape = (*words.shape[:axis], self._devices, -1, *words.shape[axis + 1 :])
+        return jnp.moveaxis(words.reshape(shape), axis, 0)
+
+    def shard(self, offers: jax.Array) -> jax.Array:
+        words, width = self._joined(offers), shards.shard_shape(self.array)[-1]
+        if width != self.array.shape[-1]:
+            words = jax.lax.dynamic_slice_in_dim(
+                words, shards.first_row(self.axes, width), width, -1
+            )
+        return words.view(self.array.dtype)
+
+
+def _exchanged(
+    windows: Sequence[Window], offers: Sequence[jax.Array | None]
+) -> list[jax.Array | None]:
+    """What each device has offered to this one. One collective serves all arrays on the same axes."""
+    received = list(offers)
+    for axes in dict.fromkeys(window.axes for window in windows):
+        own = {i: x for i, x in enumerate(offers) if x is not None and windows[i].axes == axes}
+        if own:
+            sent = jnp.concatenate([x.reshape(len(x), -1) for x in own.values()], axis=1)
+            sizes = [math.prod(x.shape[1:]) for x in own.values()]
+            parts = jax.lax.split(jax.lax.all_to_all(sent, axes, 0, 0, tiled=True), sizes, axis=1)
+            for (i, x), part in zip(own.items(), parts, strict=True):
+                received[i] = part.reshape(x.shape)
+    return received
+
+
+def opened(windows: Sequence[Window], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """This device's windows, from its shards of the arrays."""
+    offers = _exchanged(windows, list(map(Window.offer_of_shard, windows, arrays)))
+    return list(map(Window.window, windows, arrays, offers))
+
+
+def closed(windows: Sequence[Window], arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """This device's shards, from its windows."""
+    offers = _exchanged(windows, list(map(Window.offer_of_window, windows, arrays)))
+    return [own.shard(x) for own, x in zip(windows, offers, strict=True) if x is not None]
