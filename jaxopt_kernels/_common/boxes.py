@@ -27,14 +27,19 @@ def is_box(node: object) -> bool:
 
 
 def reboxed(tree: Tree, like: Tree) -> Tree:
-    """`tree`, with the metadata of `like` in each box that both have."""
+    """`tree`, with the metadata of `like` in each box that both have.
+
+    `tree` may hold several trees like that one, as a state does.
+    """
     if not (kinds := classes()):
         return tree
     nodes = jax.tree.leaves_with_path(like, lambda node: isinstance(node, kinds))
     others = {path: node for path, node in nodes if isinstance(node, kinds)}
 
     def rebox(path: KeyPath, node: Tree) -> Tree:
-        if type(node) is not type(other := others.get(path)):
+        endings = (path[start:] for start in range(len(path) + 1))
+        other = next((others[ending] for ending in endings if ending in others), None)
+        if other is None or type(node) is not type(other):
             return node
         content = jax.tree.leaves(node, lambda child: child is not node)
         return jax.tree.unflatten(jax.tree.structure(other, lambda x: x is not other), content)

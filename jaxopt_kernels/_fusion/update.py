@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_kernels._common import boxes
 from jaxopt_kernels._common.states import FusedState, PrecisionState
 from jaxopt_kernels._common.trees import Leaves, by_key, present
 from jaxopt_kernels._common.types import Shaped, State, Tree
@@ -44,7 +45,10 @@ class Update:
         self._leaves = leaves = Leaves(gradients, "gradients")
         self._precision: State
         inner, self._precision = state if recipe.is_precise else (state, None)
-        self._arrays, self._structure = jax.tree.flatten(inner)
+        # The boxes of packed codes may have other names than their parameters'.
+        self._boxed = inner if self._precision and self._precision.scales else None
+        seen = inner if self._boxed is None else boxes.reboxed(inner, gradients)
+        self._arrays, self._structure = jax.tree.flatten(seen)
         self._paths = [path for path, _ in jax.tree.leaves_with_path(inner)]
         self._given = None if params is None else leaves.matching(params, "params")
         # A gradient need not have its parameter's shape: `dpsgd` takes one for each example.
@@ -369,7 +373,9 @@ class Update:
         masters = old.remainders
         if self._options.master_weights:
             masters = self._leaves.unflatten(remainders, masters)
-        return FusedState(inner, PrecisionState(self._noise_steps[1], masters, scales))
+        return FusedState(
+            boxes.reboxed(inner, self._boxed), PrecisionState(self._noise_steps[1], masters, scales)
+        )
 
 
 def _on_device(array: Shaped) -> Shaped:
