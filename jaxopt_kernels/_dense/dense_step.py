@@ -112,7 +112,7 @@ class DenseStep(Step):
                 lambda step, *own: step.kernel(lowering, *own), operands
             )
         scalars, *arrays = operands
-        inputs = list(self.inputs(arrays))
+        inputs = dict(enumerate(self.inputs(arrays)))
         overwritable = list(self.inputs(lowering.overwritable[1:]))
         outputs, norms, more = dict[int, Outputs[jax.Array]](), [], dict[str, Any]()
         if any(self.measures):

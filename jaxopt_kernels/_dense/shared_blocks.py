@@ -115,6 +115,8 @@ def stepped(
     """One call, if no leaf shares blocks."""
     if not (by_leaf := _windows_of(leaves)):
         return call(leaves, inputs)
+    # Without waiting for the gradients, XLA would make the windows of all leaves at the start.
+    inputs = {**inputs, **jax.lax.optimization_barrier({i: inputs[i] for i in by_leaf})}
     own = inputs_of(leaves, inputs)
     found = call({i: leaves[i].only_reading()._replace(finds_scales=True) for i in by_leaf}, own)
     states = agreed(by_leaf, {i: list(found[i].state) for i in by_leaf})

@@ -26,6 +26,8 @@ LAYOUTS = {
     "2-D": ((2, 2), (36, 200), P("x", "y")),
     "both on the columns": ((2, 2), (36, 200), P(None, ("y", "x"))),
     "stacked": ((2, 2), (3, 8, 2, 200), P(None, "x", None, "y")),
+    "several devices in a word": ((4,), (16, 12), P(None, "x")),
+    "words that divide elsewhere": ((4,), (8, 1020), P(None, "x")),
     "aligned": ((4,), (8, 1024), P(None, "x")),
 }
 MAKERS = {
@@ -89,7 +91,9 @@ def test_a_kernel_gives_the_bits_of_one_device(layout, state_dtype, make, kind):
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("layout", ["words that do not divide", "neither"])
+@pytest.mark.parametrize(
+    "layout", ["words that do not divide", "neither", "GPT-2's width", "several devices in a word"]
+)
 def test_with_masters_a_guard_and_a_scaling_on_each_back_end(layout, backend):
     inner = optax.chain(
         compact("ours", "int4", master_weights=True, backend=backend), optax.scale(0.5)

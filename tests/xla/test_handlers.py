@@ -64,6 +64,7 @@ def test_the_call_that_the_others_spoil():
         ({"rows": [0, 0]}, "differ in length"),
         ({"flags": [2]}, "does not read"),
         ({"flags": [-1]}, "unknown flag"),
+        ({"flags": [3 | 512]}, "cannot share blocks"),
         ({"cuts": np.zeros(5, np.int64)}, "wrong length"),
         ({"cuts": np.array([7, 1, 0, 0, 0, 0])}, "does not divide"),
         ({"cuts": np.array([-4, 1, 0, 0, 0, 0])}, "does not divide"),
