@@ -82,16 +82,19 @@ class Window:
             return 32 * block, 32 * (block * blocks.BLOCK < first + width)
         head = np.minimum(width, blocks.BLOCK - first % blocks.BLOCK)
         column = 8 * np.arange(blocks.Shard.words_in_row(width))
-        column, end = np.where(column < head, column, column - -head % 8), column < head
-        return 4 * (first + column), 4 * np.clip(np.where(end, head, width) - column, 0, 8)
+        # The codes after the row's first block start a new word.
+        in_head = column < head
+        column = np.where(in_head, column, column - (-head % 8))
+        return 4 * (first + column), 4 * np.clip(np.where(in_head, head, width) - column, 0, 8)
 
-    def _cut(
-        self, words: jax.Array, starts: np.ndarray | jax.Array, shifts: np.ndarray | jax.Array
-    ) -> jax.Array:
+    def _cut(self, words: jax.Array, device: jax.Array | slice) -> jax.Array:
+        """The windows of some devices, from whole rows."""
+        starts, shifts = (jnp.uint32(x)[device] for x in np.divmod(self._fields[0], 32))
         low = jnp.take(words, starts, axis=-1, mode="clip")
         if self.is_on_scales:
             return low
-        return low >> shifts | jnp.take(words, starts + 1, axis=-1, mode="clip") << 31 - shifts << 1
+        high = jnp.take(words, starts + 1, axis=-1, mode="clip")
+        return (low >> shifts) | (high << (31 - shifts) << 1)  # A shift by 32 is not portable.
 
     def _joined(self, windows: jax.Array) -> jax.Array:
         """Whole rows from every device's window. A block gets the largest of its scales."""
@@ -120,8 +123,7 @@ class Window:
         """What this device sends to each, so that they can make their windows."""
         words = shard.view(jnp.uint32)
         if self._is_split_by_rows:
-            starts, shifts = np.divmod(self._fields[0], 32)
-            return jnp.moveaxis(self._cut(words, np.int32(starts), np.uint32(shifts)), -2, 0)
+            return jnp.moveaxis(self._cut(words, slice(None)), -2, 0)
         return (
             None
             if self._split_axis is None
@@ -133,9 +135,7 @@ class Window:
         if offers is not None and (axis := self._split_axis) is not None:
             words = jax.lax.collapse(jnp.moveaxis(offers, 0, axis), axis, axis + 2)
         if not self._is_split_by_rows:
-            starts, shifts = np.divmod(self._fields[0], 32)
-            device = jax.lax.axis_index(self.axes)
-            words = self._cut(words, jnp.int32(starts)[device], jnp.uint32(shifts)[device])
+            words = self._cut(words, jax.lax.axis_index(self.axes))
         return words.view(self.array.dtype)
 
     def offer_of_window(self, window: jax.Array) -> jax.Array:

@@ -26,7 +26,7 @@ LAYOUTS = {
     "2-D": ((2, 2), (36, 200), P("x", "y")),
     "both on the columns": ((2, 2), (36, 200), P(None, ("y", "x"))),
     "stacked": ((2, 2), (3, 8, 2, 200), P(None, "x", None, "y")),
-    "several devices in a word": ((4,), (16, 12), P(None, "x")),
+    "several devices in a word": ((4,), (400, 12), P(None, "x")),
     "words that divide elsewhere": ((4,), (8, 1020), P(None, "x")),
     "aligned": ((4,), (8, 1024), P(None, "x")),
 }
