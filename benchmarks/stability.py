@@ -75,7 +75,8 @@ WRAPPERS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
 }
 # Each rate, and the optimizers that get it. `--tune` searches for them.
 _BEST = {
-    0.001: "cocob simplified_ademamix",
+    0.0001: "simplified_ademamix",
+    0.001: "cocob",
     0.003: "jk.lion lion signum sophia",
     0.01: "lamb madgrad",
     0.03: "jk.adamw jk.rmsprop jk.rmsprop_centered jk.sgd acprop adabelief adafactor adam adamw "
@@ -163,7 +164,7 @@ def trained(name: str, mode: str, wrapper: str | None = None, seeds: int = SEEDS
 
 
 def best_rate(name: str) -> float:
-    rates = [float(f"{digit}e{power}") for power in range(-3, 2) for digit in (1, 3)]
+    rates = [float(f"{digit}e{power}") for power in range(-4, 2) for digit in (1, 3)]
     factory = (OPTIMIZERS | OURS)[name]
     run = jax.jit(lambda rate, problem: final_error(factory(rate), jnp.float32, problem, name))
     return rates[np.nanargmin([run(rate, problem_of(0)) for rate in rates])]
