@@ -3,6 +3,7 @@
 import warnings
 from typing import Any, NamedTuple, Unpack
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
@@ -339,12 +340,13 @@ def rmsprop(
             nesterov,
         )
 
-    state = f"ScaleBy{'RStdDev' if centered else 'Rms'}{'WithCount' if corrects else ''}State"
+    # Two of the four classes of its state have no public name.
+    scaling = (optax.scale_by_stddev if centered else optax.scale_by_rms)(bias_correction=corrects)
     return Optimizer(
         name="rmsprop",
         is_linear_in_rate=momentum is None,
         rule=rule,
-        state_class=getattr(optax._src.transform, state),  # Two of the four have no public name.
+        state_class=type(jax.eval_shape(scaling.init, ())),
         last_class=optax.EmptyState if momentum is None else optax.TraceState,
         slots=[
             Slot("nu", squares=True, initial_value=initial),

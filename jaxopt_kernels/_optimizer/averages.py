@@ -43,6 +43,7 @@ def advanced(
         state_class=optax.EmptyState,
         learning_rate=None,
         reads_params=True,
+        steps_weights=False,
         options=Options(backend=backend, rounding="stochastic", seed=seed),
     )
     state = optax.EmptyState(), optax.EmptyState(), PrecisionState(step, optax.MaskedNode(), {})

@@ -96,6 +96,7 @@ class Definition:
     decay: Decay | None = None
     reads_params: bool = False  # Whether the rule reads them even without decay.
     real_only: bool = False
+    steps_weights: bool = True  # Or else an average or total of ours, which we may start again.
     rows: Rows = Rows.DENSE
     # As the user gave them, since their dtypes take part in the dtype of Optax's updates.
     hyperparameters: Sequence[Scalar] = ()

@@ -23,7 +23,8 @@ def check_weights(
     traced = (
         isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((request.noise_steps, outputs))
     )
-    if not request.definition.options.whole_steps or any(traced):
+    definition = request.definition
+    if not (definition.options.whole_steps and definition.steps_weights) or any(traced):
         return
     replaced, (old_step, new_step) = [], map(int, request.noise_steps)
     for index, (_, update, state) in outputs.items():

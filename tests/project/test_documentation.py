@@ -62,5 +62,5 @@ def test_every_link_leads_to_a_page_and_heading():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
                 assert anchor in [
-                    heading.replace(" ", "-").replace("`", "") for heading in headings
+                    re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings
                 ], (page, anchor)

@@ -186,10 +186,14 @@ def lines_run_while_lowering(step, *args):
     def counted(frame, event, _):
         nonlocal count
         count += 1
-        return counted if frame.f_code.co_filename.startswith(package) else None
+        return counted
 
     def entered(frame, event, argument):
-        return counted if frame.f_code.co_filename.startswith(package) else None
+        # A partition gives each optimizer the whole tree, so walking trees is not linear in Optax either.
+        name = frame.f_code.co_filename
+        return (
+            counted if name.startswith(package) and "_common" not in name[len(package) :] else None
+        )
 
     previous = sys.gettrace()
     sys.settrace(entered)
@@ -212,7 +216,7 @@ def test_lowering_is_linear_in_the_number_of_steps(shape):
         return lines_run_while_lowering(step, params, jax.eval_shape(tx.init, params), params)
 
     few, some, many = map(work, (1, 8, 32))
-    assert few < some < many < 4.2 * some
+    assert few < some < many < 4.1 * some
 
 
 def test_a_constraint_that_names_another_mesh():
