@@ -77,39 +77,59 @@ def with_fitting_names(box: Tree, param_shape: tuple[int, ...]) -> Tree:
 
 def _fitted_names(names: tuple[Tree, ...], array: Shaped, param_shape: tuple[int, ...]) -> Tree:
     """Packed codes and scales are narrower than their leaf, and a mesh must still divide them."""
-    fitted, shape = list(names[: len(array.shape)]), array.shape
-    if len(fitted) < len(param_shape) or not (name := fitted[-1]) or shape[-1] == param_shape[-1]:
-        return tuple(fitted)
+    shape = array.shape
+    if min(len(names), len(shape)) < len(param_shape) or shape[-1] == param_shape[-1]:
+        return names[: len(shape)]
+    *others, last = found = _by_the_rules(names := names[: len(shape)])
     # If the mesh is not known, it at least divides both the leaf and the devices.
     devices = max(jax.device_count(), jax.sharding.get_abstract_mesh().size)
-    parts = _parts_of(name) or math.gcd(param_shape[-1], devices)
+    parts = _parts_of(last) or math.gcd(param_shape[-1], devices)
     if shape[-1] % parts == 0 or _is_split(array, len(shape) - 1):
-        return tuple(fitted)
-    for axis in stand_ins_for_last_axis([_parts_of(x) != 1 for x in fitted]):
-        if (before := _parts_of(fitted[axis])) and shape[axis] % (before * parts) == 0:
-            both = name if before == 1 else (*_mesh_axes(fitted[axis]), *_mesh_axes(name))
-            return (*fitted[:axis], both, *fitted[axis + 1 : -1], None)
+        return names
+    # A name that has lost its mesh axis to the last one must not take it over.
+    kept = [name if axes else None for name, axes in zip(names, others, strict=False)]
+    for axis in stand_ins_for_last_axis([_parts_of(x) != 1 for x in found]):
+        if (before := _parts_of(others[axis])) and shape[axis] % (before * parts) == 0:
+            both = names[-1] if before == 1 else (*_as_tuple(others[axis]), *_as_tuple(last))
+            return (*kept[:axis], both, *kept[axis + 1 :], None)
     if array.dtype in PACKED:
         warnings.warn(
-            f"The 4-bit codes of a leaf of shape {param_shape} cannot be split as its axis {name!r} is, "
+            f"The 4-bit codes of a leaf of shape {param_shape} cannot be split as its axis {names[-1]!r} is, "
             "so each device may hold all their columns. Pad that axis, or call `init` under "
             "`jax.set_mesh` and Flax's `logical_axis_rules`, so that they can be split by rows.",
             stacklevel=2,
         )
-    return (*fitted[:-1], None)
+    return (*kept, None)
 
 
-def _mesh_axes(name: Tree) -> tuple[str, ...]:
-    """Through Flax's rules for logical names, if any are in force."""
+def _by_the_rules(names: tuple[Tree, ...]) -> list[Tree]:
+    """Mesh axes in place of logical names, if Flax's rules for those are in force.
+
+    As in Flax, the rules are tried in order, and one that names an axis already in use is passed over.
+    """
     flax = sys.modules.get("flax.core.spmd")
-    rules = flax.get_logical_axis_rules() if flax else ()
-    axes = next((rule[1] for rule in rules if rule[0] == name), name)
+    if not (rules := flax.get_logical_axis_rules() if flax else ()):
+        return list(names)
+    found: dict[str, tuple[str, ...]] = {}
+    for name, axes in rules:
+        if name in names and not set(_as_tuple(axes)) & set().union(*found.values()):
+            found.setdefault(name, _as_tuple(axes))
+    mesh = jax.sharding.get_abstract_mesh()
+    without_rule = (x if mesh.empty or _parts_of(x) else None for x in names)
+    ruled = {name for name, _ in rules}
+    return [
+        found.get(name) or None if name in ruled else own
+        for name, own in zip(names, without_rule, strict=True)
+    ]
+
+
+def _as_tuple(axes: Tree) -> tuple[str, ...]:
     return (axes,) if isinstance(axes, str) else tuple(axes or ())
 
 
 def _parts_of(name: Tree) -> int | None:
     """Into how many an axis of that name is split, if that is known."""
-    sizes, axes = jax.sharding.get_abstract_mesh().shape, _mesh_axes(name)
+    sizes, axes = jax.sharding.get_abstract_mesh().shape, _as_tuple(name)
     return math.prod(sizes[axis] for axis in axes) if sizes.keys() >= set(axes) else None
 
 

@@ -155,14 +155,13 @@ def test_scales_that_the_user_keeps_whole_stay_so(kind):
     assert_same_sharding(got[1], state)
 
 
-def from_linen(tx, shape, mesh):
+def from_linen(tx, shape, mesh, rules=(("embed", None), ("mlp", "x"))):
     """With logical names, which only the user's rules relate to the mesh."""
 
     def init():
         params = {"w": nn.Partitioned(jnp.ones(shape, BF16), ("embed", "mlp"))}
         return params, tx.init(params)
 
-    rules = [("embed", None), ("mlp", "x")]
     with nn.logical_axis_rules(rules):
         where = nn.logical_to_mesh_sharding(
             nn.get_partition_spec(jax.eval_shape(init)), mesh, rules
@@ -196,6 +195,23 @@ def test_a_state_from_axis_names(framework, make, width):
     assert make == "fused" or bytes_on_a_device(carry[1]) < 1.1 * 64 * width / 4
     step = jax.jit(step_of(tx), out_shardings=where)
     assert largest_gather(Program(step, *carry, carry[0])) < 64 * width / 16
+
+
+@pytest.mark.parametrize("width", [1000, 768])
+@pytest.mark.parametrize(
+    ("rules", "parts"),
+    [
+        ([("embed", "y"), ("mlp", "y")], 2),
+        ([("mlp", "y"), ("embed", "y")], 2),
+        ([("embed", "x"), ("mlp", "x"), ("mlp", "y")], 4),
+        ([("mlp", "y")], 2),
+    ],
+)
+def test_rules_that_fall_back_or_leave_a_name_out(rules, parts, width):
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2)
+    with jax.set_mesh(mesh):
+        (_, state), _ = from_linen(compact("ours", "int4"), (64, width), mesh, rules)
+    assert bytes_on_a_device(state[0].mu) == 64 * width / 2 / parts
 
 
 def test_codes_that_no_name_can_split_warn():
