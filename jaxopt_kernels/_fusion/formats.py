@@ -1,9 +1,9 @@
 """Chooses how `fuse` stores each slot, from the jaxprs of the transformation's `init` and `update`."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Hashable
+import re
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +25,7 @@ from jaxopt_kernels.reference import blocks
 
 _F16, _F32 = np.dtype(np.float16), np.dtype(np.float32)
 _INTEGERS = np.dtype(jnp.int8), np.dtype(jnp.int4)
+_OWN_DTYPE = "the transformation chose that dtype"
 _REASONS = {
     Hazard.NONE: "it reaches the update only through sums, products and signs",
     Hazard.DIVISOR: "it reaches a divisor or a root, and may be negative",
@@ -41,6 +42,7 @@ class Format(NamedTuple):
     start: float | None = None  # Every element's first value, if they all have the same.
     scales: str | None = None  # If it has codes: the key of their scales.
     is_copy: bool = False  # Of the weights, as an average is.
+    is_guess: bool = False  # Whether it was chosen without a look at the `update`.
 
     @property
     def name(self) -> str:
@@ -76,6 +78,22 @@ class Recipe:
         return self._found[kinds]
 
 
+def check_bits(
+    program: Program, slots: Mapping[int, hazards.Slot], formats: Mapping[int, tuple[str, Format]]
+) -> None:
+    """Holds the named formats against the `update` that really runs, which `init` may not have seen."""
+    for place, hazard in hazards.found_in(program, slots).items():
+        name, given = formats[place]
+        is_signed = given.scales is not None and given.dtype not in (_F16, *blocks.UNSIGNED)
+        is_unsafe = hazard >= (Hazard.DIVISOR if is_signed else Hazard.DIFFERENCE)
+        if is_unsafe and given.dtype != _F32 and given.reason != _OWN_DTYPE:
+            raise ValueError(
+                f"In the state, {name} is stored as {given.name}, which is not safe: "
+                f'{_REASONS[hazard]}. Give that slot "float32" in `state_dtype`, and convert a '
+                "state that you have with `jk.convert_state(state, tx.init(params))`."
+            )
+
+
 def reading_params(program: Program) -> list[bool]:
     """For each result of an `init`, whether its value comes from the parameters."""
     found = set(program.inputs)
@@ -94,7 +112,7 @@ class _Survey:
         terms = Expressions(start, {}, exact=False).terms
         firsts = (getattr(terms.get(value), "source", None) for value in start.outputs)
         self._starts = [first if isinstance(first, float) else None for first in firsts]
-        self._is_copy = reading_params(Program(traced))
+        self._starts_as_copy = reading_params(Program(traced))
         state = Leaves(self._state, "transformation's state")
         pairs = zip(
             state.broadcast(recipe.state_dtypes, "`state_dtype`"), state.values, strict=True
@@ -104,39 +122,42 @@ class _Survey:
         ]
 
     def formats(self) -> dict[Key, Format]:
-        keys = list(self._arrays)
-        return {
-            keys[place]: self._format(
-                self._leaves.values[index], place, keys[place], field
-            )._replace(start=self._starts[place], is_copy=self._is_copy[place])
-            for index, slots in self._slots.items()
-            for place, field in slots
-        }
+        keys, formats = list(self._arrays), {}
+        for index, slots in self._slots.items():
+            for place, field in slots:
+                found = self._format(self._leaves.values[index], place, keys[place], field)
+                formats[keys[place]] = found._replace(
+                    start=self._starts[place], is_copy=found.is_copy or self._starts_as_copy[place]
+                )
+        return formats
 
     def _format(self, param: Shaped, place: int, key: Key, field: str) -> Format:
         dtype, wanted = self._arrays[key].dtype, self._wanted[place]
         if not (self._recipe.is_precise and is_narrow_or_float32(param) and dtype == _F32):
-            return Format(dtype, "the transformation chose that dtype")
+            return Format(dtype, _OWN_DTYPE)
         is_coded = wanted in (*_INTEGERS, _F16) and initial.is_worth_scales(param)
         options = dataclasses.replace(self._options, state_dtype=wanted, seed=None)
         plain = Format(initial.plain_dtype(options, jnp.result_type(param)), "the keywords say so")
-        if self._is_copy[place]:
-            dtype = _F32 if self._options.master_weights else jnp.result_type(param)
-            plain, is_coded = Format(dtype, "it starts as a copy of the weights"), False
+        looks = self._recipe.version > 1 and (is_coded or plain.dtype != _F32)
+        if self._starts_as_copy[place] or (looks and place in self._averages):
+            is_wide = self._options.master_weights or (wanted == _F32 and self._recipe.version > 1)
+            dtype, is_coded = _F32 if is_wide else jnp.result_type(param), False
+            plain = Format(dtype, "it is a copy or an average of the weights", is_copy=True)
         elif wanted in (*_INTEGERS, _F16) and not is_coded:
             plain = plain._replace(reason="its leaf is too small or too narrow for scales")
         if plain.dtype == _F32 and not is_coded:
             return plain
         if self._recipe.version > 1 and (reason := self._need_of_float32(place, key)):
             return Format(_F32, reason)
-        if not is_coded:
-            return plain
-        assert wanted is not None
-        return (
-            Format(_F16, plain.reason, scales=field)
-            if wanted == _F16
-            else self._codes(place, field, wanted)
-        )
+        if is_coded:
+            assert wanted is not None
+            is_half = wanted == _F16
+            plain = (
+                plain._replace(dtype=_F16, scales=field)
+                if is_half
+                else self._codes(place, field, wanted)
+            )
+        return plain._replace(is_guess=self._update is None)
 
     def _need_of_float32(self, place: int, key: Key) -> str | None:
         if getattr(self._in_float64.get(key), "dtype", None) == _F32:
@@ -144,19 +165,18 @@ class _Survey:
         other, shape = self._on_other_shapes.get(key), self._arrays[key].shape
         if other is not None and other.shape != _with_distinct_sizes(shape):
             return "it has its parameter's shape only by chance"
-        hazard = self._hazards[0].get(place, Hazard.NONE)
-        return (
-            _REASONS[hazard] if hazard >= Hazard.DIFFERENCE and not self._is_copy[place] else None
-        )
+        hazard = self._hazards.get(place, Hazard.NONE)
+        return _REASONS[hazard] if hazard >= Hazard.DIFFERENCE else None
 
     def _codes(self, place: int, field: str, wanted: np.dtype) -> Format:
-        found, unsigned = self._hazards
-        hazard, dtype = found.get(place, Hazard.UNKNOWN), self._first_codes.get(place, _F16)
+        if self._update is None:
+            return Format(_F16, "`init` cannot trace `update` without its arguments", scales=field)
+        hazard, dtype = self._hazards[place], self._first_codes[place]
         is_signed = dtype != _F16 and dtype not in blocks.UNSIGNED
         is_too_coarse = hazard is Hazard.FEEDBACK and dtype in blocks.PACKED
         is_unsafe = dtype != _F16 if hazard is Hazard.UNKNOWN else is_signed and hazard
         if (is_unsafe or is_too_coarse) and self._recipe.version > 1:
-            is_unsigned = hazard is not Hazard.UNKNOWN and place in unsigned
+            is_unsigned = hazard is not Hazard.UNKNOWN and place in self._unsigned
             bits = _INTEGERS[0] if is_too_coarse else wanted
             dtype = blocks.codes_dtype(bits, unsigned=True) if is_unsigned else _F16
             field += CHANGED_CODES
@@ -197,33 +217,48 @@ class _Survey:
                 ::-1
             ]
 
-        for names in ([], ["value"], ["obj_fn"], ["value", "grad", "value_fn"]):
-            with contextlib.suppress(TypeError, ValueError, KeyError):
-                return jax.make_jaxpr(functools.partial(update, names))(
-                    self._types, self._types, self._state
-                )
-        return None
+        def traced(names: list[str], axes: list[tuple[str, int]]) -> Any:
+            try:
+                tracing = jax.make_jaxpr(functools.partial(update, names), axis_env=axes)
+                return tracing(self._types, self._types, self._state)
+            except Exception as error:  # Anything, since the guessed arguments may be wrong.
+                # `init` is often outside the `pmap` or `shard_map` whose axis a collective names.
+                found = re.search(r"unbound axis name: (\w+)", str(error))
+                is_new = found and (found[1], 2) not in axes
+                return traced(names, [*axes, (found[1], 2)]) if found and is_new else None
+
+        guesses: list[list[str]] = [[], ["value"], ["obj_fn"], ["value", "grad", "value_fn"]]
+        return next(filter(None, (traced(names, []) for names in guesses)), None)
 
     @functools.cached_property
-    def _hazards(self) -> tuple[dict[int, Hazard], set[int]]:
-        """By their places: the slots' hazards, and the slots that cannot be negative."""
-        if self._update is None:
-            return {}, set()
+    def _flow(self) -> tuple[Program, dict[int, hazards.Slot]]:
+        """The `update`, and in it the slots by their places."""
         program = Program(self._update)
         olds = program.inputs[len(program.inputs) - len(self._arrays) :]
-        slots = {
+        return program, {
             place: hazards.Slot(olds[place], program.outputs[place], self._starts[place])
             for found in self._slots.values()
             for place, _ in found
-            if not self._is_copy[place]
         }
-        unsigned = hazards.non_negative(program, slots)
-        return hazards.found_in(program, slots, unsigned), unsigned
+
+    @functools.cached_property
+    def _hazards(self) -> dict[int, Hazard]:
+        return {} if self._update is None else hazards.found_in(*self._flow)
+
+    @functools.cached_property
+    def _unsigned(self) -> set[int]:
+        return hazards.non_negative(*self._flow)
+
+    @functools.cached_property
+    def _averages(self) -> set[int]:
+        if self._update is None:
+            return set()
+        (program, slots), count = self._flow, len(jax.tree.leaves(self._types))
+        others = (x for place, x in enumerate(program.outputs) if place not in slots)
+        return hazards.averages(program, slots, program.inputs[count : 2 * count], others)
 
     @functools.cached_property
     def _first_codes(self) -> dict[int, np.dtype]:
-        if self._update is None:
-            return {}
         graph = Graph(self._update)
         indices = [i for i, param in enumerate(self._leaves.values) if param is not None]
         count, places = len(indices), {i: [x.place for x in xs] for i, xs in self._slots.items()}

@@ -28,7 +28,7 @@ def blank_state(recipe: Recipe, params: Tree) -> State:
     scales: dict[str, dict[str, Blank]] = {}
     for index, slots in slots_of(inner, leaves).items():
         for place, _ in slots:
-            param, (dtype, _, start, field, _) = leaves.values[index], formats[keys[place]]
+            param, (dtype, _, start, field, *_) = leaves.values[index], formats[keys[place]]
             arrays[place] = Blank(param, start, dtype)
             if field is not None:
                 size = None if start is None else abs(start)

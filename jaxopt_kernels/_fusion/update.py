@@ -16,8 +16,8 @@ from jaxopt_kernels._common.types import Shaped, State, Tree
 from jaxopt_kernels._dense import coding, tape_sums, taping
 from jaxopt_kernels._dense.expressions import ELEMENTWISE
 from jaxopt_kernels._dense.step import bytes_in, flat
-from jaxopt_kernels._fusion import analysis
-from jaxopt_kernels._fusion.formats import Format, Recipe
+from jaxopt_kernels._fusion import analysis, hazards
+from jaxopt_kernels._fusion.formats import Format, Recipe, check_bits
 from jaxopt_kernels._fusion.slots import CHANGED_CODES, is_narrow_or_float32, slots_of
 from jaxopt_kernels._offload.opened import is_on_host
 from jaxopt_kernels._optimizer import calls, planning
@@ -28,6 +28,7 @@ from jaxopt_kernels._optimizer.state import salt_of, storage_of, with_precision
 from jaxopt_kernels._optimizer.transformation import Access, stepped
 from jaxopt_kernels._xla import graph, notes, primitive, records, shards
 from jaxopt_kernels._xla.operation import KERNEL_DTYPES, require_reference
+from jaxopt_kernels._xla.program import Program
 from jaxopt_kernels.reference import blocks, rounding
 from jaxopt_kernels.reference.rounding import Rounding
 from jaxopt_kernels.reference.storage import Stored
@@ -86,7 +87,9 @@ class Update:
                 )
             if (array.dtype, place in scaled) != (expected.dtype, expected.scales is not None):
                 given = {"dtype": array.dtype, "scales": "" if place in scaled else None}
-                expected = expected._replace(reason="the state came that way", **given)
+                expected = expected._replace(
+                    reason="the state came that way", is_guess=True, **given
+                )
             found[place] = expected
         return found
 
@@ -151,6 +154,22 @@ class Update:
             raise ValueError(
                 "With precision keywords, the transformation's state must keep its slots."
             )
+        guesses = (x.is_guess or extra for x in self._formats.values() if x.dtype != jnp.float32)
+        if recipe.version > 1 and any(guesses):
+            self._check_bits(Program(traced))
+
+    def _check_bits(self, program: Program) -> None:
+        graph_values = self._graph.inputs + self._graph.outputs
+        same = dict(zip(graph_values, program.inputs + program.outputs, strict=True))
+        slots, formats = {}, {}
+        for index, own in self._slots.items():
+            for (place, field), new in zip(own, self._new_slots(index), strict=True):
+                if given := self._formats.get(place):
+                    slots[place] = hazards.Slot(
+                        same[self._inputs[2][place]], same[new], given.start
+                    )
+                    formats[place] = f"{field} of {self._leaves.name(index)}", given
+        check_bits(program, slots, formats)
 
     def _keeps_slots(self, index: int) -> bool:
         return all(self._paths[slot.place] in self._new for slot in self._slots[index])

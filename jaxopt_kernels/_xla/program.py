@@ -1,6 +1,7 @@
 """The whole program that is being lowered, indexed once for all the operations in it."""
 
 import collections
+import functools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
@@ -35,6 +36,8 @@ class Program(Graph):
         self.places: dict[Var, list[int]] = {}
         # For each node, the innermost equation around it that is not a plain call.
         self.scopes: list[JaxprEqn | None] = []
+        # For each value that a loop carries: what it is before a round, after it, and after the loop.
+        self.carries: list[tuple[Value, Value, Value]] = []
         self._scope: JaxprEqn | None = None
         self._findings: dict[object, Any] = {}
         super().__init__(jaxpr)
@@ -50,6 +53,11 @@ class Program(Graph):
         if analysis not in self._findings:
             self._findings[analysis] = analysis(self)
         return self._findings[analysis]
+
+    @functools.cached_property
+    def steps(self) -> list[Node]:
+        """Without the loops' and branches' own nodes, which tie every operand to every result."""
+        return [x for x in self.nodes if isinstance(x, Crossing) or x.name not in BODIES]
 
     def maker(self, value: Value) -> Node | None:
         return self.nodes[self.makers[value]] if value in self.makers else None
@@ -92,10 +100,20 @@ class Program(Graph):
     ) -> None:
         inputs = [Value(var.aval) for var in body.jaxpr.invars]
         # From the end, since a loop or branch has operands of its own before its body's.
-        for outer, inner in zip(operands[::-1], inputs[::-1], strict=False):
+        entering = list(zip(operands[::-1], inputs[::-1], strict=False))
+        for outer, inner in entering:
             self._add(Crossing(eqn, [outer], [inner]))
-        for inner, outer in zip(self._inlined(body, inputs), results, strict=True):
+        leaving = list(zip(results, self._inlined(body, inputs), strict=True))
+        for outer, inner in leaving:
             self._add(Crossing(eqn, [inner], [outer]))
+        if eqn.primitive.name != "cond":
+            # A scan's slices have an axis fewer inside. Of the rest, the carried values come last.
+            ins, outs = (
+                [(a, b) for a, b in pairs if _rank(a) == _rank(b)]
+                for pairs in (entering, leaving[::-1])
+            )
+            pairs = zip(ins, outs, strict=False)
+            self.carries += [(before, after, result) for (_, before), (result, after) in pairs]
 
     def _add(self, node: Node) -> None:
         for value in dict.fromkeys(node.inputs):
@@ -103,3 +121,7 @@ class Program(Graph):
         self.makers.update(dict.fromkeys(node.outputs, len(self.nodes)))
         self.nodes.append(node)
         self.scopes.append(self._scope)
+
+
+def _rank(value: Value) -> int:
+    return getattr(value.type, "ndim", 0)

@@ -60,6 +60,39 @@ def shampoo(rate=0.01):
     return optax.GradientTransformation(init, update)
 
 
+def by_hand(second, divisor=lambda m, v: v):
+    """Adam, with other spellings of its second moment and of what it takes the root of."""
+
+    def update(gradients, state, params=None):
+        g, (m, v) = gradients["w"], (x["w"] for x in state)
+        m, v = 0.9 * m + 0.1 * g, second(v, g)
+        return {"w": -m / jnp.sqrt(divisor(m, v) + 1e-8)}, [{"w": m}, {"w": v}]
+
+    return optax.GradientTransformation(lambda p: [optax.tree.zeros_like(p)] * 2, update)
+
+
+def centered(divisor):
+    return by_hand(lambda v, g: 0.9 * v + 0.1 * g * g, divisor)
+
+
+def twice(tx):
+    def update(gradients, state, params=None):
+        def once(carry, _):
+            return tx.update(gradients, carry[1], params), None
+
+        return jax.lax.scan(once, (gradients, state), jnp.arange(2))[0]
+
+    return optax.GradientTransformation(tx.init, update)
+
+
+def times_an_argument(tx):
+    def update(gradients, state, params=None, *, rate):
+        updates, state = tx.update(gradients, state, params)
+        return optax.tree.scale(rate.mean(), updates), state
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
+
+
 ADAM = optax.adam(0.1)
 FORMATS = {
     "Adam": (ADAM, [SIGNED, UNSIGNED]),
@@ -81,6 +114,19 @@ FORMATS = {
         [HALF],
     ),
     "a variance": (optax.rmsprop(0.1, centered=True), ["float32", "float32"]),
+    "a variance as a sum": (centered(lambda m, v: -m * m + v), ["float32", "float32"]),
+    "a variance's magnitude": (centered(lambda m, v: abs(v - m * m)), ["float32", "float32"]),
+    "a variance as a share": (centered(lambda m, v: v * (1 - m * m / v)), ["float32", "float32"]),
+    "a mean of two": (
+        by_hand(lambda v, g: jnp.stack([1.98 * v, 0.02 * g * g]).mean(0)),
+        [SIGNED, UNSIGNED],
+    ),
+    "a product of matrices": (
+        by_hand(lambda v, g: jnp.einsum("k,kij", np.array([0.9, 0.1]), jnp.stack([v, g * g]))),
+        [SIGNED, UNSIGNED],
+    ),
+    "a mean of each column": (centered(lambda m, v: v.mean(0)), [SIGNED, UNSIGNED]),
+    "in a loop": (twice(ADAM), [SIGNED, UNSIGNED]),
     "a decomposition": (after_momentum(lambda u: jnp.linalg.svd(u, False)[2]), ["float32"]),
     "a dtype that was asked for": (optax.adam(0.1, mu_dtype=F32), ["float32", UNSIGNED]),
     "another": (optax.adam(0.1, mu_dtype=BF16), ["bfloat16", UNSIGNED]),
@@ -92,6 +138,40 @@ FORMATS = {
 def test_explain_gives_each_slots_format(case):
     tx, formats = FORMATS[case]
     assert [slot.format for slot in slots(tx)] == formats
+
+
+def test_a_loop_does_not_tie_leaves_together():
+    params = {"a": weights(), "b": weights()}
+    assert [slot.format for slot in slots(twice(ADAM), params)] == [SIGNED, UNSIGNED]
+
+
+def test_init_outside_the_map_whose_axis_update_names():
+    tx = jk.fuse(optax.chain(jk.clip_by_global_norm(1.0, axis_name="d"), ADAM), **COMPACT)
+    params, state = weights(), tx.init(weights())
+    assert optax.tree.get(state.inner, "nu")["w"].dtype == jnp.uint8
+    step = jax.vmap(step_of(tx), (None, None, 0), axis_name="d")
+    assert jnp.isfinite(jax.jit(step)(params, state, {"w": params["w"][None]})[0]["w"]).all()
+
+
+@pytest.mark.filterwarnings("ignore:With `state_dtype")
+@pytest.mark.parametrize("state_dtype", ["int8", "bfloat16"])
+def test_an_update_that_init_cannot_trace_is_checked_in_the_step(state_dtype):
+    def step(inner, state_dtype):
+        tx = jk.fuse(times_an_argument(inner), state_dtype=state_dtype)
+        update = jax.jit(functools.partial(tx.update, rate=jnp.ones(2)))
+        return update(weights(), tx.init(weights()), weights())[0]
+
+    variance = optax.rmsprop(0.1, centered=True)
+    assert_close(step(ADAM, state_dtype), step(ADAM, "float32"))
+    assert jnp.isfinite(step(variance, "float32")["w"]).all()
+    with pytest.raises(ValueError, match=r"0/mu of .*w.* is not safe: its difference"):
+        step(variance, state_dtype)
+
+
+def test_a_released_slot_in_too_few_bits_is_refused():
+    make = functools.partial(jk.fuse, optax.rmsprop(0.1, centered=True), rounding="stochastic")
+    with pytest.raises(ValueError, match="stored as bfloat16, which is not safe"):
+        train(make(), weights(), [weights(1)], make(format_version=1).init(weights()))
 
 
 def test_a_quotient_that_is_fed_back_keeps_eight_bits():
@@ -160,6 +240,21 @@ def test_an_average_of_the_weights_moves(dtype, keywords):
     average = optax.tree.get(run(tx.init(ones))[1], "ema")
     assert average.dtype == (dtype or BF16)
     assert wide(average).mean() == pytest.approx(1.5 - 0.5 * 0.999**1000, abs=0.005)
+
+
+@pytest.mark.filterwarnings("ignore:With `state_dtype")
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "int4", "float32"])
+def test_an_average_that_starts_at_zero_moves(state_dtype):
+    def update(gradients, average, params):
+        return gradients, optax.incremental_update(params, average, 0.001)
+
+    tx = jk.fuse(optax.GradientTransformation(jnp.zeros_like, update), state_dtype=state_dtype)
+    twos = jnp.full((32, 128), 2, BF16)
+    _, state = jax.lax.fori_loop(
+        0, 2000, lambda _, x: step_of(tx)(*x, 0 * twos), (twos, tx.init(twos))
+    )
+    assert state.inner.dtype == (F32 if state_dtype == "float32" else BF16)
+    assert wide(state.inner).mean() == pytest.approx(2 - 2 * 0.999**2000, abs=0.005)
 
 
 @pytest.mark.parametrize(
