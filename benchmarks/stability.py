@@ -70,7 +70,9 @@ WRAPPERS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
     "add_noise": lambda tx: optax.chain(optax.add_noise(1e-3, 0.55, key=0), tx),
     "ema": lambda tx: optax.chain(tx, optax.ema(0.5)),
     "apply_if_finite": lambda tx: optax.apply_if_finite(tx, 3),
-    "MultiSteps": lambda tx: optax.MultiSteps(tx, 2).gradient_transformation(),
+    "MultiSteps": lambda tx: optax.GradientTransformationExtraArgs(
+        (both := optax.MultiSteps(tx, 2)).init, both.update
+    ),
     "masked": lambda tx: optax.masked(tx, dict.fromkeys(SHAPES, True)),
 }
 # Each rate, and the optimizers that get it. `--tune` searches for them.
