@@ -117,13 +117,15 @@ def _problems(program: Program) -> dict[str, str]:
             program.needs([last.place], x.place) for x in stale
         ):
             found[last.step.name] = _CHANGED
+        # Version by version, since a trial step's weights may be cast back where the real one's are not.
+        elif any(leaving[leaf] & _RIGHT_SUMS == {_Form.WIDE_SUM} for leaf in leaves):
+            found[last.step.name] = _WIDENED
         # A new weight that stays inside the program may be only for an average. And a master moves
         # even if nothing is added at all.
         elif _Form.NEW_WEIGHT not in outside and (
             outside or (last.step.has_master and not is_added)
         ):
-            is_widened, is_unseen = _Form.WIDE_SUM in outside, outside == {_Form.SAME}
-            found[last.step.name] = _WIDENED if is_widened else _UNSEEN if is_unseen else _CHANGED
+            found[last.step.name] = _UNSEEN if outside == {_Form.SAME} else _CHANGED
     return found
 
 

@@ -24,7 +24,7 @@ import jaxopt_kernels as jk
 # Each has shown a kind of fault that the first seeds do not reach. A change to the drawing gives
 # them other programs.
 RARE_SEEDS = [65, 105, 118, 134, 135, 239, 345, 1076, 2931, 3081, 3283, 4743, 5322, 8890]
-RARE_SEEDS += [1199, 1859, 10337, 12114]
+RARE_SEEDS += [1199, 1859, 4286, 10337, 12114]
 SEEDS = [*range(60), *RARE_SEEDS]
 if "JK_PROGRAMS" in os.environ:
     SEEDS = range(*map(int, os.environ["JK_PROGRAMS"].split(":")))

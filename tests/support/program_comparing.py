@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from program_optimizers import MODES
 from program_running import STEPS
-from program_statements import Add
+from program_statements import Add, Overwrite
 
 import jaxopt_kernels as jk
 
@@ -69,8 +69,13 @@ class Comparison:
         self.check_events()
 
     def check_dtypes(self):
+        # As the manual says, float32 zeros in place of an update widen the weight where we cannot see.
+        statements = self.program.statements
+        is_zeroed = any(isinstance(x, Overwrite) and x.container == "updates" for x in statements)
+        is_uncast = any(isinstance(x, Add) and not x.casts_back for x in statements)
+        allowed = [self.mode.dtype, *[np.float32] * (is_zeroed and is_uncast)]
         for name, param in _named(self.got.params).items():
-            assert param.dtype == self.mode.dtype, f"the parameter {name} became {param.dtype}"
+            assert param.dtype in allowed, f"the parameter {name} became {param.dtype}"
         if self.is_float32:
             got, want = ((own.state, own.logs) for own in (self.got, self.want))
             for name, ours, theirs in _pairs(got, want):
@@ -129,4 +134,7 @@ class Comparison:
         if "MultiSteps" in self.program.optimizer.wrappers:
             # Optax's traces its inner optimizer once more, to learn the shapes of the updates.
             want |= {k: got[k] for k in want if "traced" in k and want[k] == 2 * got.get(k, 0)}
+        if any(x.dtype != self.mode.dtype for x in jax.tree.leaves(self.got.params)):
+            # JAX traces the step again for the widened weight that `check_dtypes` let pass.
+            want |= {k: got[k] for k in want if "traced" in k and got.get(k, 0) == 2 * want[k]}
         assert got == want, f"Python ran {got}, but with Optax {want}"
