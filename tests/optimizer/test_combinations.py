@@ -221,7 +221,11 @@ def through_ours(saved, target, folder):
 
 
 def marked(seed):
-    return pytest.param(seed, marks=[pytest.mark.nnx] * (drawn(seed).framework == "nnx"))
+    case = drawn(seed)
+    marks = [pytest.mark.nnx] * (case.framework == "nnx")
+    if "jit" in case.wrappers and not case.jit:  # No program then shows how the updates are added.
+        marks.append(pytest.mark.filterwarnings("ignore:.*leave the jitted function"))
+    return pytest.param(seed, marks=marks)
 
 
 @pytest.mark.wide
