@@ -12,9 +12,9 @@ from jaxopt_kernels._optimizer.request import Request
 from jaxopt_kernels._xla import whole_steps
 
 _MOST_REMEMBERED = 2**14
-# By a leaf's name, shape, step and first slot: the weights that have gone with those, as checksums.
+# By a leaf's name and step, then its shape and first slot: checksums of the weights that went with them.
 # Values are compared, and not arrays, since a wrapper such as `MultiSteps` copies its inner state.
-_expected: collections.OrderedDict[Hashable, set[int]] = collections.OrderedDict()
+_expected: collections.OrderedDict[Hashable, dict[Hashable, set[int]]] = collections.OrderedDict()
 
 
 def check_weights(
@@ -27,19 +27,24 @@ def check_weights(
     if not (definition.options.whole_steps and definition.steps_weights) or any(traced):
         return
     replaced, (old_step, new_step) = [], map(int, request.noise_steps)
-    for index, (_, update, state) in outputs.items():
-        leaf, name = request.leaves[index], request.gradients.short_names[index]
+    for index, name in enumerate(request.gradients.short_names):
+        if index not in outputs:  # Its weights are unknown, and another run's must not stand in.
+            _expected.pop((name, new_step), None)
+            continue
+        leaf, (_, update, state) = request.leaves[index], outputs[index]
         if leaf.param is None or leaf.param.itemsize > 4:
             continue
         slots = 0 if is_offloaded else min(1, leaf.storage.slot_count(len(state)))
         before, after = (
-            (name, leaf.param.shape, step, *(int(_checksum(x, x)) for x in arrays[:slots]))
-            for step, arrays in ((old_step, leaf.state), (new_step, state))
+            (leaf.param.shape, *(int(_checksum(x, x)) for x in arrays[:slots]))
+            for arrays in (leaf.state, state)
         )
-        if before in _expected and int(_checksum(leaf.param, leaf.param)) not in _expected[before]:
+        known = _expected.get((name, old_step), {}).get(before)
+        if known and int(_checksum(leaf.param, leaf.param)) not in known:
             replaced.append(name)
         if leaf.is_whole_step and update is not None:
-            _expected.setdefault(after, set()).add(int(_checksum(leaf.param + update, leaf.param)))
+            known = _expected.setdefault((name, new_step), {}).setdefault(after, set())
+            known.add(int(_checksum(leaf.param + update, leaf.param)))
     while len(_expected) > _MOST_REMEMBERED:
         _expected.popitem(last=False)
     if replaced:

@@ -237,6 +237,17 @@ def test_a_change_inside_a_wrapper_warns_outside_jit(wrap):
         master_after(tx, optax.apply_updates, outer=lambda step: step, steps=6)
 
 
+def test_a_leaf_without_a_gradient_is_not_held_to_another_runs_weights():
+    tx = jk.sgd(0.25, master_weights=True)
+    for first in (ONES, None):
+        params = {"rare": ONES, "usual": ONES}
+        state = tx.init(params)
+        for rare in (first, ONES):
+            updates, state = tx.update({"rare": rare, "usual": ONES}, state, params)
+            params = jk.apply_updates(params, updates)
+    assert_equal(params, {"rare": ONES * 0.75, "usual": ONES * 0.5})
+
+
 def test_a_trial_may_have_an_update_of_its_own():
     tx = jk.sgd(1e-3, master_weights=True)
 
