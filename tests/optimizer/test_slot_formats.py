@@ -296,7 +296,9 @@ def released_state(name):
 def test_a_released_layout_that_trains_is_kept(tmp_path):
     like = jk.fuse(RELEASED["kept"], **COMPACT).init(weights())
     state = through_orbax(released_state("kept"), like, tmp_path)
-    assert_equal(meaning(RELEASED["kept"], state), stored("kept")["meaning"])
+    assert_equal(state, released_state("kept"))
+    # Decoding takes two products, whose last place depends on XLA's version.
+    assert_close(meaning(RELEASED["kept"], state), stored("kept")["meaning"], 2**-22, 0)
 
 
 @pytest.mark.parametrize("name", ["other_codes", "no_codes"])
