@@ -1,5 +1,6 @@
 """Libraries that take any Optax transformation take ours."""
 
+import flax.errors
 import jax
 import jax.numpy as jnp
 import numpyro
@@ -109,16 +110,21 @@ def test_init_on_refs(name):
 def test_nnx_variables_that_are_references(name, kind, nnx):
     gradients = nnx.State({name: nnx.Param(x) for name, x in layer().items()})
 
-    def after(jit, **defaults):
+    def after(tx, jit, **defaults):
         with nnx.var_defaults(**defaults):
             model = nnx.Linear(64, 128, rngs=nnx.Rngs(0))
-            optimizer = nnx.Optimizer(model, ANY_STATE[name], wrt=nnx.Param)
+            optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
             step = jit(lambda model, optimizer, gradients: optimizer.update(model, gradients))
             for _ in range(2):
                 step(model, optimizer, gradients)
             return model.kernel[...], model.bias[...]
 
-    assert_equal(after(jax.jit, **{kind: True}), after(nnx.jit, ref=False))
+    tx, jit, usual_jit = ANY_STATE[name], jax.jit, nnx.jit
+    try:
+        after(optax.sgd(0.1), jit, **{kind: True})
+    except flax.errors.ImmutableVariableError:  # A newer Flax updates hijax variables only eagerly.
+        jit = usual_jit = lambda step: step
+    assert_equal(after(tx, jit, **{kind: True}), after(tx, usual_jit, ref=False))
 
 
 @pytest.mark.parametrize("name", [*ANY_STATE, "rows", "rows by a function", "disk", "fused disk"])
