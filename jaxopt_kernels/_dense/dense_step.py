@@ -115,6 +115,7 @@ class DenseStep(Step):
         inputs = dict(enumerate(self.inputs(arrays)))
         overwritable = list(self.inputs(lowering.overwritable[1:]))
         outputs, norms, more = dict[int, Outputs[jax.Array]](), [], dict[str, Any]()
+        last: list[int] = []
         if any(self.measures):
             more["measures"] = np.array(self.measures, np.int32)
 
@@ -138,13 +139,19 @@ class DenseStep(Step):
                 # In the order in which they should be made. Without a result of the call before,
                 # XLA may make all gradients before it runs any call.
                 before = flat(list(outputs.values())[-1:])[:1]
+                # Nor should what devices send each other of shared blocks pile up.
+                before += [x for i in last if self.leaves[i].windows for x in outputs[i].state]
                 # XLA merges matrix products that share an operand. If it also fuses a slice of
                 # the merged gradient into our call, it makes all such gradients before any step.
                 gradients = jax.lax.optimization_barrier([inputs[i].gradient for i in awaited])
                 for i, gradient in zip(awaited, gradients, strict=True):
                     inputs[i] = inputs[i]._replace(gradient=gradient)
                 scalars = self.after(lowering, operands[0], [*before, *gradients])
+                if sharing := {i: inputs[i] for i in part if self.leaves[i].windows}:
+                    scalars, sharing = jax.lax.optimization_barrier((scalars, sharing))
+                    inputs |= sharing
             outputs |= shared_blocks.stepped(call, {i: self.leaves[i] for i in part}, inputs)
+            last = part
         places = np.argsort(list(outputs))
         return flat(outputs[i] for i in sorted(outputs)) + [
             jnp.concatenate(parts)[places] for parts in zip(*norms, strict=True)

@@ -5,10 +5,11 @@ of one of its words. Each row of it is seen as a string of bits, and a device's 
 fields of that string, each in a word of its own.
 """
 
+import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,9 @@ import numpy as np
 from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._xla import shards
 from jaxopt_kernels.reference import blocks
+
+# To share a collective, an array is copied twice. For a larger one, that costs more than it saves.
+_MOST_WORDS_COPIED = 2**18
 
 
 def splits_blocks(leaf: ArrayType) -> bool:
@@ -71,6 +75,10 @@ class Window:
     @property
     def _is_split_by_rows(self) -> bool:
         return self._split_axis not in (None, self.array.ndim - 1)
+
+    @property
+    def _has_scales_by_columns(self) -> bool:
+        return self.is_on_scales and self._split_axis == self.array.ndim - 1
 
     @functools.cached_property
     def _fields(self) -> tuple[np.ndarray, np.ndarray]:
@@ -141,14 +149,21 @@ class Window:
     def offer_of_window(self, window: jax.Array) -> jax.Array:
         """What this device sends to each, so that they can make their shards."""
         words, axis = window.view(jnp.uint32), self._split_axis
-        if axis is None or not self._is_split_by_rows:
+        if self._has_scales_by_columns:  # Each gets only its own blocks, which may be half as many.
+            starts, lengths = (
+                jnp.int32(x // 32)[jax.lax.axis_index(self.axes)] for x in self._fields
+            )
+            places = jnp.arange(self.array.shape[-1]) - starts[0]
+            is_held = (places >= 0) & (places < lengths.sum())
+            words = jnp.where(is_held, jnp.take(words, places, axis=-1, mode="clip"), 0)
+        if axis is None or not (self._is_split_by_rows or self._has_scales_by_columns):
             return jnp.broadcast_to(words, (self._devices, *words.shape))
         shape = (*words.shape[:axis], self._devices, -1, *words.shape[axis + 1 :])
         return jnp.moveaxis(words.reshape(shape), axis, 0)
 
     def shard(self, offers: jax.Array) -> jax.Array:
-        words, width = self._joined(offers), shards.shard_shape(self.array)[-1]
-        if width != self.array.shape[-1]:
+        words = offers.max(0) if self._has_scales_by_columns else self._joined(offers)
+        if (width := shards.shard_shape(self.array)[-1]) != words.shape[-1]:
             words = jax.lax.dynamic_slice_in_dim(
                 words, shards.first_row(self.axes, width), width, -1
             )
@@ -158,16 +173,17 @@ class Window:
 def _exchanged(
     windows: Sequence[Window], offers: Sequence[jax.Array | None]
 ) -> list[jax.Array | None]:
-    """What each device has offered to this one. One collective serves all arrays on the same axes."""
-    received = list(offers)
-    for axes in dict.fromkeys(window.axes for window in windows):
-        own = {i: x for i, x in enumerate(offers) if x is not None and windows[i].axes == axes}
-        if own:
-            sent = jnp.concatenate([x.reshape(len(x), -1) for x in own.values()], axis=1)
-            sizes = [math.prod(x.shape[1:]) for x in own.values()]
-            parts = jax.lax.split(jax.lax.all_to_all(sent, axes, 0, 0, tiled=True), sizes, axis=1)
-            for (i, x), part in zip(own.items(), parts, strict=True):
-                received[i] = part.reshape(x.shape)
+    """What each device has offered to this one. Small arrays on the same axes share a collective."""
+    received, groups = list(offers), collections.defaultdict[Hashable, dict[int, jax.Array]](dict)
+    for i, x in enumerate(offers):
+        if x is not None:
+            groups[windows[i].axes, i if x.size > _MOST_WORDS_COPIED else None][i] = x
+    for own in groups.values():
+        sent = jnp.concatenate([x.reshape(len(x), -1) for x in own.values()], axis=1)
+        arrived = jax.lax.all_to_all(sent, windows[min(own)].axes, 0, 0, tiled=True)
+        parts = jax.lax.split(arrived, [math.prod(x.shape[1:]) for x in own.values()], axis=1)
+        for (i, x), part in zip(own.items(), parts, strict=True):
+            received[i] = part.reshape(x.shape)
     return received
 
 

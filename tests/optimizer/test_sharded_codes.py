@@ -29,6 +29,7 @@ LAYOUTS = {
     "several devices in a word": ((4,), (400, 12), P(None, "x")),
     "words that divide elsewhere": ((4,), (8, 1020), P(None, "x")),
     "aligned": ((4,), (8, 1024), P(None, "x")),
+    "codes that travel alone": ((4,), (8192, 1000), P(None, "x")),
 }
 MAKERS = {
     "ours": lambda **keywords: jk.adam(0.1, **keywords),
@@ -224,10 +225,14 @@ class TestOnEightH100s:
     pytestmark = h100.MARKS
 
     @pytest.mark.parametrize(
-        ("make", "state_dtype", "width"),
-        [("ours", "int8", 768), ("ours", "int4", 1000), ("fused", "float16", 768)],
+        ("make", "state_dtype", "width", "leaves"),
+        [
+            ("ours", "int8", 768, 2),
+            ("fused", "float16", 768, 2),
+            *(("ours", "int4", 1000, leaves) for leaves in (1, 2, 6)),
+        ],
     )
-    def test_a_train_step(self, make, state_dtype, width):
+    def test_a_train_step(self, make, state_dtype, width, leaves):
         mesh, rows = jax.sharding.Mesh(np.array(h100.devices(8)), "x"), 32768
 
         def compiled(tx, dtype):
@@ -241,7 +246,7 @@ class TestOnEightH100s:
                 spec = P() if x.ndim < 2 else P("x") if x.shape[-1] % 8 else P(None, "x")
                 return x.update(sharding=jax.NamedSharding(mesh, spec))
 
-            params = [jax.ShapeDtypeStruct((rows, width), dtype)] * 2
+            params = [jax.ShapeDtypeStruct((rows, width), dtype)] * leaves
             carry = jax.tree.map(split, (params, jax.eval_shape(tx.init, params)))
             x = jax.ShapeDtypeStruct((8, rows), dtype, sharding=jax.NamedSharding(mesh, P()))
             where = jax.tree.map(lambda x: x.sharding, carry)
