@@ -34,6 +34,7 @@ from jaxopt_kernels.gradients import value_and_grad
 from jaxopt_kernels.hashing import hash_ids
 from jaxopt_kernels.masters import master_params, set_master_params
 from jaxopt_kernels.offloading import offload, remove_offloaded
+from jaxopt_kernels.orthogonal import muon, scale_by_muon
 from jaxopt_kernels.precision import convert_state
 from jaxopt_kernels.scaling import clip_by_global_norm, global_norm, scale
 from jaxopt_kernels.skipping import apply_if_finite
@@ -84,6 +85,7 @@ __all__ = [
     "hash_ids",
     "lion",
     "master_params",
+    "muon",
     "offload",
     "padded_rows",
     "params_ema",
@@ -93,6 +95,7 @@ __all__ = [
     "rowwise_adagrad",
     "save_offloaded",
     "scale",
+    "scale_by_muon",
     "set_master_params",
     "sgd",
     "sparse_adagrad",

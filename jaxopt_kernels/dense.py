@@ -54,7 +54,8 @@ def adam(
     [0.9 1.1]
     """
     common = {"learning_rate": learning_rate, "options": Options(**options)}
-    return _adam(b1, b2, eps, eps_root, mu_dtype, nesterov, name="adam", **common)
+    adam = adam_optimizer(b1, b2, eps, eps_root, mu_dtype, nesterov, name="adam", **common)
+    return adam.transformation()
 
 
 @takes_options
@@ -94,11 +95,11 @@ def adamw(
     [0.85 1.05]
     """
     common = {"learning_rate": learning_rate, "options": Options(**options)}
-    decay = Decay(weight_decay, mask)
-    return _adam(b1, b2, eps, eps_root, mu_dtype, nesterov, name="adamw", decay=decay, **common)
+    common |= {"name": "adamw", "decay": Decay(weight_decay, mask)}
+    return adam_optimizer(b1, b2, eps, eps_root, mu_dtype, nesterov, **common).transformation()
 
 
-def _adam(
+def adam_optimizer(
     b1: Scalar,
     b2: Scalar,
     eps: Scalar,
@@ -106,7 +107,7 @@ def _adam(
     mu_dtype: DTypeLike | None,
     nesterov: bool,
     **common: Any,
-) -> Transformation:
+) -> Optimizer:
     given = (b1, b2, eps, eps_root)
     b1 = check.scalar("b1", b1, check.BELOW_ONE)
     b2 = check.second_moment_decay("b2", b2)
@@ -134,7 +135,7 @@ def _adam(
         dtype_argument="`mu_dtype`",
         is_linear_in_rate=True,
         **common,
-    ).transformation()
+    )
 
 
 @takes_options

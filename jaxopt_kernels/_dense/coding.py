@@ -20,7 +20,7 @@ class _Coding(Operation):
 
     encodes: bool
 
-    has_blocks = True
+    needs_shards = True
 
     def result_types(self, *operands: ArrayType) -> Sequence[ArrayType]:
         return operands[1:3] if self.encodes else [operands[0].update(dtype=jnp.dtype("float32"))]

@@ -74,6 +74,10 @@ class DenseStep(Step):
     # Whether it gives the norm of each leaf's update, and of each leaf's new parameter.
     measures: tuple[bool, bool] = dataclasses.field(default=(False, False), kw_only=True)
 
+    @property
+    def can_measure(self) -> bool:
+        return True
+
     def result_types(self, *operands: ArrayType) -> list[ArrayType]:
         sharding = operands[0].sharding.update(spec=jax.P())
         if mesh := shards.explicit_mesh(operands):
@@ -173,7 +177,7 @@ class DenseStep(Step):
         self, types: Sequence[ArrayType], around: Surroundings, runs_kernel: bool
     ) -> Operation:
         # XLA orders the reference well, unless that takes several fusions for a leaf.
-        if not (runs_kernel or (self.has_blocks and native.takes_shortcuts(self.backend))):
+        if not (runs_kernel or (self.needs_shards and native.takes_shortcuts(self.backend))):
             return self
         sizes = [arrays.gradient.size for arrays in self.inputs(types[1:])]
         if not (around.program and all(isinstance(size, int) for size in sizes)):
@@ -357,7 +361,7 @@ class DenseStep(Step):
         ]
 
     @property
-    def has_blocks(self) -> bool:
+    def needs_shards(self) -> bool:
         return any(leaf.storage.scaled for leaf in self.leaves)
 
     def placed(self, placing: Placing, *types: ArrayType) -> tuple[Operation, list[ArrayType]]:

@@ -39,5 +39,7 @@ def register(rule: RuleClass, name: str) -> None:
 
 
 def is_compiled(rule: RuleClass, slots: int) -> bool:
+    if rule is rules.Muon:  # It runs on the kernels of `Momentum` and `Average`.
+        return True
     counts = [count for name, count, _ in _DENSE if name == names.get(rule)]
     return rule in names and (not counts or slots in counts)  # A sparse rule has no dense form.

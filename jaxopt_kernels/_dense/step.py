@@ -156,6 +156,11 @@ class Step(Operation):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.rule.__name__}, {len(self.leaves)} leaves, {self.backend})"
 
+    @property
+    def can_measure(self) -> bool:
+        """Whether it can also give the norms of its updates and new parameters."""
+        return False
+
     def update_type(self, index: int, gradient: ArrayType) -> ArrayType:
         """Of that leaf, but for its dtype."""
         return gradient

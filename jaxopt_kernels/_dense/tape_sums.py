@@ -79,8 +79,8 @@ class TapeSums(Operation):
         return list(summed_once(sums, wholes, shards.explicit_mesh(types).axis_names))
 
     @property
-    def has_blocks(self) -> bool:
-        return self.step.has_blocks
+    def needs_shards(self) -> bool:
+        return self.step.needs_shards
 
 
 def of(step: Step) -> TapeSums:

@@ -35,6 +35,10 @@ def all_skipped(inputs: Sequence[Inputs[jax.Array]]) -> jax.Array:
 
 
 class OffloadedStep(DenseStep):
+    @property
+    def can_measure(self) -> bool:
+        return False
+
     def check_devices(self, count: int) -> None:
         if count > 1:
             _refuse_several_devices("this step runs")

@@ -11,7 +11,7 @@ import numpy as np
 from jaxopt_kernels._common import arguments as check
 from jaxopt_kernels._common.types import Prefix, Rate, StateClass
 from jaxopt_kernels._optimizer.options import Options
-from jaxopt_kernels.reference.rules import Rule, Scalar
+from jaxopt_kernels.reference.rules import Muon, Rule, Scalar
 
 
 class Slot(NamedTuple):
@@ -87,7 +87,7 @@ class Definition:
     """
 
     name: str
-    rule: Callable[[StepInfo], Rule]
+    rule: Callable[[StepInfo], Rule | Muon]
     state_class: StateClass
     last_class: StateClass | None = None
     slots: Sequence[Slot] = ()

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 
-from jaxopt_kernels._dense.dense_step import DenseStep
 from jaxopt_kernels._dense.step import Outputs, flat
 from jaxopt_kernels._optimizer.calls import Call
 from jaxopt_kernels._optimizer.request import Leaf
@@ -61,7 +60,7 @@ def noted(call: Call, leaves: Mapping[int, Leaf], guard: guards.Guard | None) ->
 
 def _can_measure(call: Call) -> bool:
     return (
-        type(call.step) is DenseStep
+        call.step.can_measure
         and native.takes_shortcuts(call.step.backend)
         and all(leaf.writes_param for leaf in call.step.leaves)
         and not any(shards.varying_axes(arrays.gradient) for arrays in call.inputs.values())

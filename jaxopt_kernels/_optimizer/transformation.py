@@ -38,8 +38,12 @@ class Access:
         return state
 
 
+# Makes the call of an optimizer that is not elementwise, from the call that has its leaves' arrays.
+Completion: TypeAlias = Callable[[request.Request, calls.Call], calls.Call]
+
+
 def stepped(
-    asked: request.Request, access: Access
+    asked: request.Request, access: Access, completed: Completion = lambda _, call: call
 ) -> tuple[dict[int, Outputs[Shaped]], list[jax.Array]]:
     """Each leaf's outputs, and the arrays for `access.closed`."""
     options = asked.definition.options
@@ -47,7 +51,7 @@ def stepped(
     rows = Rows.DENSE if access.is_offloaded else asked.definition.rows
     plan = planning.plan(asked, rows, guards.current() if obeys else None)
     moved = (part for call in calls.of(asked, plan) for part in access.moved(call))
-    outcomes = [Revision(asked, call, plan.guard).outcome for call in moved]
+    outcomes = [Revision(asked, completed(asked, call), plan.guard).outcome for call in moved]
     outputs = {i: new for outcome in outcomes for i, new in outcome.leaves.items()}
     eager.check_weights(asked, outputs, access.is_offloaded)
     for index, leaf in asked.leaves.items():
@@ -65,6 +69,10 @@ class Tier:
         """The tier for one optimizer inside a `jk.offload`."""
         return self if definition.can_be_offloaded else DEVICE
 
+    def for_muon(self, parts: int) -> "Tier":
+        """The tier for each of so many parts of Muon, which may step at the same time."""
+        return self
+
     def init(self, definition: Definition, params: Tree) -> State:
         blank = initial.checked_size(definition.options, initial.blank_state(definition, params))
         return initial.filled(blank, self.made)
@@ -76,14 +84,19 @@ class Tier:
         return Access(state)
 
     def update(
-        self, definition: Definition, gradients: Tree, state: State, params: Tree
+        self,
+        definition: Definition,
+        gradients: Tree,
+        state: State,
+        params: Tree,
+        completed: Completion = lambda _, call: call,
     ) -> tuple[Tree, State]:
         access = self.access(definition, gradients, state, params)
         request.check_call(definition, access.state, params)
         leaves = Leaves(gradients, "gradients")
         unpacked = UnpackedState(definition, leaves, access.state)
         asked = request.checked(definition, leaves, unpacked, params)
-        outputs, shared = stepped(asked, access)
+        outputs, shared = stepped(asked, access, completed)
         updates = [outputs[i].update if i in outputs else None for i in range(len(leaves.values))]
         new = unpacked.packed({i: (asked.leaves[i].storage, x.state) for i, x in outputs.items()})
         return leaves.unflatten(updates), access.closed(new, shared)

@@ -86,7 +86,7 @@ def _lowered(
     if around.program and operation.whole_steps:
         site.rounding = whole_steps.checked(around.program)
     functions: dict[str, Any] = {
-        platform: site.function(operation, platform)
+        platform: site.function(operation.on_platform(platform), platform)
         for platform in ctx.platforms or ctx.module_context.platforms
     }
     function, *others = functions.values()
@@ -136,27 +136,29 @@ class _Site:
             slower = operation.loses_to_reference(platform, types, self.around)
         runs_kernel = has_kernel and not (obstacle or slower)
         operation = operation.scheduled(types, self.around, runs_kernel)
-        needs_shards = operation.has_blocks and not (obstacle or native.is_plain)
+        needs_shards = operation.needs_shards and obstacle != _EXPORTED and not native.is_plain
         placed = self._placed(operation, may_guess=runs_kernel or needs_shards)
         if not runs_kernel:
-            return self._whole(operation, types, placed, overwritable, None, obstacle, slower)
-        function = self._with_kernels(operation, types, placed, overwritable, platform)
+            whole = functools.partial(self._whole, platform=None, obstacle=obstacle, slower=slower)
+            return self._in_parts(whole, operation, placed, overwritable)
+        whole = functools.partial(self._whole, platform=platform)
+        function = self._in_parts(whole, operation, placed, overwritable)
         return lambda *arrays: function(*operation.ordered(self.around, *arrays))
 
-    def _with_kernels(
+    def _in_parts(
         self,
+        whole: Callable[..., Function],
         operation: Operation,
-        types: Sequence[ArrayType],
         placed: _Placed | None,
         overwritable: Sequence[Overwritable],
-        platform: str,
     ) -> Function:
-        """Gives the parts that cannot be split to the reference, and the rest to the kernel."""
+        """Leaves the parts that cannot be split to XLA, and runs the rest on shards."""
+        types = self._ctx.avals_in
         splitting = (
             placed.operation.splitting_results(*placed.types) if placed and placed.mesh else ()
         )
         if placed is None or all(splitting) or not any(splitting):
-            return self._whole(operation, types, placed, overwritable, platform)
+            return whole(operation, types, placed, overwritable)
 
         def part(wanted: Sequence[bool], arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
             own, kept, _ = operation.pruned(wanted, len(types))
@@ -164,7 +166,7 @@ class _Site:
                 _chosen(values, kept) for values in (placed.types, types, overwritable, arrays)
             )
             on_mesh = _Placed(own, types_placed, placed.mesh)
-            return self._whole(own, types_given, on_mesh, free, platform)(*operands)
+            return whole(own, types_given, on_mesh, free)(*operands)
 
         def function(*arrays: jax.Array) -> list[jax.Array]:
             parts = {x: iter(part([own == x for own in splitting], arrays)) for x in (True, False)}

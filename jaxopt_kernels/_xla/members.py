@@ -32,7 +32,7 @@ class Members(Operation):
     )
     # A device has whole members, and JAX's transformations work on the batch as a whole.
     splitting_results, on_shards = Operation.splitting_results, Operation.on_shards
-    has_blocks = False
+    needs_shards = False
     batched, jvp, transposed = Operation.batched, Operation.jvp, Operation.transposed
 
     def result_types(self, *operands: ArrayType) -> list[ArrayType]:
@@ -80,6 +80,9 @@ class Members(Operation):
     def splits(self, *types: ArrayType) -> bool:
         axes = shards.spec_of(types[0])[0]
         return all(shards.axes_of(own) == shards.spec_of(own)[0] == axes for own in types)
+
+    def on_platform(self, platform: str) -> Operation:
+        return dataclasses.replace(self, inner=self.inner.on_platform(platform))
 
     def scheduled(
         self, types: Sequence[ArrayType], around: Surroundings, runs_kernel: bool

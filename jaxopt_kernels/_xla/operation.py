@@ -153,13 +153,20 @@ class Operation(abc.ABC):
         """False where XLA's fusion of the reference takes the kernel's place by design."""
         return True
 
+    def on_platform(self, platform: str) -> "Operation":
+        """The same operation, fitted to the platform for which it is being lowered."""
+        return self
+
     def check_devices(self, count: int) -> None:
         """Raises unless it can be part of a program on so many devices."""
         return
 
     @property
-    def has_blocks(self) -> bool:
-        """Whether it has scaled state, for which XLA might gather a leaf to run the reference."""
+    def needs_shards(self) -> bool:
+        """Whether even its reference should run on shards, since XLA would partition it badly.
+
+        XLA may gather a whole leaf for its scaled state, for example.
+        """
         return False
 
     def splits(self, *types: ArrayType) -> bool:

@@ -167,6 +167,32 @@ class Ftrl(NamedTuple):
         )
 
 
+class Muon(NamedTuple):
+    """It has no `step` of its own, since it is not elementwise. A step is:
+
+    1. `momentum`, on the gradient times `one_minus_beta`. Its update is `mu_weight * mu`.
+    2. That plus `gradient_weight * g` is orthogonalised, and multiplied by `scale`.
+    3. `weights`, with the result as its gradient.
+    """
+
+    learning_rate: Scalar
+    weight_decay: Scalar
+    beta: Scalar
+    one_minus_beta: Scalar
+    mu_weight: Scalar
+    gradient_weight: Scalar
+    eps: Scalar
+    scale: Scalar
+
+    @property
+    def momentum(self) -> Momentum:
+        return Momentum(-self.mu_weight, self.beta, jnp.zeros_like(self.beta))
+
+    @property
+    def weights(self) -> Average:
+        return Average(-self.learning_rate, self.learning_rate * self.weight_decay)
+
+
 def over_root(x: jax.Array | float, total: jax.Array, eps: Scalar) -> jax.Array:
     # With an eps of 0, an element that has never had a gradient must stay where it is.
     divisor = jnp.sqrt(total) + eps

@@ -1,0 +1,1 @@
+"""Muon: the step between whose two kernels XLA orthogonalises each matrix."""

@@ -1,0 +1,93 @@
+"""Chooses the cheapest form of the Newton-Schulz iteration that is accurate enough for a matrix."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_kernels.reference import newton_schulz
+from jaxopt_kernels.reference.newton_schulz import Products, Run
+from jaxopt_kernels.reference.rules import Scalar
+
+_FLOAT32_BITS, _FLOAT16_BITS, _BFLOAT16_BITS = 23, 10, 7  # Of the mantissa.
+
+_FEWEST_ROWS_FOR_STRIPS = 256  # Below this, joining the strips costs what they save.
+# With fewer rows, the errors of bfloat16 do not average out enough for the Gram form.
+_FEWEST_ROWS_FOR_BFLOAT16_CHUNKS = 128
+
+
+def cost(rows: int, columns: int) -> int:
+    """The multiplications of five steps on one wide matrix, in the cheaper form."""
+    return rows**2 * min(5 * rows + 10 * columns, 14 * rows + 4 * columns)
+
+
+class Settings(NamedTuple):
+    """The arguments of Muon that are known while tracing."""
+
+    nesterov: bool
+    adaptive: bool
+    steps: int | None  # None if their number is traced.
+    preconditioning: str
+    has_margin: bool  # See `coefficients.have_margin`.
+    precision: str | None  # The `jax.default_matmul_precision` around `update`.
+    platform: str | None = None  # Until it is known, the form is one that is safe on any.
+
+    def products(self, rows: int, dtype: np.dtype) -> Products:
+        in_strips = self.platform == "cpu" and rows >= _FEWEST_ROWS_FOR_STRIPS
+        return Products(dtype, self.precision or "default", in_strips)
+
+    def _bits(self, dtype: np.dtype) -> int:
+        """How many bits of each factor's mantissa reach a product."""
+        if dtype.itemsize == 2:
+            return (
+                _FLOAT16_BITS if dtype == jnp.float16 and self.platform != "tpu" else _BFLOAT16_BITS
+            )
+        is_reduced = self.precision in (None, "default", "high", "bfloat16", "tensorfloat32")
+        if self.precision in ("highest", "float32") or (is_reduced and self.platform == "cpu"):
+            return _FLOAT32_BITS
+        # By default a GPU rounds float32 factors to TensorFloat-32, and a TPU to bfloat16.
+        return _FLOAT16_BITS if is_reduced and self.platform == "cuda" else _BFLOAT16_BITS
+
+    def runs(self, rows: int, columns: int, dtype: np.dtype, steps: Scalar) -> tuple[Run, ...]:
+        """The chunks are as long as the products' precision allows, if the Gram form is cheaper."""
+        least = min if isinstance(steps, int) else jnp.minimum
+        first, bits = least(steps, 1), self._bits(dtype)
+        # Joining two chunks saves two products with X, and takes three square ones more.
+        share = 0.75 if self.products(rows, dtype).in_strips else 1.0
+        is_cheaper = (1 + share) * columns > 3 * share * rows
+        if is_cheaper and bits == _FLOAT32_BITS and isinstance(steps, int):
+            threes, rest = divmod(max(steps - 2, 0), 3)
+            return Run(min(steps, 2), first), Run(3, threes), Run(rest, min(rest, 1))
+        if is_cheaper and bits >= _FLOAT16_BITS:
+            pairs, rest = divmod(steps - first, 2)
+            return Run(1, first), Run(2, pairs), Run(1, rest)
+        is_large = rows >= _FEWEST_ROWS_FOR_BFLOAT16_CHUNKS
+        if is_cheaper and is_large and isinstance(steps, int) and steps > 2:
+            # No step follows the last pair, so its errors cannot grow.
+            start = 2 if self.has_margin and steps > 3 else 1
+            return Run(start, 1), Run(1, steps - start - 2), Run(2, 1)
+        if self.preconditioning in newton_schulz.IN_FIRST_STEP:
+            return Run(1, first), Run(1, steps - first)
+        return (Run(1, steps),)
+
+
+# A model has few shapes of stack, so most of these traces are found in the cache.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def orthogonalized(
+    settings: Settings,
+    dtype: np.dtype,
+    stack: jax.Array,
+    coefficients: jax.Array,
+    eps: jax.Array,
+    traced_steps: jax.Array | None,
+) -> jax.Array:
+    """`dtype` is that of the products' factors."""
+    rows, columns = stack.shape[-2:]
+    steps = settings.steps if traced_steps is None else jnp.maximum(traced_steps, 0)
+    return newton_schulz.orthogonalized(
+        *(stack, coefficients.astype(eps.dtype), eps, settings.preconditioning),
+        settings.runs(rows, columns, dtype, steps),
+        settings.products(rows, dtype),
+    )

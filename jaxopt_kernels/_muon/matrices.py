@@ -1,0 +1,88 @@
+"""Views a leaf, or a device's shard of it, as a stack of matrices that are wider than tall."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxopt_kernels._xla import shards
+
+
+class Kind(NamedTuple):
+    """Matrices that can share a stack. A device has one *piece* of each, perhaps the whole."""
+
+    rows: int  # Of a piece.
+    columns: int
+    row_axes: shards.Axes  # The mesh axes that split the rows.
+    column_axes: shards.Axes
+    dtype: np.dtype  # Of the products' factors.
+
+    @property
+    def piece_size(self) -> int:
+        return self.rows * self.columns
+
+    def whole_shape(self, mesh: Mapping[str, int]) -> tuple[int, int]:
+        row_parts, column_parts = (
+            math.prod(mesh[axis] for axis in axes) for axes in (self.row_axes, self.column_axes)
+        )
+        return self.rows * row_parts, self.columns * column_parts
+
+
+class Stack(NamedTuple):
+    """What a device has of one leaf."""
+
+    kind: Kind
+    count: int  # type: ignore[assignment]
+    stack_axes: shards.Axes  # The mesh axes along which devices have different matrices.
+
+    @property
+    def piece_axes(self) -> shards.Axes:
+        """The mesh axes along which devices have different pieces of the same matrices."""
+        return tuple(sorted(self.kind.row_axes + self.kind.column_axes))
+
+    def copy_axes(self, mesh: Mapping[str, int]) -> shards.Axes:
+        """The mesh axes along which devices have the same data."""
+        return tuple(axis for axis in mesh if axis not in self.stack_axes + self.piece_axes)
+
+    def owners(self, mesh: Mapping[str, int]) -> int:
+        """Among how many devices these matrices can be dealt."""
+        return math.prod(size for axis, size in mesh.items() if axis not in self.stack_axes)
+
+    def elements(self, mesh: Mapping[str, int]) -> int:
+        return self.count * math.prod(self.kind.whole_shape(mesh))
+
+
+class Matrices(NamedTuple):
+    """Which axes of a leaf make its matrices. The others count them."""
+
+    short_side: tuple[int, ...]
+    long_side: tuple[int, ...]
+    scale: float  # Of its update, by its shape.
+    dtype: np.dtype  # Of the products' factors.
+    spec: shards.Spec = ()  # How the leaf is split, if the step runs on its shards.
+
+    def _order(self, rank: int) -> tuple[int, ...]:
+        sides = (*self.short_side, *self.long_side)
+        return (*(axis for axis in range(rank) if axis not in sides), *sides)
+
+    def mesh_axes(self, axes: Sequence[int]) -> shards.Axes:
+        return tuple(sorted(name for axis in axes if self.spec for name in self.spec[axis]))
+
+    def kind(self, shape: Sequence[int]) -> Kind:
+        sides = self.short_side, self.long_side
+        rows, columns = (math.prod(shape[axis] for axis in side) for side in sides)
+        return Kind(rows, columns, *map(self.mesh_axes, sides), self.dtype)  # type: ignore[call-arg, arg-type]
+
+    def stack(self, shape: Sequence[int]) -> Stack:
+        others = self._order(len(shape))[: -len(self.short_side + self.long_side) or None]
+        return Stack(self.kind(shape), math.prod(shape[i] for i in others), self.mesh_axes(others))
+
+    def stacked(self, leaf: jax.Array) -> jax.Array:
+        kind = self.kind(leaf.shape)
+        return leaf.transpose(self._order(leaf.ndim)).reshape(-1, kind.rows, kind.columns)
+
+    def unstacked(self, stack: jax.Array, shape: Sequence[int]) -> jax.Array:
+        order = self._order(len(shape))
+        return stack.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())

@@ -1,0 +1,167 @@
+"""One step of Muon on many leaves."""
+
+import dataclasses
+import functools
+from collections.abc import Container, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxopt_kernels._common.types import ArrayType
+from jaxopt_kernels._dense.dense_step import DenseStep
+from jaxopt_kernels._dense.step import flat
+from jaxopt_kernels._muon import rounds
+from jaxopt_kernels._muon.directions import Directions
+from jaxopt_kernels._muon.forms import Settings
+from jaxopt_kernels._muon.halves import Halves, Results
+from jaxopt_kernels._muon.matrices import Matrices
+from jaxopt_kernels._xla import native, shards
+from jaxopt_kernels._xla.operation import Batch, Derivative, Lowering, Operation, Run, Tangents
+from jaxopt_kernels._xla.surroundings import Surroundings
+
+# One device needs several float32 copies of a matrix, so a larger one stays in its shards.
+_MOST_ELEMENTS_ON_ONE_DEVICE = 2**28
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class MuonStep(DenseStep):
+    """After a `Step`'s operands come the coefficients, and then the number of steps if it is traced.
+
+    It works in rounds. In each, an ordinary step with the rule `Momentum` advances `mu`, XLA
+    orthogonalises the matrices, and one with the rule `Average` adds them to the weights.
+    """
+
+    # A step without leaves, of the class that can reach the state wherever that is kept.
+    template: DenseStep
+    settings: Settings
+    matrices: tuple[tuple[str, Matrices], ...]  # By each leaf's name.
+    mesh: tuple[tuple[str, int], ...] = ()  # The axes' sizes, if the step runs on shards.
+
+    @functools.cached_property
+    def _matrices(self) -> list[Matrices]:
+        by_name = dict(self.matrices)
+        return [by_name[leaf.about.name] for leaf in self.leaves]
+
+    @property
+    def _plain(self) -> DenseStep:
+        """The template with these leaves, which knows what the state's place allows and needs."""
+        return dataclasses.replace(self.template, leaves=self.leaves, measures=self.measures)
+
+    @property
+    def traits(self) -> dict[str, Any]:  # type: ignore[override]
+        return self.template.traits
+
+    @property
+    def can_measure(self) -> bool:
+        return self.template.can_measure
+
+    def check_devices(self, count: int) -> None:
+        self.template.check_devices(count)
+
+    def batched(self, batch: Batch) -> Sequence[jax.Array] | None:
+        return self.template.batched(batch)
+
+    def jvp(self, primals: Sequence[jax.Array], tangents: Tangents) -> Derivative | None:
+        return self.template.jvp(primals, tangents)
+
+    def ordered(self, around: Surroundings, *operands: jax.Array) -> Sequence[jax.Array]:
+        return self._plain.ordered(around, *operands)
+
+    def loses_to_reference(
+        self, platform: str, types: Sequence[ArrayType], around: Surroundings
+    ) -> None:
+        return None  # XLA cannot fuse across the matrix products either.
+
+    def on_platform(self, platform: str) -> Self:
+        return dataclasses.replace(self, settings=self.settings._replace(platform=platform))
+
+    def scheduled(
+        self, types: Sequence[ArrayType], around: Surroundings, runs_kernel: bool
+    ) -> Operation:
+        plain = self._plain.scheduled(types, around, native.takes_shortcuts(self.backend))
+        assert isinstance(plain, DenseStep)
+        template = dataclasses.replace(plain, leaves=())
+        return dataclasses.replace(self, leaves=plain.leaves, template=template)
+
+    @property
+    def needs_shards(self) -> bool:
+        return True
+
+    def _splitting_leaves(self, types: Sequence[ArrayType]) -> list[bool]:
+        def fits(matrices: Matrices, leaf: ArrayType) -> bool:
+            kind = matrices._replace(spec=shards.spec_of(leaf)).kind(leaf.shape)
+            is_split = bool(kind.row_axes or kind.column_axes)
+            return not is_split or kind.piece_size <= _MOST_ELEMENTS_ON_ONE_DEVICE
+
+        leaves = zip(self._matrices, self.inputs(types[1:]), strict=True)
+        return [
+            splits and fits(matrices, arrays.gradient)
+            for splits, (matrices, arrays) in zip(
+                super()._splitting_leaves(types), leaves, strict=True
+            )
+        ]
+
+    def on_shards(
+        self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
+    ) -> Sequence[jax.Array]:
+        mesh = shards.explicit_mesh(types)
+        axes = [x for x in mesh.axis_names if x not in mesh.manual_axes and mesh.shape[x] > 1]
+        matrices = []
+        leaves = zip(self.leaves, self._matrices, self.inputs(types[1:]), strict=True)
+        for leaf, view, arrays in leaves:
+            spec = tuple(
+                tuple(x for x in of if x in axes) for of in shards.spec_of(arrays.gradient)
+            )
+            matrices.append((leaf.about.name, view._replace(spec=spec)))
+        sizes = tuple((axis, mesh.shape[axis]) for axis in axes)
+        step = dataclasses.replace(self, matrices=tuple(matrices), mesh=sizes)
+        return DenseStep.on_shards(step, run, types, *operands)
+
+    def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        return self._in_rounds(None, operands)
+
+    def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
+        return self._in_rounds(lowering, operands)
+
+    def _in_rounds(
+        self, lowering: Lowering | None, operands: Sequence[jax.Array]
+    ) -> list[jax.Array]:
+        """Without a `lowering`, the ordinary steps run their reference."""
+        scalars, inputs = operands[0], dict(enumerate(self.inputs(operands[1:])))
+        extra, mesh = operands[1 + len(flat(inputs.values())) :], dict(self.mesh)
+        halves = Halves(self._plain, lowering)
+        directions = Directions(self.settings, self.leaves, self._matrices, mesh, *extra)
+        order = sorted(inputs, key=lambda i: self.leaves[i].turn)
+        stacks = {i: self._matrices[i].stack(inputs[i].gradient.shape) for i in order}
+        parts = list(rounds.of(stacks, mesh))
+        outputs: Results = {}
+        norms, last = list[Sequence[jax.Array]](), list[int]()
+        for part in parts:
+            if len(parts) > 1:
+                # A round waits for the one before, or XLA would hold the matrices of many at once.
+                awaited = self._awaited(part, outputs)
+                gradients = jax.lax.optimization_barrier([inputs[i].gradient for i in awaited])
+                for i, gradient in zip(awaited, gradients, strict=True):
+                    inputs[i] = inputs[i]._replace(gradient=gradient)
+                done = {i: outputs[i] for i in last}
+                if lowering:
+                    scalars = self.after(lowering, operands[0], [*flat(done.values()), *gradients])
+                    awaited, done = part, {}
+                scalars, waiting, done = jax.lax.optimization_barrier(
+                    (scalars, {i: inputs[i] for i in awaited}, done)
+                )
+                inputs, outputs = inputs | waiting, outputs | done
+            new, measured = halves.around(directions.of, scalars, {i: inputs[i] for i in part})
+            outputs, norms, last = outputs | new, [*norms, measured], part
+        places = np.argsort(list(outputs))
+        return flat(outputs[i] for i in sorted(outputs)) + [
+            jnp.concatenate(vectors)[places] for vectors in zip(*norms, strict=True)
+        ]
+
+    def _awaited(self, part: Sequence[int], done: Container[int]) -> list[int]:
+        """The round's leaves, after those whose gradients are made by reading its weights."""
+        names = {name for i in part for name in self.leaves[i].awaits}
+        others = (i for i, leaf in enumerate(self.leaves) if leaf.about.name in names)
+        return [*(i for i in others if i not in done and i not in part), *part]
