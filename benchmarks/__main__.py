@@ -6,7 +6,18 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import dense, fused, gpu, habits, many_tables, offload, precision, report, sparse
+from benchmarks import (
+    dense,
+    fused,
+    gpu,
+    habits,
+    many_tables,
+    muon,
+    offload,
+    precision,
+    report,
+    sparse,
+)
 from benchmarks.timing import Result
 from jaxopt_kernels.__main__ import main as describe_machine
 
@@ -18,6 +29,7 @@ CPU_SUITES = {
     "fuse": fused.headline,
     "fuse-others": fused.others,
     "fuse-compile": fused.compilation,
+    "muon": muon.on_a_cpu,
     "compile": dense.compilation,
     "train": dense.train_steps,
     "precision": precision.modes,
@@ -30,6 +42,7 @@ GPU_SUITES = {
     "precision": gpu.precision_modes,
     "sparse": gpu.tables,
     "tables": many_tables.steps,
+    "muon": muon.on_a_gpu,
     "small": gpu.small_leaves,
     "train": gpu.train_steps,
     "offload": offload.from_a_gpu,

@@ -108,8 +108,14 @@ def wrappers(rounds: int) -> Iterator[Result]:
     )
 
 
-def race_compiling(case: str, owns: dict[str, optax.GradientTransformation], rounds: int) -> Result:
-    params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in workloads.small_shapes()]
+def race_compiling(
+    case: str,
+    owns: dict[str, optax.GradientTransformation],
+    rounds: int,
+    shapes: Sequence[tuple[int, ...]] = (),
+) -> Result:
+    """By default, of 1,000 small leaves."""
+    params = [jax.ShapeDtypeStruct(x, jnp.float32) for x in shapes or workloads.small_shapes()]
 
     def trace_and_compile(tx: optax.GradientTransformation) -> None:
         jax.clear_caches()
@@ -118,7 +124,7 @@ def race_compiling(case: str, owns: dict[str, optax.GradientTransformation], rou
         ).compile()
 
     contenders = {name: functools.partial(trace_and_compile, tx) for name, tx in owns.items()}
-    return race(f"Compiling 1,000 leaves, {case}", contenders, min(rounds, 3), warmups=0)
+    return race(f"Compiling {len(params):,} leaves, {case}", contenders, min(rounds, 3), warmups=0)
 
 
 def compilation(rounds: int) -> Iterator[Result]:

@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import os
 import time
+import types
 from collections.abc import Callable, Sequence
 from itertools import cycle
 from typing import Any
@@ -84,6 +85,25 @@ def torch_fused(rule: str, params: Sequence[jax.Array], clip: bool) -> dict[str,
     name, arguments = _TORCH[rule]
     make = functools.partial(getattr(torch.optim, name), fused=True, **arguments)
     return {"PyTorch": _stepping(make, params, clip)}
+
+
+def torch_muon(
+    params: Sequence[jax.Array], chosen: Sequence[bool], rate: float, decay: float
+) -> dict[str, Contender]:
+    """Muon on the chosen leaves, and fused AdamW on the others."""
+    if (torch := _torch()) is None:
+        return {}
+
+    def make(tensors: Sequence[Any]) -> Any:
+        matrices, rest = (
+            [x for x, is_muon in zip(tensors, chosen, strict=True) if is_muon == wanted]
+            for wanted in (True, False)
+        )
+        parts = [torch.optim.Muon(matrices, rate, decay)]
+        parts += [torch.optim.AdamW(rest, rate, weight_decay=0, fused=True)] if rest else []
+        return types.SimpleNamespace(step=lambda: [part.step() for part in parts])
+
+    return {"PyTorch": _stepping(make, params, clip=False)}
 
 
 def deepspeed(rule: str, params: Sequence[jax.Array], clip: bool) -> dict[str, Contender]:
