@@ -13,7 +13,7 @@ from jaxopt_kernels.reference.rules import Scalar
 
 _FLOAT32_BITS, _FLOAT16_BITS, _BFLOAT16_BITS = 23, 10, 7  # Of the mantissa.
 
-_FEWEST_ROWS_FOR_STRIPS = 256  # Below this, joining the strips costs what they save.
+_FEWEST_ROWS_FOR_STRIPS = 512  # Below this, joining the strips costs what they save.
 # With fewer rows, the errors of bfloat16 do not average out enough for the Gram form.
 _FEWEST_ROWS_FOR_BFLOAT16_CHUNKS = 128
 
@@ -36,7 +36,8 @@ class Settings(NamedTuple):
 
     def products(self, rows: int, dtype: np.dtype) -> Products:
         in_strips = self.platform == "cpu" and rows >= _FEWEST_ROWS_FOR_STRIPS
-        return Products(dtype, self.precision or "default", in_strips)
+        has_few_bits = self._bits(dtype) < _FLOAT32_BITS
+        return Products(dtype, self.precision or "default", has_few_bits, in_strips)
 
     def _bits(self, dtype: np.dtype) -> int:
         """How many bits of each factor's mantissa reach a product."""

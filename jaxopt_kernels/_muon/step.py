@@ -137,15 +137,18 @@ class MuonStep(DenseStep):
         stacks = {i: self._matrices[i].stack(inputs[i].gradient.shape) for i in order}
         parts = list(rounds.of(stacks, mesh))
         outputs: Results = {}
-        norms, last = list[Sequence[jax.Array]](), list[int]()
-        for part in parts:
-            if len(parts) > 1:
-                # A round waits for the one before, or XLA would hold the matrices of many at once.
+        norms = []
+        # A round waits for an earlier one, or XLA would hold the matrices of many at once. A CPU runs
+        # two at a time, so that one's products fill the cores while the other does small sums.
+        lag = 2 if self.settings.platform == "cpu" and not mesh else 1
+        has_turns = any(leaf.turn for leaf in self.leaves)
+        for part, earlier in zip(parts, [*[list[int]()] * lag, *parts], strict=False):
+            if earlier or has_turns:
                 awaited = self._awaited(part, outputs)
                 gradients = jax.lax.optimization_barrier([inputs[i].gradient for i in awaited])
                 for i, gradient in zip(awaited, gradients, strict=True):
                     inputs[i] = inputs[i]._replace(gradient=gradient)
-                done = {i: outputs[i] for i in last}
+                done = {i: outputs[i] for i in earlier}
                 if lowering:
                     scalars = self.after(lowering, operands[0], [*flat(done.values()), *gradients])
                     awaited, done = part, {}
@@ -154,7 +157,8 @@ class MuonStep(DenseStep):
                 )
                 inputs, outputs = inputs | waiting, outputs | done
             new, measured = halves.around(directions.of, scalars, {i: inputs[i] for i in part})
-            outputs, norms, last = outputs | new, [*norms, measured], part
+            outputs |= new
+            norms.append(measured)
         places = np.argsort(list(outputs))
         return flat(outputs[i] for i in sorted(outputs)) + [
             jnp.concatenate(vectors)[places] for vectors in zip(*norms, strict=True)

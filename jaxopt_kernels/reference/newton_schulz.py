@@ -33,7 +33,8 @@ class Products(NamedTuple):
 
     dtype: np.dtype  # Of the factors.
     precision: str | None  # As `jax.default_matmul_precision` takes it.
-    in_strips: bool = False  # Whether a symmetric product leaves out one of its four quarters.
+    has_few_bits: bool  # Whether the dtype or the precision rounds them to less than float32.
+    in_strips: bool  # Whether a symmetric product leaves out one of its four quarters.
 
     def of(self, left: jax.Array, right: jax.Array, subscripts: str) -> jax.Array:
         wide = jnp.promote_types(self.dtype, jnp.float32)
@@ -66,40 +67,44 @@ class Run(NamedTuple):
     chunks: Scalar  # It may be traced.
 
 
-class _Factor(NamedTuple):
-    """A symmetric matrix that is ready for a product.
+class _Symmetric(NamedTuple):
+    """A symmetric matrix, as a diagonal one plus the rest.
 
-    Its diagonal is usually far larger than the rest, and most of the product's rounding error would
-    come from it. So only the rest is rounded and multiplied as a matrix, and the diagonal is applied
-    element by element.
+    The diagonal is usually far larger than the rest, and most of a product's rounding error would
+    come from it. So it is applied element by element, and only the rest is multiplied as a matrix.
     """
 
-    diagonal: jax.Array
-    rest: jax.Array  # Rounded for the product, with zeros on its diagonal.
+    diagonal: jax.Array | None  # A column, or one number for all rows. None is zero.
+    rest: jax.Array
 
-    @classmethod
-    def of(cls, matrix: jax.Array, products: Products) -> "_Factor":
-        rest = jnp.where(jnp.eye(matrix.shape[-1], dtype=bool), 0, matrix)
-        return cls(jnp.diagonal(matrix, 0, -2, -1), rest.astype(products.dtype))
+    def rounded(self, products: Products) -> "_Symmetric":
+        """As a product's factor. Only products with few bits repay moving the whole diagonal out."""
+        if not products.has_few_bits:
+            return self._replace(rest=self.rest.astype(products.dtype))
+        moved = jnp.diagonal(self.rest, 0, -2, -1)[..., None]
+        rest = jnp.where(jnp.eye(self.rest.shape[-1], dtype=bool), 0, self.rest)
+        diagonal = moved if self.diagonal is None else self.diagonal + moved
+        return _Symmetric(diagonal, rest.astype(products.dtype))
 
-    def part(self, rows: slice = slice(None), columns: slice = slice(None)) -> jax.Array:
-        places = jnp.arange(self.rest.shape[-1])
-        is_diagonal = places[rows, None] == places[None, columns]
-        rest = self.rest[..., rows, columns].astype(self.diagonal.dtype)
-        return jnp.where(is_diagonal, self.diagonal[..., rows, None], rest)
-
-    def times(self, other: "_Factor", products: Products) -> jax.Array:
+    def times(self, other: "_Symmetric", products: Products) -> "_Symmetric":
         """Both are polynomials in the same R, so their product is symmetric too."""
+        size = self.rest.shape[-1]
 
         def part(rows: slice, columns: slice) -> jax.Array:
-            rest = self.rest[..., rows, columns].astype(self.diagonal.dtype)
-            return (
-                products.of_rows(self.rest[..., rows, :], other.rest[..., columns, :])
-                + self.diagonal[..., rows, None] * other.part(rows, columns)
-                + rest * other.diagonal[..., None, columns]
-            )
+            total = products.of_rows(self.rest[..., rows, :], other.rest[..., columns, :])
+            if self.diagonal is not None:
+                total += _some_of(self.diagonal, rows) * other.rest[..., rows, columns]
+            if other.diagonal is not None:
+                total += self.rest[..., rows, columns] * _some_of(other.diagonal, columns).mT
+            return total
 
-        return products.symmetric(part, self.rest.shape[-1])
+        if self.diagonal is None or other.diagonal is None:
+            return _Symmetric(None, products.symmetric(part, size))
+        return _Symmetric(self.diagonal * other.diagonal, products.symmetric(part, size))
+
+
+def _some_of(diagonal: jax.Array, rows: slice) -> jax.Array:
+    return diagonal[..., rows, :] if diagonal.ndim else diagonal.reshape(1, 1)
 
 
 def _gram(x: jax.Array, products: Products) -> jax.Array:
@@ -127,17 +132,16 @@ def _rescaled(
 def _chunk(
     x: jax.Array, gram: jax.Array, coefficients: list[jax.Array], products: Products
 ) -> jax.Array:
-    def factor(matrix: jax.Array) -> _Factor:
-        return _Factor.of(matrix, products)
-
-    r, identity = factor(gram), jnp.eye(x.shape[-2], dtype=coefficients[0].dtype)
+    r, q = _Symmetric(None, gram).rounded(products), None
     for step, (a, b, c) in enumerate(coefficients, 1):
         # Both terms take the same rounded R. They nearly cancel, and so do their errors.
-        t = factor(a * identity + b * r.part() + c * r.times(r, products))
-        q: _Factor = t if step == 1 else factor(t.times(q, products))  # noqa: F821
+        diagonal = a if r.diagonal is None else a + (b + c * r.diagonal) * r.diagonal
+        t = _Symmetric(diagonal, b * r.rest + c * r.times(r, products).rest).rounded(products)
+        q = t if q is None else t.times(q, products).rounded(products)
         if step < len(coefficients):
-            r = factor(t.times(factor(r.times(t, products)), products))
-    return q.diagonal[..., None] * x + products.of(q.rest, x, "...ij,...jk->...ik")
+            r = t.times(r.times(t, products).rounded(products), products).rounded(products)
+    assert q is not None
+    return products.of(q.rest, x, "...ij,...jk->...ik") + q.diagonal * x
 
 
 def orthogonalized(
