@@ -205,7 +205,7 @@ def _groups(found: Sequence[Record], copies: Sequence[Copy], program: Program) -
         for leaf in record.leaves:
             one_pass = (leaf.writes_param or record.platform is None) and not record.slower
             key = (
-                record.name,
+                leaf.about.rule or record.name,
                 record.platform or "reference",
                 native.cpu.active_instruction_set() if record.platform == "cpu" else None,
                 one_pass

@@ -1,10 +1,12 @@
 """Muon, which orthogonalises each matrix's momentum."""
 
+import dataclasses
 import math
 from typing import Any, Literal, Unpack, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import DTypeLike
 
@@ -14,8 +16,7 @@ from jaxopt_kernels._common.trees import Leaves
 from jaxopt_kernels._common.types import Prefix, State, Tree
 from jaxopt_kernels._muon import axes, coefficients
 from jaxopt_kernels._muon.coefficients import STANDARD, Coefficients
-from jaxopt_kernels._muon.optimizer import MatrixOptimizer, Momentum, ScaleOf
-from jaxopt_kernels._muon.partition import Partition
+from jaxopt_kernels._muon.optimizer import Choice, Momentum, Muon, ScaleOf
 from jaxopt_kernels._optimizer.definition import Decay, Definition, Slot, StepInfo
 from jaxopt_kernels._optimizer.options import Keywords, Options, takes_options
 from jaxopt_kernels._optimizer.transformation import Tier, Transformation, in_offered_tier
@@ -121,8 +122,42 @@ def muon(
         decay=Decay(adam_weight_decay, None),
         options=checked,
     )
-    partition = Partition(matrices, adam, muon_weight_dimension_numbers)
-    return in_offered_tier(matrices.definition, partition.init, partition.update)
+    both = dataclasses.replace(matrices, definitions=(*matrices.definitions, adam))
+
+    def choice(leaves: Leaves) -> Choice:
+        if muon_weight_dimension_numbers is None:
+            return [axes.ONLY_TWO if np.ndim(x) == 2 else None for x in leaves.values]
+        return axes.of_leaves(
+            leaves, muon_weight_dimension_numbers, "muon_weight_dimension_numbers"
+        )
+
+    def init(tier: Tier, params: Tree) -> State:
+        leaves = Leaves(params, "params")
+        return _as_optax_state(*both.init(tier, leaves, choice(leaves)))
+
+    def update(
+        tier: Tier, gradients: Tree, state: State, params: Tree, /, **_: object
+    ) -> tuple[Tree, State]:
+        leaves = Leaves(gradients, "gradients")
+        updates, states = both.update(tier, leaves, choice(leaves), _parts_of(state), params)
+        return updates, _as_optax_state(*states)
+
+    return in_offered_tier(adam, init, update)
+
+
+def _as_optax_state(of_matrices: State, of_others: State) -> State:
+    """Optax's chain for the matrices has one link more, which scales by shape and has no state."""
+    first, *rest = of_matrices
+    chains = {"muon": (first, optax.EmptyState(), *rest), "adam": of_others}
+    return optax.PartitionState({name: optax.MaskedState(x) for name, x in chains.items()})
+
+
+def _parts_of(state: State) -> tuple[State, State]:
+    check.state(state, optax.PartitionState, "muon")
+    if sorted(state.inner_states) != ["adam", "muon"]:
+        raise TypeError("`state` is not a state of muon, whose parts are 'adam' and 'muon'.")
+    first, _, *rest = state.inner_states["muon"].inner_state
+    return (first, *rest), state.inner_states["adam"].inner_state
 
 
 def _width_scale(inputs: int, outputs: int) -> float:
@@ -190,21 +225,23 @@ def scale_by_muon(
         return (first, *precision) if precision else first
 
     def init(tier: Tier, params: Tree) -> State:
-        return without_rate(matrices.init(tier.for_muon(parts=1), params))
+        leaves = Leaves(params, "params")
+        return without_rate(*matrices.init(tier, leaves, [axes.ONLY_TWO] * len(leaves.values)))
 
     def update(
         tier: Tier, gradients: Tree, state: State, params: Tree, /, **_: object
     ) -> tuple[Tree, State]:
         leaves = Leaves(gradients, "gradients")
         found = axes.of_leaves(leaves, weight_dimension_numbers, "weight_dimension_numbers")
+        choice = [entry or axes.ONLY_TWO for entry in found]
         first, *precision = state if ends_in_precision(state) else (state,)
         # As in Optax, the parameters play no part, so they need not even fit the gradients.
-        updates, state = matrices.update(
-            tier.for_muon(parts=1), found, gradients, (first, optax.EmptyState(), *precision), None
+        updates, states = matrices.update(
+            tier, leaves, choice, [(first, optax.EmptyState(), *precision)], None
         )
-        return updates, without_rate(state)
+        return updates, without_rate(*states)
 
-    return in_offered_tier(matrices.definition, init, update)
+    return in_offered_tier(matrices.definitions[0], init, update)
 
 
 def _matrix_optimizer(
@@ -221,7 +258,7 @@ def _matrix_optimizer(
     scale_of: ScaleOf,
     scale: Scalar,
     **common: Any,
-) -> MatrixOptimizer:
+) -> Muon:
     given = (beta, eps, scale)
     beta = check.scalar("beta", beta, check.BELOW_ONE)
     eps, scale = check.epsilon("eps", eps), check.scalar("consistent_rms", scale)
@@ -239,16 +276,17 @@ def _matrix_optimizer(
             scale=scale,
         )
 
-    return MatrixOptimizer(
-        definition=Definition(
-            rule=rule,
-            state_class=Momentum,
-            slots=[Slot("mu", check.optional_dtype("mu_dtype", mu_dtype))],
-            hyperparameters=given,
-            dtype_argument="`mu_dtype`",
-            is_linear_in_rate=True,
-            **common,
-        ),
+    definition = Definition(
+        rule=rule,
+        state_class=Momentum,
+        slots=[Slot("mu", check.optional_dtype("mu_dtype", mu_dtype))],
+        hyperparameters=given,
+        dtype_argument="`mu_dtype`",
+        is_linear_in_rate=True,
+        **common,
+    )
+    return Muon(
+        definitions=(definition,),
         coefficients=coefficients.checked(ns_coeffs),
         steps=_checked_steps(ns_steps),
         nesterov=nesterov,

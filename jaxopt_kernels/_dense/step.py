@@ -103,6 +103,7 @@ class LeafPlan(NamedTuple):
     awaits: tuple[str, ...] = ()  # The leaves whose gradients come before its turn.
     # For each array of its state, if it is a shard that shares blocks: see shared_blocks.py.
     windows: tuple[Window | None, ...] = ()
+    slots: int | None = None  # If it has another rule than the step's, with so many slots.
     finds_scales: bool = False  # Whether this is the first of such a shard's two passes.
 
     @property
@@ -166,7 +167,7 @@ class Step(Operation):
         return gradient
 
     def state_count(self, leaf: LeafPlan) -> int:
-        return leaf.storage.state_count(self.slots)
+        return leaf.storage.state_count(leaf.slots or self.slots)
 
     def inputs(self, operands: Iterable[T]) -> Iterator[Inputs[T]]:
         rest = iter(operands)

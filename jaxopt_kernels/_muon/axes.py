@@ -18,8 +18,11 @@ Sides = tuple[tuple[int, ...], tuple[int, ...]]  # The axes of a matrix's input,
 class Axes:
     """As `MuonDimensionNumbers`, but one leaf to JAX."""
 
-    inputs: Sequence[int] | int = 0
-    outputs: Sequence[int] | int = 1
+    inputs: Sequence[int] | int
+    outputs: Sequence[int] | int
+
+
+ONLY_TWO = Axes(0, 1)  # For a leaf that was given none, and so must have just these.
 
 
 def of_leaves(leaves: Leaves, prefix: Prefix, argument: str) -> list[Axes | None]:
@@ -42,11 +45,10 @@ def of_leaves(leaves: Leaves, prefix: Prefix, argument: str) -> list[Axes | None
     return leaves.broadcast(jax.tree.map(axes, entries, is_leaf=is_entry), f"`{argument}`")
 
 
-def sides_of(axes: Axes | None, rank: int, leaf_name: str) -> Sides:
-    if rank < 2 or (axes is None and rank != 2):
+def sides_of(axes: Axes, rank: int, leaf_name: str) -> Sides:
+    if rank < 2 or (axes is ONLY_TWO and rank != 2):
         mend = "Leave it to Adam" if rank < 2 else "Give it `optax.contrib.MuonDimensionNumbers`"
         raise ValueError(f"Muon steps matrices, but {leaf_name} is {rank}-dimensional. {mend}.")
-    axes = axes or Axes()
     inputs, outputs = (
         tuple(operator.index(axis) % rank for axis in np.atleast_1d(side))
         for side in (axes.inputs, axes.outputs)

@@ -22,7 +22,7 @@ ByLeaf = Mapping[int, jax.Array]
 class Directions:
     settings: forms.Settings
     leaves: Sequence[LeafPlan]
-    matrices: Sequence[Matrices]  # For each leaf.
+    matrices: Mapping[int, Matrices]
     mesh: Mapping[str, int]  # The axes' sizes, or nothing on one device.
     coefficients: jax.Array
     traced_steps: jax.Array | None = None
@@ -42,8 +42,7 @@ class Directions:
         rows = {row: row_of(scalars, row) for row in {self.leaves[i].row for i in terms}}
         sums, kinds = dict(terms), collections.defaultdict(list)
         for i, term in terms.items():
-            factor, *numbers = rows[self.leaves[i].row]
-            rule = rules.Muon(*numbers)
+            factor, rule = rules.Muon.of(rows[self.leaves[i].row])
             if self.settings.nesterov:
                 sums[i] = term + rule.gradient_weight * (factor * gradients[i].astype(term.dtype))
             stack = self.matrices[i].stack(term.shape)

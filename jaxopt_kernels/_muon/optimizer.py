@@ -1,18 +1,23 @@
-"""Muon on the matrices alone: its `init` and `update`, with the state that Optax has for them."""
+"""Muon's `init` and `update`, with or without the part that gives the other leaves to AdamW.
+
+Both parts' leaves are stepped by one operation. With one for each, XLA would run the whole backward
+pass for AdamW's biases first, and so keep every matrix's gradient alive.
+"""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from optax.contrib import MuonState
 
 from jaxopt_kernels._common import arguments as check
-from jaxopt_kernels._common.trees import Leaves
+from jaxopt_kernels._common.states import ends_in_precision
+from jaxopt_kernels._common.trees import Leaves, is_placeholder
 from jaxopt_kernels._common.types import State, Tree
 from jaxopt_kernels._dense.dense_step import DenseStep
 from jaxopt_kernels._muon import coefficients
@@ -20,10 +25,19 @@ from jaxopt_kernels._muon.axes import Axes, sides_of
 from jaxopt_kernels._muon.forms import Settings
 from jaxopt_kernels._muon.matrices import Matrices
 from jaxopt_kernels._muon.step import MuonStep
+from jaxopt_kernels._offload.disk import Disk
+from jaxopt_kernels._offload.offloaded_step import check_one_device
+from jaxopt_kernels._optimizer import initial
 from jaxopt_kernels._optimizer.calls import Call
 from jaxopt_kernels._optimizer.definition import Definition
 from jaxopt_kernels._optimizer.request import Leaf, Request
-from jaxopt_kernels._optimizer.transformation import Tier
+from jaxopt_kernels._optimizer.transformation import (
+    DEVICE,
+    PendingUpdate,
+    Tier,
+    calls_for,
+    results_of,
+)
 from jaxopt_kernels._xla import shards
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype
 from jaxopt_kernels.reference.rounding import is_16_bit
@@ -31,6 +45,7 @@ from jaxopt_kernels.reference.rules import Scalar
 
 # A factor for a matrix's update, from the sizes of its input and its output.
 ScaleOf = Callable[[int, int], float]
+Choice = Sequence[Axes | None]  # For each leaf: the axes of its matrices, or None if it is Adam's.
 
 
 class Momentum(NamedTuple):
@@ -41,10 +56,10 @@ class Momentum(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
-class MatrixOptimizer:
-    """Its state is that of the `definition`, but starts with a `MuonState` for the `Momentum`."""
+class Muon:
+    """It has a state for each definition. The first starts with a `MuonState`, not a `Momentum`."""
 
-    definition: Definition
+    definitions: tuple[Definition, ...]  # For the matrices, and then perhaps for the rest.
     coefficients: coefficients.Coefficients
     steps: Scalar
     nesterov: bool
@@ -53,26 +68,48 @@ class MatrixOptimizer:
     ns_dtype: np.dtype | None
     scale_of: ScaleOf
 
-    def init(self, tier: Tier, params: Tree) -> State:
-        momentum, *rest = tier.init(self.definition, params)
-        return MuonState(*momentum, coefficients.for_state(self.coefficients, self.steps)), *rest
+    def init(self, tier: Tier, params: Leaves, choice: Choice) -> list[State]:
+        _check_tier(tier)
+        if tier is not DEVICE:
+            check_one_device(params.tree)
+        parts = _parts(params, choice, optax.MaskedNode())
+        blanks = list(map(initial.blank_state, self.definitions, parts))
+        if ends_in_precision(blanks[0]):
+            scales = {str(i): blank[-1].scales for i, blank in enumerate(blanks)}
+            together = [blank[:-1] for blank in blanks], blanks[0][-1]._replace(scales=scales)
+            initial.checked_size(self.definitions[0].options, together)
+        (momentum, *rest), *others = (initial.filled(blank, tier.made) for blank in blanks)
+        table = coefficients.for_state(self.coefficients, self.steps)
+        return [(MuonState(*momentum, table), *rest), *others]
 
     def update(
-        self, tier: Tier, axes: Sequence[Axes | None], gradients: Tree, state: State, params: Tree
-    ) -> tuple[Tree, State]:
-        """`axes` has an entry for each leaf of the gradients."""
-        first, *rest = state
-        check.state(first, MuonState, self.definition.name)
+        self, tier: Tier, gradients: Leaves, choice: Choice, states: Sequence[State], params: Tree
+    ) -> tuple[Tree, list[State]]:
+        _check_tier(tier)
+        (first, *rest), *others = states
+        check.state(first, MuonState, self.definitions[0].name)
         coefficients.check_shape(first.ns_coeffs, "The state's `ns_coeffs`")
-        completed = functools.partial(self._completed, axes, jnp.asarray(first.ns_coeffs))
-        updates, (momentum, *rest) = tier.update(
-            self.definition, gradients, (Momentum(*first[:2]), *rest), params, completed
-        )
-        return updates, (MuonState(*momentum, first.ns_coeffs), *rest)
+        # A part passes over a leaf whose gradient is None, so both can number the leaves alike.
+        parts = [
+            PendingUpdate(tier, definition, part, state, params)
+            for definition, part, state in zip(
+                self.definitions,
+                _parts(gradients, choice, None),
+                [(Momentum(*first[:2]), *rest), *others],
+                strict=False,
+            )
+        ]
+        leaves = {i: leaf for part in parts for i, leaf in part.request.leaves.items()}
+        request = parts[0].request._replace(gradients=gradients, leaves=leaves)
+        of_matrices = list(calls_for(parts[0].request, parts[0].access))
+        of_others = [call for part in parts[1:] for call in calls_for(part.request, part.access)]
+        table = jnp.asarray(first.ns_coeffs)
+        calls = [self._completed(call, request, choice, table) for call in of_matrices]
+        results = results_of(request, parts[0].access, _joined(calls, of_others))
+        (updates, (momentum, *rest)), *finished = (part.finished(*results) for part in parts)
+        return updates, [(MuonState(*momentum, first.ns_coeffs), *rest), *(x for _, x in finished)]
 
-    def _completed(
-        self, axes: Sequence[Axes | None], table: jax.Array, request: Request, call: Call
-    ) -> Call:
+    def _completed(self, call: Call, request: Request, choice: Choice, table: jax.Array) -> Call:
         """The call of Muon's own step, from the one that an elementwise rule would have."""
         plain, steps = call.step, len(table) if table.ndim == 2 else self.steps
         assert isinstance(plain, DenseStep)
@@ -83,7 +120,7 @@ class MatrixOptimizer:
             precision=jax.config.jax_default_matmul_precision,  # type: ignore[attr-defined]
         )
         matrices = tuple(
-            (plan.about.name, self._matrices(request.gradients, i, request.leaves[i], axes[i]))
+            (plan.about.name, self._matrices(request.gradients, i, request.leaves[i], choice[i]))
             for i, plan in zip(call.inputs, plain.leaves, strict=True)
         )
         template = dataclasses.replace(plain, leaves=())
@@ -96,6 +133,7 @@ class MatrixOptimizer:
 
     def _matrices(self, gradients: Leaves, index: int, leaf: Leaf, axes: Axes | None) -> Matrices:
         shape = leaf.gradient.shape
+        assert axes is not None
         sides = sides_of(axes, len(shape), gradients.name(index))
         sizes = [math.prod(shape[axis] for axis in side) for side in sides]
         scale = self.scale_of(*sizes)
@@ -117,3 +155,44 @@ class MatrixOptimizer:
         dtype = leaf.gradient.dtype
         is_narrow = is_16_bit(dtype) and leaf.state[0].dtype == dtype and not leaf.storage.scaled
         return dtype if is_narrow else widest
+
+
+def _check_tier(tier: Tier) -> None:
+    if isinstance(tier, Disk):
+        raise ValueError(
+            "Muon's state cannot be kept on disk, since its step needs each matrix whole. Leave out "
+            '`directory` to keep it in host memory, or shrink it with `state_dtype="int8"`.'
+        )
+
+
+def _parts(leaves: Leaves, choice: Choice, absent: object) -> Iterator[Tree]:
+    """The tree of the matrices, and that of the rest. Both keep a leaf that is None."""
+    for of_matrices in (True, False):
+        values = (
+            value if value is None or (axes is not None) == of_matrices else absent
+            for value, axes in zip(leaves.values, choice, strict=True)
+        )
+        yield leaves.tree if is_placeholder(leaves.tree) else leaves.unflatten(list(values))
+
+
+def _joined(of_matrices: Sequence[Call], of_others: Sequence[Call]) -> list[Call]:
+    """Gives the leaves of each call of Adam to Muon's with the same backend and dtype, if any."""
+    calls, alone = {(call.step.backend, call.scalars.dtype): call for call in of_matrices}, []
+    for other in of_others:
+        if (call := calls.get(key := (other.step.backend, other.scalars.dtype))) is None:
+            alone.append(other)
+            continue
+        rows, columns = call.scalars.shape
+        leaves = (
+            leaf._replace(
+                row=rows + leaf.row, slots=other.step.slots, about=leaf.about._replace(rule="adam")
+            )
+            for leaf in other.step.leaves
+        )
+        padded = jnp.pad(call.scalars, ((0, 0), (0, other.scalars.shape[1] - columns)))
+        calls[key] = call._replace(
+            step=dataclasses.replace(call.step, leaves=(*call.step.leaves, *leaves)),
+            scalars=jnp.vstack([padded, other.scalars]),
+            inputs=call.inputs | other.inputs,
+        )
+    return [*calls.values(), *alone]

@@ -7,7 +7,7 @@ each other in every round, so each should get as much work in it as any other.
 import collections
 import heapq
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from jaxopt_kernels._muon.matrices import Kind, Stack
 
@@ -19,14 +19,21 @@ _MOST_IDLE = 1 / 16  # The share of a full round for which the devices may wait,
 Hand = dict[Kind, int]  # How many matrices of each kind a device gets.
 
 
-def of(stacks: Mapping[int, Stack], mesh: Mapping[str, int]) -> Iterator[list[int]]:
-    """The leaves of each round. `stacks` is in the order in which the gradients are made."""
+def of(
+    turns: Sequence[int], stacks: Mapping[int, Stack], mesh: Mapping[str, int]
+) -> Iterator[list[int]]:
+    """The leaves of each round, from each leaf's turn. Those with no stack get a round for each turn."""
     total = sum(stack.elements(mesh) / stack.owners(mesh) for stack in stacks.values())
     wanted = min(max(_SHARE * total, _FEWEST_ELEMENTS), _MOST_ELEMENTS)
     # Matrices of one kind wait for each other until there are enough, and equally many for all.
     waiting: dict[Hashable, list[int]] = collections.defaultdict(list)
     counts: dict[Hashable, int] = collections.Counter()
-    for index, stack in stacks.items():
+    others = collections.defaultdict(list)
+    for index in sorted(set(range(len(turns))) - stacks.keys()):
+        others[turns[index]].append(index)
+    for index in sorted(stacks, key=turns.__getitem__):
+        yield from (others.pop(turn) for turn in sorted(others) if turn < turns[index])
+        stack = stacks[index]
         key, owners = (stack.kind, stack.stack_axes), stack.owners(mesh)
         waiting[key].append(index)
         counts[key] += stack.count
@@ -41,6 +48,7 @@ def of(stacks: Mapping[int, Stack], mesh: Mapping[str, int]) -> Iterator[list[in
         stack = stacks[indices[0]]
         mixed[stack.piece_axes, stack.stack_axes, stack.kind.dtype.kind == "c"] += indices
     yield from mixed.values()
+    yield from map(others.pop, sorted(others))
 
 
 def dealt(counts: Mapping[Kind, int], owners: int, cost: Callable[[Kind], int]) -> list[Hand]:

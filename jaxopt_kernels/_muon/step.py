@@ -14,8 +14,8 @@ from jaxopt_kernels._dense.dense_step import DenseStep
 from jaxopt_kernels._dense.step import flat
 from jaxopt_kernels._muon import rounds
 from jaxopt_kernels._muon.directions import Directions
+from jaxopt_kernels._muon.elementwise import Elementwise, Results
 from jaxopt_kernels._muon.forms import Settings
-from jaxopt_kernels._muon.halves import Halves, Results
 from jaxopt_kernels._muon.matrices import Matrices
 from jaxopt_kernels._xla import native, shards
 from jaxopt_kernels._xla.operation import Batch, Derivative, Lowering, Operation, Run, Tangents
@@ -30,19 +30,21 @@ class MuonStep(DenseStep):
     """After a `Step`'s operands come the coefficients, and then the number of steps if it is traced.
 
     It works in rounds. In each, an ordinary step with the rule `Momentum` advances `mu`, XLA
-    orthogonalises the matrices, and one with the rule `Average` adds them to the weights.
+    orthogonalises the matrices, and one with the rule `Average` adds them to the weights. The
+    leaves that are not matrices have rounds of their own, and rows of scalars with Adam's rule.
     """
 
     # A step without leaves, of the class that can reach the state wherever that is kept.
     template: DenseStep
     settings: Settings
-    matrices: tuple[tuple[str, Matrices], ...]  # By each leaf's name.
+    matrices: tuple[tuple[str, Matrices], ...]  # By the name of each leaf that has any.
     mesh: tuple[tuple[str, int], ...] = ()  # The axes' sizes, if the step runs on shards.
 
     @functools.cached_property
-    def _matrices(self) -> list[Matrices]:
-        by_name = dict(self.matrices)
-        return [by_name[leaf.about.name] for leaf in self.leaves]
+    def _matrices(self) -> dict[int, Matrices]:
+        """By the leaf's place in the step."""
+        names, found = (leaf.about.name for leaf in self.leaves), dict(self.matrices)
+        return {i: found[name] for i, name in enumerate(names) if name in found}
 
     @property
     def _plain(self) -> DenseStep:
@@ -90,31 +92,27 @@ class MuonStep(DenseStep):
         return True
 
     def _splitting_leaves(self, types: Sequence[ArrayType]) -> list[bool]:
-        def fits(matrices: Matrices, leaf: ArrayType) -> bool:
-            kind = matrices._replace(spec=shards.spec_of(leaf)).kind(leaf.shape)
-            is_split = bool(kind.row_axes or kind.column_axes)
-            return not is_split or kind.piece_size <= _MOST_ELEMENTS_ON_ONE_DEVICE
-
-        leaves = zip(self._matrices, self.inputs(types[1:]), strict=True)
-        return [
-            splits and fits(matrices, arrays.gradient)
-            for splits, (matrices, arrays) in zip(
-                super()._splitting_leaves(types), leaves, strict=True
+        splits, inputs = super()._splitting_leaves(types), list(self.inputs(types[1:]))
+        for i, view in self._matrices.items():
+            whole = view._replace(spec=shards.spec_of(inputs[i].gradient)).stack(
+                inputs[i].gradient.shape
             )
-        ]
+            splits[i] &= (
+                not whole.piece_axes or whole.kind.piece_size <= _MOST_ELEMENTS_ON_ONE_DEVICE
+            )
+        return splits
 
     def on_shards(
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
     ) -> Sequence[jax.Array]:
         mesh = shards.explicit_mesh(types)
         axes = [x for x in mesh.axis_names if x not in mesh.manual_axes and mesh.shape[x] > 1]
-        matrices = []
-        leaves = zip(self.leaves, self._matrices, self.inputs(types[1:]), strict=True)
-        for leaf, view, arrays in leaves:
-            spec = tuple(
-                tuple(x for x in of if x in axes) for of in shards.spec_of(arrays.gradient)
+        matrices, inputs = [], list(self.inputs(types[1:]))
+        for i, view in self._matrices.items():
+            spec = (
+                tuple(x for x in names if x in axes) for names in shards.spec_of(inputs[i].gradient)
             )
-            matrices.append((leaf.about.name, view._replace(spec=spec)))
+            matrices.append((self.leaves[i].about.name, view._replace(spec=tuple(spec))))
         sizes = tuple((axis, mesh.shape[axis]) for axis in axes)
         step = dataclasses.replace(self, matrices=tuple(matrices), mesh=sizes)
         return DenseStep.on_shards(step, run, types, *operands)
@@ -131,11 +129,10 @@ class MuonStep(DenseStep):
         """Without a `lowering`, the ordinary steps run their reference."""
         scalars, inputs = operands[0], dict(enumerate(self.inputs(operands[1:])))
         extra, mesh = operands[1 + len(flat(inputs.values())) :], dict(self.mesh)
-        halves = Halves(self._plain, lowering)
+        steps = Elementwise(self._plain, lowering)
         directions = Directions(self.settings, self.leaves, self._matrices, mesh, *extra)
-        order = sorted(inputs, key=lambda i: self.leaves[i].turn)
-        stacks = {i: self._matrices[i].stack(inputs[i].gradient.shape) for i in order}
-        parts = list(rounds.of(stacks, mesh))
+        stacks = {i: view.stack(inputs[i].gradient.shape) for i, view in self._matrices.items()}
+        parts = list(rounds.of([leaf.turn for leaf in self.leaves], stacks, mesh))
         outputs: Results = {}
         norms = []
         # A round waits for an earlier one, or XLA would hold the matrices of many at once. A CPU runs
@@ -156,7 +153,12 @@ class MuonStep(DenseStep):
                     (scalars, {i: inputs[i] for i in awaited}, done)
                 )
                 inputs, outputs = inputs | waiting, outputs | done
-            new, measured = halves.around(directions.of, scalars, {i: inputs[i] for i in part})
+            arrays = {i: inputs[i] for i in part}
+            new, measured = (
+                steps.around(directions.of, scalars, arrays)
+                if part[0] in stacks
+                else steps.adam(scalars, arrays)
+            )
             outputs |= new
             norms.append(measured)
         places = np.argsort(list(outputs))

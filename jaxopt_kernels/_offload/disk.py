@@ -39,12 +39,6 @@ class Disk(Tier):
     # The `jk.offload`, whose directory is free again once it is gone. JAX's caches keep tiers alive.
     owner: weakref.ref[object] = dataclasses.field(compare=False)
 
-    def for_muon(self, parts: int) -> Tier:
-        raise ValueError(
-            "Muon's state cannot be kept on disk, since its step needs each matrix whole. Leave out "
-            '`directory` to keep it in host memory, or shrink it with `state_dtype="int8"`.'
-        )
-
     def init(self, definition: Definition, params: Tree) -> OffloadedState:
         check_one_device(params)
         blank, locations, listing = self.survey(definition, params)

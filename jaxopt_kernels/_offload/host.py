@@ -17,9 +17,6 @@ from jaxopt_kernels._optimizer.transformation import Access, Tier
 class Host(Tier):
     budget: int
 
-    def for_muon(self, parts: int) -> Tier:
-        return Host(self.budget // parts)
-
     def init(self, definition: Definition, params: Tree) -> State:
         check_one_device(params)
         return super().init(definition, params)

@@ -1,7 +1,9 @@
 """The checks of a tree's leaves that `init` and `update` share."""
 
+import jax
+
 from jaxopt_kernels._common import arguments as check
-from jaxopt_kernels._common.trees import Leaves, present
+from jaxopt_kernels._common.trees import Leaves, is_function, is_masked, is_placeholder, present
 from jaxopt_kernels._common.types import Shaped
 from jaxopt_kernels._optimizer.definition import Definition
 
@@ -30,5 +32,8 @@ def decay_mask(definition: Definition, leaves: Leaves) -> list[bool]:
     if definition.decay is None or (mask := definition.decay.mask) is None:
         return [True] * len(leaves.values)
     # As in Optax, a function is shown the gradients in an update, and not the parameters.
+    mask = mask(leaves.tree) if is_function(mask) and not is_placeholder(leaves.tree) else mask
+    # One for a part of Optax's Muon may hold a `MaskedNode` for each leaf of the other part.
+    mask = jax.tree.map(lambda x: None if is_masked(x) else x, mask, is_leaf=is_masked)
     flags = leaves.broadcast(mask, "`mask`")
     return [flag is not None and check.flag("mask", flag) for flag in flags]

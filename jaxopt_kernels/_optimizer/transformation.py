@@ -1,7 +1,7 @@
 """An optimizer's `init` and `update`. `stepped` is the whole way from a request to a kernel."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import jax
@@ -38,20 +38,29 @@ class Access:
         return state
 
 
-# Makes the call of an optimizer that is not elementwise, from the call that has its leaves' arrays.
-Completion: TypeAlias = Callable[[request.Request, calls.Call], calls.Call]
+Stepped: TypeAlias = tuple[dict[int, Outputs[Shaped]], list[jax.Array]]
 
 
-def stepped(
-    asked: request.Request, access: Access, completed: Completion = lambda _, call: call
-) -> tuple[dict[int, Outputs[Shaped]], list[jax.Array]]:
+def stepped(asked: request.Request, access: Access) -> Stepped:
     """Each leaf's outputs, and the arrays for `access.closed`."""
+    return results_of(asked, access, calls_for(asked, access))
+
+
+def _guard_for(asked: request.Request, access: Access) -> guards.Guard | None:
     options = asked.definition.options
     obeys = access.is_offloaded or options.whole_steps or native.takes_shortcuts(options.backend)
+    return guards.current() if obeys else None
+
+
+def calls_for(asked: request.Request, access: Access) -> Iterable[calls.Call]:
     rows = Rows.DENSE if access.is_offloaded else asked.definition.rows
-    plan = planning.plan(asked, rows, guards.current() if obeys else None)
-    moved = (part for call in calls.of(asked, plan) for part in access.moved(call))
-    outcomes = [Revision(asked, completed(asked, call), plan.guard).outcome for call in moved]
+    plan = planning.plan(asked, rows, _guard_for(asked, access))
+    return (part for call in calls.of(asked, plan) for part in access.moved(call))
+
+
+def results_of(asked: request.Request, access: Access, planned: Iterable[calls.Call]) -> Stepped:
+    guard = _guard_for(asked, access)
+    outcomes = [Revision(asked, call, guard).outcome for call in planned]
     outputs = {i: new for outcome in outcomes for i, new in outcome.leaves.items()}
     eager.check_weights(asked, outputs, access.is_offloaded)
     for index, leaf in asked.leaves.items():
@@ -69,10 +78,6 @@ class Tier:
         """The tier for one optimizer inside a `jk.offload`."""
         return self if definition.can_be_offloaded else DEVICE
 
-    def for_muon(self, parts: int) -> "Tier":
-        """The tier for each of so many parts of Muon, which may step at the same time."""
-        return self
-
     def init(self, definition: Definition, params: Tree) -> State:
         blank = initial.checked_size(definition.options, initial.blank_state(definition, params))
         return initial.filled(blank, self.made)
@@ -84,22 +89,34 @@ class Tier:
         return Access(state)
 
     def update(
-        self,
-        definition: Definition,
-        gradients: Tree,
-        state: State,
-        params: Tree,
-        completed: Completion = lambda _, call: call,
+        self, definition: Definition, gradients: Tree, state: State, params: Tree
     ) -> tuple[Tree, State]:
-        access = self.access(definition, gradients, state, params)
-        request.check_call(definition, access.state, params)
+        update = PendingUpdate(self, definition, gradients, state, params)
+        return update.finished(*stepped(update.request, update.access))
+
+
+class PendingUpdate:
+    """One optimizer's update, from when its arguments are checked until its leaves are stepped."""
+
+    def __init__(
+        self, tier: Tier, definition: Definition, gradients: Tree, state: State, params: Tree
+    ) -> None:
+        self.access = tier.access(definition, gradients, state, params)
+        request.check_call(definition, self.access.state, params)
         leaves = Leaves(gradients, "gradients")
-        unpacked = UnpackedState(definition, leaves, access.state)
-        asked = request.checked(definition, leaves, unpacked, params)
-        outputs, shared = stepped(asked, access, completed)
-        updates = [outputs[i].update if i in outputs else None for i in range(len(leaves.values))]
-        new = unpacked.packed({i: (asked.leaves[i].storage, x.state) for i, x in outputs.items()})
-        return leaves.unflatten(updates), access.closed(new, shared)
+        self._unpacked = UnpackedState(definition, leaves, self.access.state)
+        self.request = request.checked(definition, leaves, self._unpacked, params)
+
+    def finished(
+        self, outputs: Mapping[int, Outputs[Shaped]], shared: Sequence[jax.Array]
+    ) -> tuple[Tree, State]:
+        """`outputs` may also have leaves that another optimizer has stepped in the same calls."""
+        gradients, leaves = self.request.gradients, self.request.leaves
+        updates = [
+            outputs[i].update if i in outputs else None for i in range(len(gradients.values))
+        ]
+        new = self._unpacked.packed({i: (x.storage, outputs[i].state) for i, x in leaves.items()})
+        return gradients.unflatten(updates), self.access.closed(new, shared)
 
 
 DEVICE = Tier()

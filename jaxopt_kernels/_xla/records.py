@@ -27,6 +27,7 @@ class About(NamedTuple):
     to_precision: str | None = None
     to_tape: str | None = None  # Of `fuse`.
     passes: int = 1
+    rule: str | None = None  # If it is not the one after which its record is named.
     slots: tuple[tuple[str, str, str], ...] = ()  # Of `fuse`: each one's field, format and reason.
 
 

@@ -141,6 +141,7 @@ def _chunk(
         if step < len(coefficients):
             r = t.times(r.times(t, products).rounded(products), products).rounded(products)
     assert q is not None
+    assert q.diagonal is not None
     return products.of(q.rest, x, "...ij,...jk->...ik") + q.diagonal * x
 
 

@@ -4,7 +4,7 @@ A rule's fields are its scalars. `step` takes a gradient g, a parameter p and th
 returns the update followed by the new state.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -183,6 +183,12 @@ class Muon(NamedTuple):
     gradient_weight: Scalar
     eps: Scalar
     scale: Scalar
+
+    @classmethod
+    def of(cls, row: Iterable[Scalar]) -> tuple[Scalar, "Muon"]:
+        """The gradient's factor and the rule, from a row of scalars that may have padding."""
+        factor, *fields = row
+        return factor, cls(*fields[: len(cls._fields)])
 
     @property
     def momentum(self) -> Momentum:

@@ -1,4 +1,4 @@
-"""The elementwise work before and after the orthogonalisation, as two ordinary steps."""
+"""The ordinary steps within Muon's: one before the orthogonalisation, one after it, and Adam's."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -30,18 +30,23 @@ def _of_weights(leaf: LeafPlan, inputs: Inputs[T]) -> Inputs[T]:
     return inputs._replace(key=key, state=inputs.state[len(inputs.state) - leaf.storage.master :])
 
 
-class Halves:
+class Elementwise:
     def __init__(self, plain: DenseStep, lowering: Lowering | None) -> None:
         """`plain` has Muon's leaves, and the class that can reach their state."""
         self._plain, self._lowering = plain, lowering
         self._overwritable = list(plain.inputs(lowering.overwritable[1:])) if lowering else []
 
+    def adam(self, scalars: jax.Array, inputs: Arrays) -> tuple[Results, Sequence[jax.Array]]:
+        """The leaves' outputs, and the vectors of norms that the step measures."""
+        leaves = {i: self._plain.leaves[i] for i in inputs}
+        step = dataclasses.replace(self._plain, rule=rules.Adam, slots=2)
+        return self._run(step, leaves, scalars, inputs, lambda _, operands: operands)
+
     def around(
         self, directions_of: DirectionsOf, scalars: jax.Array, inputs: Arrays
     ) -> tuple[Results, Sequence[jax.Array]]:
-        """The leaves' outputs, and the vectors of norms that the step measures."""
-        factor, *columns = scalars.T
-        rule = rules.Muon(*columns)
+        """As `adam`, for matrices."""
+        factor, rule = rules.Muon.of(scalars.T)
         momentum = jnp.stack([factor * rule.one_minus_beta, *rule.momentum], 1)
         outputs = self._momentum(momentum, inputs)
         terms = {i: new.update for i, new in outputs.items() if new.update is not None}
@@ -98,17 +103,18 @@ class Halves:
         scalars: jax.Array,
         inputs: Arrays,
         chosen: Callable[[LeafPlan, Inputs[Overwritable]], Inputs[Overwritable]],
-        gradient: Overwritable,
+        gradient: Overwritable | None = None,
     ) -> tuple[Results, Sequence[jax.Array]]:
+        """`chosen` picks the step's operands from a leaf's. `gradient` overrides what is known of that."""
         # The rounds have taken the place of the turns.
-        plans = tuple(leaf._replace(turn=0, awaits=()) for leaf in leaves.values())
+        plans = tuple(leaf._replace(turn=0, awaits=(), slots=None) for leaf in leaves.values())
         step, operands = dataclasses.replace(step, leaves=plans), flat(inputs.values())
         if self._lowering is None:
             results = step.reference(scalars, *operands)
         else:
+            given = (chosen(self._plain.leaves[i], self._overwritable[i]) for i in leaves)
             overwritable = flat(
-                chosen(self._plain.leaves[i], self._overwritable[i])._replace(gradient=gradient)
-                for i in leaves
+                x if gradient is None else x._replace(gradient=gradient) for x in given
             )
             lowering = dataclasses.replace(
                 self._lowering, overwritable=(Overwritable.NO, *overwritable)
