@@ -16,7 +16,7 @@ from jaxopt_kernels._common.types import Shaped, State, Tree
 from jaxopt_kernels._dense import coding, tape_sums, taping
 from jaxopt_kernels._dense.expressions import ELEMENTWISE
 from jaxopt_kernels._dense.step import bytes_in, flat
-from jaxopt_kernels._fusion import analysis, hazards
+from jaxopt_kernels._fusion import analysis, costly, hazards
 from jaxopt_kernels._fusion.formats import Format, Recipe, check_bits
 from jaxopt_kernels._fusion.slots import CHANGED_CODES, is_narrow_or_float32, slots_of
 from jaxopt_kernels._offload.opened import is_on_host
@@ -26,7 +26,7 @@ from jaxopt_kernels._optimizer.initial import Blank
 from jaxopt_kernels._optimizer.request import Leaf, Request
 from jaxopt_kernels._optimizer.state import salt_of, storage_of, with_precision
 from jaxopt_kernels._optimizer.transformation import Access, stepped
-from jaxopt_kernels._xla import graph, notes, primitive, records, shards
+from jaxopt_kernels._xla import graph, guards, notes, primitive, records, shards
 from jaxopt_kernels._xla.operation import KERNEL_DTYPES, require_reference
 from jaxopt_kernels._xla.program import Program
 from jaxopt_kernels.reference import blocks, rounding
@@ -189,9 +189,11 @@ class Update:
         if access.is_offloaded:
             self._check_elementwise(found)
         in_xla = self._naming(found.obstacles)
+        guard = guards.current() if may_tape else None
+        run = functools.partial(costly.run, skip=guard.skip) if guard else graph.run
         for stage in found.stages:
             with in_xla():
-                graph.run(stage.nodes, self._known)
+                run(stage.nodes, self._known)
             self._take_sums(stage)
 
         passes = collections.Counter(index for stage in found.stages for index in stage.sums)

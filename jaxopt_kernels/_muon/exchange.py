@@ -62,7 +62,10 @@ class Exchange:
 
     def run(self, work: Work, stacks: Stacks) -> Stacks:
         """This device's pieces of the results, from its pieces of the matrices."""
-        table = cells = self._packed(stacks)
+        # In most rounds all have equally many matrices of one kind, so the stack is the table.
+        (kind, stack), *others = stacks.items()
+        is_plain = not others and all(hand == self._hands[0] for hand in self._hands)
+        table = cells = stack.reshape(self._pieces, -1) if is_plain else self._packed(stacks)
         if self._copy_axes:
             start = jnp.array(self._starts)[jax.lax.axis_index(self._copy_axes)]
             cells = jax.lax.dynamic_slice_in_dim(table, start, self._widest, 1)
@@ -72,7 +75,7 @@ class Exchange:
         elif self._copy_axes:
             cells = jax.lax.dynamic_update_slice_in_dim(jnp.zeros_like(table), cells, start, 1)
             cells = jax.lax.psum(cells, self._copy_axes)
-        return self._unpacked(cells)
+        return {kind: cells.reshape(stack.shape)} if is_plain else self._unpacked(cells)
 
     def _traded(self, cells: jax.Array) -> jax.Array:
         return jax.lax.all_to_all(cells, self._piece_axes, 0, 0) if self._piece_axes else cells

@@ -13,7 +13,9 @@ from jaxopt_kernels.reference.rules import Scalar
 
 _FLOAT32_BITS, _FLOAT16_BITS, _BFLOAT16_BITS = 23, 10, 7  # Of the mantissa.
 
-_FEWEST_ROWS_FOR_STRIPS = 512  # Below this, joining the strips costs what they save.
+# Below this, joining the strips costs what they save. Smaller products are also hard to share among
+# threads, so it is twice as high for a device that has all of a CPU's cores to itself.
+_FEWEST_ROWS_FOR_STRIPS = 256
 # With fewer rows, the errors of bfloat16 do not average out enough for the Gram form.
 _FEWEST_ROWS_FOR_BFLOAT16_CHUNKS = 128
 
@@ -33,9 +35,11 @@ class Settings(NamedTuple):
     has_margin: bool  # See `coefficients.have_margin`.
     precision: str | None  # The `jax.default_matmul_precision` around `update`.
     platform: str | None = None  # Until it is known, the form is one that is safe on any.
+    on_mesh: bool = False
 
     def products(self, rows: int, dtype: np.dtype) -> Products:
-        in_strips = self.platform == "cpu" and rows >= _FEWEST_ROWS_FOR_STRIPS
+        fewest = _FEWEST_ROWS_FOR_STRIPS * (1 if self.on_mesh else 2)
+        in_strips = self.platform == "cpu" and rows >= fewest
         has_few_bits = self._bits(dtype) < _FLOAT32_BITS
         return Products(dtype, self.precision or "default", has_few_bits, in_strips)
 

@@ -114,7 +114,8 @@ class MuonStep(DenseStep):
             )
             matrices.append((self.leaves[i].about.name, view._replace(spec=tuple(spec))))
         sizes = tuple((axis, mesh.shape[axis]) for axis in axes)
-        step = dataclasses.replace(self, matrices=tuple(matrices), mesh=sizes)
+        settings = self.settings._replace(on_mesh=bool(axes))
+        step = dataclasses.replace(self, matrices=tuple(matrices), mesh=sizes, settings=settings)
         return DenseStep.on_shards(step, run, types, *operands)
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:

@@ -93,6 +93,11 @@ def _standing_in(operation: Operation, operands: Sequence[jax.Array], obstacle: 
     return records.naming(record._replace(obstacle=obstacle))
 
 
+def zeros(kind: ArrayType) -> jax.Array:
+    """Of just that type, with its sharding and the axes along which it varies."""
+    return ad.instantiate_zeros(ad.Zero(kind))
+
+
 def _zero_tangent(value: jax.Array) -> ad.Zero:
     return ad.Zero(jax.typeof(value).to_tangent_aval())
 
