@@ -28,22 +28,25 @@ VOCABULARY = 8192
 MEMORY_BUDGET = 2**22
 
 
-# Optax's optimizers that `--optimizer` takes beside AdamW, and their highest learning rates.
+# Optax's optimizers that `--optimizer` takes beside AdamW and Muon, and their highest learning rates.
 FUSED = {
     "adabelief": (optax.adabelief, 1e-3),
     "adafactor": (optax.adafactor, 1e-2),
     "lamb": (optax.lamb, 1e-2),
-    "muon": (optax.contrib.muon, 3e-3),
 }
+MUON_RATE = 3e-3
+OPTIMIZERS = ["adamw", "muon", *FUSED]
 
 
 def optimizer(
     library: ModuleType, steps: int, name: str = "adamw", **keywords: Any
 ) -> optax.GradientTransformation:
     """`library` is `jk` or `optax`: nothing else need differ between the two."""
-    factory, rate = FUSED.get(name, (None, 1e-3))
+    factory, rate = FUSED.get(name, (None, MUON_RATE if name == "muon" else 1e-3))
     schedule = optax.warmup_cosine_decay_schedule(0.0, rate, steps // 10, steps, rate / 10)
-    if factory is None:
+    if name == "muon":
+        tx = (jk.muon if library is jk else optax.contrib.muon)(schedule, **keywords)
+    elif factory is None:
         tx = library.adamw(schedule, weight_decay=0.1, mask=matrices, **keywords)
     else:
         tx = jk.fuse(factory(schedule), **keywords) if library is jk else factory(schedule)
@@ -146,9 +149,12 @@ def main() -> None:
     )
     parser.add_argument(
         "--optimizer",
-        choices=["adamw", *FUSED],
+        choices=OPTIMIZERS,
         default="adamw",
-        help="ours runs the others by jk.fuse",
+        help="ours runs all but AdamW and Muon by jk.fuse",
+    )
+    parser.add_argument(
+        "--ns-dtype", choices=["bfloat16", "float16"], help="of our Muon's matrix products"
     )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plot", type=Path, help="save the loss curves in this file")
@@ -161,6 +167,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.offload and args.optimizer not in ("adamw", "adabelief"):
         parser.error(f"--offload needs an elementwise optimizer, which {args.optimizer} is not")
+    if args.ns_dtype and args.optimizer != "muon":
+        parser.error("--ns-dtype needs --optimizer muon")
     if args.fsdp and args.offload:
         parser.error("--offload works on one device, and so not with --fsdp")
     if args.steps < 1 or args.seed < 0:
@@ -176,6 +184,7 @@ def main() -> None:
         parser.error(f"{args.text} has {len(tokens)} words and marks, but needs {LENGTH + 1}")
 
     dtype, keywords = PRECISIONS[args.precision]
+    keywords = keywords | ({"ns_dtype": args.ns_dtype} if args.ns_dtype else {})
     in_memory = optimizer(jk, args.steps, args.optimizer, **keywords)
     tx = (
         jk.offload(in_memory, args.offload, memory_budget=MEMORY_BUDGET)

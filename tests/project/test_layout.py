@@ -8,7 +8,17 @@ from helpers import ROOT
 
 PACKAGE = ROOT / "jaxopt_kernels"
 # Public modules, and the thin ones that older programs import, are above all of these.
-FOLDERS = ["_fusion", "_muon", "_offload", "_optimizer", "_tables", "_dense", "_xla", "_common", "reference"]
+FOLDERS = [
+    "_fusion",
+    "_muon",
+    "_offload",
+    "_optimizer",
+    "_tables",
+    "_dense",
+    "_xla",
+    "_common",
+    "reference",
+]
 NATIVE_FOLDERS = ["cpu", "offload", "ffi", "core"]
 
 

@@ -5,7 +5,15 @@ import random
 
 from handwritten import JUMPING, PARTS, TERMS
 from program_enclosures import LOOPS, Enclosure
-from program_optimizers import MODES, NEED_PARAMS, ONLY_FUSED, OURS, SCALINGS_AFTER, Optimizer
+from program_optimizers import (
+    MODES,
+    NEED_PARAMS,
+    ONLY_EXACT,
+    ONLY_FUSED,
+    OURS,
+    SCALINGS_AFTER,
+    Optimizer,
+)
 from program_statements import (
     LEAF_SUMS,
     SCALINGS,
@@ -71,7 +79,8 @@ def drawn(seed):
 def _optimizer(rng, mode):
     is_exact = mode.state_error == 0
     kind = rng.choices(["ours", "fused", "handwritten"], [5, 2, 4])[0]
-    recipe = rng.choice([*OURS, *(ONLY_FUSED if kind == "fused" and is_exact else ())])
+    recipes = [*OURS, *(ONLY_FUSED if kind == "fused" and is_exact else ())]
+    recipe = rng.choice([*recipes, *(ONLY_EXACT if is_exact else ())])
     parts = []
     if kind == "handwritten":
         recipe, allowed = kind, [part for part in PARTS if is_exact or part not in JUMPING]

@@ -49,11 +49,12 @@ OURS = {
     "rmsprop": ("rmsprop", {}),
     "rmsprop with momentum": ("rmsprop", {"momentum": 0.5}),
 }
+# Muon magnifies the noise of a compact state, so it is drawn only where there is none.
+ONLY_EXACT = {"muon": ("muon", {"adam_b2": 0.875, "weight_decay": 0.05})}
 ONLY_FUSED = {
     "lamb": ("lamb", {"b2": 0.875}),
     "adamax": ("adamax", {}),
     "novograd": ("novograd", {}),
-    "muon": ("muon", {"adam_b2": 0.875}),
 }
 NEED_PARAMS = {"adamw", "lion", "lamb", "novograd", "muon", "params_ema"}
 GUARDS = {"MultiSteps", "apply_if_finite"}
@@ -108,7 +109,7 @@ def _innermost(optimizer, mode, library, events):
     if optimizer.recipe == "handwritten":
         tx = handwritten(optimizer.parts, rate, events)
     else:
-        name, keywords = (OURS | ONLY_FUSED)[optimizer.recipe]
+        name, keywords = (OURS | ONLY_EXACT | ONLY_FUSED)[optimizer.recipe]
         if library is jk and not optimizer.is_fused:
             return getattr(jk, name)(rate, **keywords, **ours)
         tx = getattr(optax.contrib if name == "muon" else optax, name)(rate, **keywords)
