@@ -6,6 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from optax.contrib import MuonState
 
 from jaxopt_kernels._common.states import FusedState, PrecisionState, ends_in_precision
 from jaxopt_kernels._common.trees import by_key, by_path, possible_names
@@ -88,7 +89,7 @@ def _convert_precise(state: State, like: State) -> State:
     }
     inner = _convert(_with_arrays(inner, decoded), _with_arrays(wanted, wide))
     if new is None:
-        return inner
+        return inner[0] if isinstance(like, MuonState) and not is_fused else inner
     arrays, slots = by_key(inner), collections.defaultdict(list)
     for key, leaf in coded:
         slots[leaf].append(arrays[key])
@@ -165,6 +166,8 @@ def _encode(
 def _split(state: State, is_fused: bool) -> tuple[State, PrecisionState | None]:
     if is_fused:
         return state if isinstance(state, FusedState) else (state, None)
+    if isinstance(state, MuonState):  # Without scales, that of `scale_by_muon` is in no tuple.
+        return (state,), None
     if type(state) is not tuple or not state:
         raise ValueError(
             f"Only one of `state` and `like` has an optimizer where the other has {type(state).__name__}."

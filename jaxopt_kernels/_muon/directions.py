@@ -35,8 +35,8 @@ class Directions:
         skips = [x.skip for x in inputs.values() if x.skip is not None]
         if not skips:
             return compute(terms)
-        # The next kernel ignores the directions of a skipped step, so anything of their type will do.
-        return jax.lax.cond(jnp.stack(skips).all(), dict, compute, terms)
+        zeros = functools.partial(jax.tree.map, jnp.zeros_like)
+        return jax.lax.cond(jnp.stack(skips).all(), zeros, compute, terms)
 
     def _of(self, scalars: jax.Array, gradients: ByLeaf, terms: ByLeaf) -> ByLeaf:
         rows = {row: row_of(scalars, row) for row in {self.leaves[i].row for i in terms}}

@@ -17,6 +17,7 @@ from jaxopt_kernels._muon.directions import Directions
 from jaxopt_kernels._muon.elementwise import Elementwise, Results
 from jaxopt_kernels._muon.forms import Settings
 from jaxopt_kernels._muon.matrices import Matrices
+from jaxopt_kernels._offload.offloaded_step import OffloadedStep
 from jaxopt_kernels._xla import native, shards
 from jaxopt_kernels._xla.operation import Batch, Derivative, Lowering, Operation, Run, Tangents
 from jaxopt_kernels._xla.surroundings import Surroundings
@@ -147,7 +148,8 @@ class MuonStep(DenseStep):
                 for i, gradient in zip(awaited, gradients, strict=True):
                     inputs[i] = inputs[i]._replace(gradient=gradient)
                 done = {i: outputs[i] for i in earlier}
-                if lowering:
+                # A kernel cannot take results in host memory, so only the barrier waits for those.
+                if lowering and not isinstance(self.template, OffloadedStep):
                     scalars = self.after(lowering, operands[0], [*flat(done.values()), *gradients])
                     awaited, done = part, {}
                 scalars, waiting, done = jax.lax.optimization_barrier(

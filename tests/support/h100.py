@@ -98,12 +98,6 @@ class GpuProgram(Program):
         self.text = self.compiled.as_text()
 
     @property
-    def bodies(self):
-        """The text of each computation, by its name."""
-        pattern = r"^(?:ENTRY )?(%\S+) \((.*?)^}"
-        return dict(re.findall(pattern, self.text, re.MULTILINE | re.DOTALL))
-
-    @property
     def launches(self):
         """The fusions, calls, sorts and copies of arrays. One call of ours may launch two."""
         fused = set(re.findall(r"calls=(%[\w.-]+)", self.text))

@@ -175,6 +175,18 @@ class Program:
         self.compiled = (function.lower(*args) if args else function).compile()
         self.text = self.compiled.as_text()
 
+    @property
+    def bodies(self):
+        """The text of each computation, by its name."""
+        pattern = r"^(?:ENTRY )?(%\S+) \((.*?)^}"
+        return dict(re.findall(pattern, self.text, re.MULTILINE | re.DOTALL))
+
+    @staticmethod
+    def called_by(line):
+        """The computations that an instruction runs."""
+        lists = re.findall(r"(?:calls|body|to_apply|_computations?)=(\{.*?\}|%[\w.-]+)", line)
+        return re.findall(r"%[\w.-]+", " ".join(lists))
+
     def calls(self, handler):
         target = f'custom_call_target="{native.target_name(handler)}"'
         return [line for line in self.text.splitlines() if target in line]

@@ -63,6 +63,8 @@ def shardings(layout, args, devices, kind=AxisType.Auto):
             return P("x")
         if leaf.ndim == 0 or (leaf.ndim == 2 and leaf.shape[1] != WIDTH):  # Counts and scales.
             return P()
+        if getattr(path[-1], "name", None) == "ns_coeffs":
+            return P()
         return state if state and path[0].idx == 1 else specs[path[-1].key]
 
     return jax.tree.map_with_path(lambda *own: jax.NamedSharding(mesh, spec(*own)), args)
