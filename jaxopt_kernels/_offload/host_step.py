@@ -114,6 +114,12 @@ class HostStep(OffloadedStep):
         width = shape[-1] if ragged else math.gcd(math.prod(shape), BLOCK)
         rows = math.prod(shape) // width
         (whole,) = _unchanged([leaf], [inputs])
+        if whole.update is not None:
+            # The loops overwrite this unless they are skipped. XLA would make plain zeros for all
+            # leaves at the program's start.
+            is_skipped = False if inputs.skip is None else inputs.skip
+            start = inputs.gradient.astype(whole.update.dtype)
+            whole = whole._replace(update=jnp.where(is_skipped, whole.update, start))
         as_rows = functools.partial(jax.tree.map, lambda x: x.reshape(rows, -1))
         gradient, param, results = as_rows((inputs.gradient, inputs.param, whole))
         state = results.state
