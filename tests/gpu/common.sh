@@ -1,4 +1,4 @@
-# Sourced by the three commands beside it: see docs/cuda.md. Their arguments are WHEEL and FOLDER.
+# Sourced by the commands beside it: see docs/cuda.md. Their arguments are WHEEL and FOLDER.
 set -uo pipefail
 [ $# = 2 ] || { echo "Usage: $0 WHEEL FOLDER_FOR_THE_RESULTS" >&2 && exit 2; }
 wheel=$(realpath -e -- "$1") || exit 2

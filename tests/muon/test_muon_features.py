@@ -287,9 +287,7 @@ def test_injected_hyperparameters_and_tree_map_params():
 
 
 def test_lr_ratio_sees_all_parameters_and_a_gradient_may_be_none():
-    tx = jk.muon(
-        0.1, lr_ratio=lambda params: dict.fromkeys(params, 1 / params["bias"].ndim / 2)
-    )
+    tx = jk.muon(0.1, lr_ratio=lambda params: dict.fromkeys(params, 1 / params["bias"].ndim / 2))
     batch, state = tree(1) | {"tall": None, "bias": None}, tx.init(tree(0))
     updates, new = tx.update(batch, state, tree(0))
     want, _ = optax.contrib.muon(0.05).update(tree(1), state, tree(0))

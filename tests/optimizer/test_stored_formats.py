@@ -80,3 +80,23 @@ if __name__ == "__main__":
                 "meaning": meaning(tx, *checkpoint),
             }
             path.write_bytes(flax.serialization.msgpack_serialize(stored))
+
+
+def test_the_stored_fields_of_muon():
+    def fields(tx, params):
+        paths = jax.tree.leaves_with_path(flax.serialization.to_state_dict(tx.init(params)))
+        return {"/".join(x.key for x in path): x.dtype.name for path, x in paths}
+
+    params = leaves(0, jnp.bfloat16)
+    muon, adam = (f"inner_states/{part}/inner_state" for part in ("muon", "adam"))
+    assert fields(jk.muon(0.1, master_weights=True, state_dtype="int8"), params) == {
+        **{f"{muon}/0/count": "int32", f"{muon}/0/mu/w": "int8", f"{muon}/0/ns_coeffs": "float32"},
+        **{f"{muon}/4/step": "int32", f"{muon}/4/remainders/w": "int16"},
+        f"{muon}/4/scales/mu/w": "float32",
+        **{f"{adam}/0/count": "int32", f"{adam}/0/mu/b": "float32", f"{adam}/0/nu/b": "float32"},
+        **{f"{adam}/3/step": "int32", f"{adam}/3/remainders/b": "int16"},
+    }
+    assert fields(jk.scale_by_muon(state_dtype="int8"), params["w"]) == {
+        **{"0/count": "int32", "0/mu": "int8", "0/ns_coeffs": "float32"},
+        **{"1/step": "int32", "1/scales/mu": "float32"},
+    }
