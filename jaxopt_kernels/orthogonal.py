@@ -1,7 +1,6 @@
 """Muon, which orthogonalises each matrix's momentum."""
 
 import dataclasses
-import math
 from typing import Any, Literal, Unpack, get_args
 
 import jax
@@ -16,7 +15,8 @@ from jaxopt_kernels._common.trees import Leaves
 from jaxopt_kernels._common.types import Prefix, State, Tree
 from jaxopt_kernels._muon import axes, coefficients
 from jaxopt_kernels._muon.coefficients import STANDARD, Coefficients
-from jaxopt_kernels._muon.optimizer import Choice, Momentum, Muon, ScaleOf
+from jaxopt_kernels._muon.forms import Scaling
+from jaxopt_kernels._muon.optimizer import Choice, Momentum, Muon
 from jaxopt_kernels._optimizer.definition import Decay, Definition, Slot, StepInfo
 from jaxopt_kernels._optimizer.options import Keywords, Options, takes_options
 from jaxopt_kernels._optimizer.transformation import Tier, Transformation, in_offered_tier
@@ -61,7 +61,7 @@ def muon(
 
     `mu` is corrected for its start at zero, and for `nesterov`, as in `adam`. The Newton-Schulz
     iteration then moves its singular values towards 1. On a mesh, each matrix is sent whole to one
-    device for that.
+    device for that. With `state_dtype="int4"`, the matrices' `mu` still has 8 bits.
 
     Args:
         learning_rate: A number, or a schedule of the step count.
@@ -101,7 +101,7 @@ def muon(
     checked = Options(**options)
     matrices = _matrix_optimizer(
         *(ns_coeffs, ns_steps, beta, eps, mu_dtype, nesterov, adaptive, preconditioning, ns_dtype),
-        scale_of=_width_scale if consistent_rms is None else _rms_scale,
+        scaling="width" if consistent_rms is None else "rms",
         scale=1.0 if consistent_rms is None else consistent_rms,
         name="muon",
         learning_rate=learning_rate,
@@ -160,14 +160,6 @@ def _parts_of(state: State) -> tuple[State, State]:
     return (first, *rest), state.inner_states["adam"].inner_state
 
 
-def _width_scale(inputs: int, outputs: int) -> float:
-    return math.sqrt(max(1, outputs / inputs))
-
-
-def _rms_scale(inputs: int, outputs: int) -> float:
-    return math.sqrt(max(inputs, outputs))
-
-
 def scale_by_muon(
     ns_coeffs: Coefficients = STANDARD,
     ns_steps: Scalar = 5,
@@ -202,7 +194,7 @@ def scale_by_muon(
             holds `optax.contrib.MuonDimensionNumbers`, or None for a leaf that has two axes.
         ns_dtype: As for `muon`.
         backend: "auto", "native" or "reference", as for the optimizers.
-        state_dtype: How `mu` is stored, as for the optimizers.
+        state_dtype: How `mu` is stored, as for the optimizers. "int4" gives 8 bits.
         seed: The seed of the noise in block-scaled state.
 
     >>> tx = optax.chain(jk.scale_by_muon("polar_express", 8), optax.scale(-0.1))
@@ -212,7 +204,7 @@ def scale_by_muon(
     """
     matrices = _matrix_optimizer(
         *(ns_coeffs, ns_steps, beta, eps, mu_dtype, nesterov, adaptive, preconditioning, ns_dtype),
-        scale_of=lambda inputs, outputs: 1.0,
+        scaling="none",
         scale=1.0,
         name="scale_by_muon",
         learning_rate=None,
@@ -255,8 +247,9 @@ def _matrix_optimizer(
     preconditioning: Preconditioning,
     ns_dtype: DTypeLike | None,
     *,
-    scale_of: ScaleOf,
+    scaling: Scaling,
     scale: Scalar,
+    options: Options,
     **common: Any,
 ) -> Muon:
     given = (beta, eps, scale)
@@ -276,6 +269,9 @@ def _matrix_optimizer(
             scale=scale,
         )
 
+    if options.state_dtype == jnp.int4:
+        # The iteration would magnify the noise of 4-bit codes until it is as large as the signal.
+        options = dataclasses.replace(options, state_dtype="int8")
     definition = Definition(
         rule=rule,
         state_class=Momentum,
@@ -283,6 +279,7 @@ def _matrix_optimizer(
         hyperparameters=given,
         dtype_argument="`mu_dtype`",
         is_linear_in_rate=True,
+        options=options,
         **common,
     )
     return Muon(
@@ -293,7 +290,7 @@ def _matrix_optimizer(
         adaptive=check.flag("adaptive", adaptive),
         preconditioning=check.option("preconditioning", preconditioning, get_args(Preconditioning)),
         ns_dtype=dtype,
-        scale_of=scale_of,
+        scaling=scaling,
     )
 
 

@@ -154,6 +154,9 @@ class Step(Operation):
 
     traits: ClassVar[dict[str, Any]] = {}  # Fields of its `Record`, which a subclass may set.
 
+    # If not, it may still read a gradient after it has written the state.
+    ends_with_state: ClassVar[bool] = True
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.rule.__name__}, {len(self.leaves)} leaves, {self.backend})"
 

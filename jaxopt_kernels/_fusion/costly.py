@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxopt_kernels._xla import graph, jaxprs, primitive
@@ -19,13 +18,13 @@ _COSTLY = frozenset(
 
 
 def run(nodes: Sequence[Node], known: Known, skip: jax.Array) -> None:
-    """As `graph.run`. If `skip`, the costly nodes and all that follows from them give zeros.
+    """As `graph.run`. If `skip`, the costly nodes and what follows from each alone give zeros.
 
     That changes no result, since the wrapper that set `skip` then keeps the old state and gives
     updates of zero.
     """
-    cheap, groups = _grouped(nodes)
-    graph.run(cheap, known)
+    before, groups, after = _grouped(nodes)
+    graph.run(before, known)
     for group in groups:
         if not all(map(_can_be_left_out, group)):
             graph.run(group, known)
@@ -34,6 +33,7 @@ def run(nodes: Sequence[Node], known: Known, skip: jax.Array) -> None:
         zeros = functools.partial(_zeros, values)
         results = jax.lax.cond(skip, zeros, functools.partial(_computed, group, known, values))
         known.update(zip(values, results, strict=True))
+    graph.run(after, known)
 
 
 def _zeros(values: Sequence[Value]) -> list[jax.Array]:
@@ -46,16 +46,23 @@ def _computed(nodes: Sequence[Node], known: Known, values: Sequence[Value]) -> l
     return [inside[value] for value in values]
 
 
-def _grouped(nodes: Sequence[Node]) -> tuple[list[Node], list[list[Node]]]:
-    """The nodes that need no costly one, and the others in groups that do not need each other.
+def _grouped(nodes: Sequence[Node]) -> tuple[list[Node], list[list[Node]], list[Node]]:
+    """The nodes that need no costly one; groups that do not need each other; and the rest.
 
     Usually each leaf has its own group, so that XLA need not hold all the leaves' results at once.
+    The rest are cheap nodes that need several groups, as a global norm does, and what needs those.
     """
-    cheap, joined = (
-        list[Node](),
-        dict[int, int](),
-    )  # From a node's place to a later one of its group.
-    makers: dict[Value, int] = {}
+    needed_by_costly, leads_to_costly = set[Value](), set[int]()
+    costly = {i for i, node in enumerate(nodes) if any(map(_is_costly, _equations(node.eqn)))}
+    for place, node in reversed(list(enumerate(nodes))):
+        # Prints and callbacks keep their order, so all that follow a costly node share one group.
+        if place in costly or node.eqn.effects or not needed_by_costly.isdisjoint(node.outputs):
+            leads_to_costly.add(place)
+            needed_by_costly.update(node.inputs)
+
+    before, after, late = list[Node](), list[Node](), set[Value]()
+    joined = dict[int, int]()  # From a node's place to a later one of its group.
+    makers, last_effect = dict[Value, int](), list[int]()
 
     def last_of(place: int) -> int:
         while joined[place] != place:
@@ -63,22 +70,22 @@ def _grouped(nodes: Sequence[Node]) -> tuple[list[Node], list[list[Node]]]:
             place = joined[place]
         return place
 
-    last_effect: list[int] = []
     for place, node in enumerate(nodes):
         needed = [makers[value] for value in node.inputs if value in makers]
-        needed += last_effect if node.eqn.effects else []  # Prints and callbacks keep their order.
-        if not (needed or any(map(_is_costly, _equations(node.eqn)))):
-            cheap.append(node)
-            continue
-        joined[place] = place
-        for other in needed:
-            joined[last_of(other)] = place
-        makers |= dict.fromkeys(node.outputs, place)
-        last_effect = [place] if node.eqn.effects else last_effect
+        needed_groups = set(map(last_of, needed + (last_effect if node.eqn.effects else [])))
+        if place not in leads_to_costly and (len(needed_groups) > 1 or late & {*node.inputs}):
+            after.append(node)
+            late.update(node.outputs)
+        elif needed_groups or place in costly:
+            joined |= dict.fromkeys([place, *needed_groups], place)
+            makers |= dict.fromkeys(node.outputs, place)
+            last_effect = [place] if node.eqn.effects else last_effect
+        else:
+            before.append(node)
     groups: dict[int, list[Node]] = {}
     for place in joined:
         groups.setdefault(last_of(place), []).append(nodes[place])
-    return cheap, list(groups.values())
+    return before, list(groups.values()), after
 
 
 def _equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
@@ -95,7 +102,7 @@ def _is_costly(eqn: JaxprEqn) -> bool:
         return eqn.primitive.name in _COSTLY
     # A product with a vector is just one pass over the other operand.
     (contracted, _), (batch, _) = eqn.params["dimension_numbers"]
-    ranks = (np.ndim(operand.aval) for operand in eqn.invars)
+    ranks = (operand.aval.ndim for operand in eqn.invars)  # type: ignore[attr-defined]
     return min(ranks) > len(contracted) + len(batch)
 
 

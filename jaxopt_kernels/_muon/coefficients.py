@@ -1,5 +1,6 @@
 """The coefficients of the Newton-Schulz steps: one row (a, b, c) for all, or a row for each."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -73,6 +74,21 @@ def for_state(coefficients: Coefficients, steps: Scalar) -> jax.Array:
             f"`ns_coeffs` has rows for {len(array)} steps, but `ns_steps` is only {steps}."
         )
     return array
+
+
+def warn_if_replaced(coefficients: Coefficients, steps: Scalar, stored: tuple[int, ...]) -> None:
+    """Only a change of shape can be seen while tracing."""
+    if isinstance(coefficients, str):
+        shape = (steps if isinstance(steps, int) else stored[0], 3)
+    else:
+        shape = jax.eval_shape(lambda: jnp.asarray(coefficients)).shape
+    if shape != stored:
+        warnings.warn(
+            f"`ns_coeffs` has the shape {shape}, but the state's has {stored}. As in Optax, a step "
+            "uses the state's. To change them, pass `optax.tree.set(state, ns_coeffs=...)` those of "
+            "a new state.",
+            stacklevel=2,
+        )
 
 
 def have_margin(coefficients: Coefficients) -> bool:

@@ -16,6 +16,13 @@ from jaxopt_kernels._muon.matrices import Kind, Matrices, Stack
 from jaxopt_kernels.reference import rules
 
 ByLeaf = Mapping[int, jax.Array]
+Members = Mapping[int, Stack]  # The leaves whose matrices share a stack.
+
+
+def _by_leaf(stack: jax.Array, members: Members) -> ByLeaf:
+    return dict(
+        zip(members, jax.lax.split(stack, [x.count for x in members.values()]), strict=True)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,38 +38,59 @@ class Directions:
         self, scalars: jax.Array, inputs: Mapping[int, Inputs[jax.Array]], terms: ByLeaf
     ) -> ByLeaf:
         """`terms` has the part of each matrix that comes from `mu`."""
-        compute = functools.partial(self._of, scalars, {i: x.gradient for i, x in inputs.items()})
-        skips = [x.skip for x in inputs.values() if x.skip is not None]
-        if not skips:
-            return compute(terms)
-        zeros = functools.partial(jax.tree.map, jnp.zeros_like)
-        return jax.lax.cond(jnp.stack(skips).all(), zeros, compute, terms)
-
-    def _of(self, scalars: jax.Array, gradients: ByLeaf, terms: ByLeaf) -> ByLeaf:
-        rows = {row: row_of(scalars, row) for row in {self.leaves[i].row for i in terms}}
-        sums, kinds = dict(terms), collections.defaultdict(list)
+        kinds = collections.defaultdict[Kind, dict[int, Stack]](dict)
         for i, term in terms.items():
-            factor, rule = rules.Muon.of(rows[self.leaves[i].row])
-            if self.settings.nesterov:
-                sums[i] = term + rule.gradient_weight * (factor * gradients[i].astype(term.dtype))
             stack = self.matrices[i].stack(term.shape)
-            kinds[stack.kind].append((i, stack.count))
-        stacks = {
-            kind: jnp.concatenate([self.matrices[i].stacked(sums[i]) for i, _ in members])
-            for kind, members in kinds.items()
+            kinds[stack.kind][i] = stack
+        gradients = {i: x.gradient for i, x in inputs.items()}
+        compute = functools.partial(self._stacks, scalars, gradients, terms, list(kinds.values()))
+        if skips := [x.skip for x in inputs.values() if x.skip is not None]:
+            # The branches give stacks, since XLA would copy equal zeros for each leaf.
+            def zeros() -> list[jax.Array]:
+                stacks = ([self.matrices[i].stacked(terms[i]) for i in x] for x in kinds.values())
+                return [jnp.zeros_like(jnp.concatenate(x)) for x in stacks]
+
+            results = jax.lax.cond(jnp.stack(skips).all(), zeros, compute)
+        else:
+            results = compute()
+        return {
+            i: self.matrices[i].unstacked(part, terms[i].shape)
+            for result, members in zip(results, kinds.values(), strict=True)
+            for i, part in _by_leaf(result, members).items()
         }
+
+    def _stacks(
+        self, scalars: jax.Array, gradients: ByLeaf, terms: ByLeaf, kinds: Sequence[Members]
+    ) -> list[jax.Array]:
+        rows = {row: row_of(scalars, row) for row in {self.leaves[i].row for i in terms}}
+
+        def matrices_of(i: int) -> jax.Array:
+            (factor, rule), total = rules.Muon.of(rows[self.leaves[i].row]), terms[i]
+            if self.settings.nesterov:
+                total += rule.gradient_weight * (factor * gradients[i].astype(total.dtype))
+            return self.matrices[i].stacked(total)
+
         # All leaves have the same `eps` and `scale`, and all of a round the same mesh axes.
-        results, directions = self._orthogonalized(stacks, stack, rule.eps), {}
-        for kind, members in kinds.items():
-            parts = jax.lax.split(results[kind], [count for _, count in members])
-            for (i, _), part in zip(members, parts, strict=True):
-                directions[i] = self.matrices[i].unstacked(part, sums[i].shape)
-        scales = {i: rule.scale * self.matrices[i].scale for i in terms}
+        (_, rule), firsts = rules.Muon.of(rows[min(rows)]), [x[min(x)] for x in kinds]
+        given = [jnp.concatenate(list(map(matrices_of, members))) for members in kinds]
+        by_kind = dict(zip((first.kind for first in firsts), given, strict=True))
+        found = self._orthogonalized(by_kind, firsts[0], rule.eps)
+        results = [found[first.kind] for first in firsts]
+        scale_of = functools.cache(lambda view: rule.scale * view.scale(self.settings.scaling))
+        scales = {i: scale_of(self.matrices[i]) for i in terms}
         if self.settings.adaptive:
-            duals = jnp.stack([(sums[i].conj() * directions[i]).sum() for i in terms])
-            duals = jax.lax.psum(duals, stack.piece_axes + stack.stack_axes)
-            scales = {i: scales[i] * dual for i, dual in zip(terms, duals, strict=True)}
-        return {i: scales[i] * directions[i] for i in terms}
+            duals = {
+                i: part.sum()
+                for x, y, members in zip(given, results, kinds, strict=True)
+                for i, part in _by_leaf((x.conj() * y).sum((1, 2)), members).items()
+            }
+            duals = jax.lax.psum(duals, firsts[0].piece_axes + firsts[0].stack_axes)
+            scales = {i: scale * duals[i] for i, scale in scales.items()}
+        return [
+            result
+            * jnp.concatenate([jnp.full((x.count, 1, 1), scales[i]) for i, x in members.items()])
+            for result, members in zip(results, kinds, strict=True)
+        ]
 
     def _orthogonalized(self, stacks: Stacks, like: Stack, eps: jax.Array) -> Stacks:
         def work(matrices: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -55,8 +55,8 @@ class Exchange:
         self._pieces = len(hands) // self._copies
         widths = [max(map(_size, hands[i :: self._copies])) for i in range(self._copies)]
         self._widest = max(widths)
-        # An all-gather needs cells of one width. A sum moves each element twice, but needs none.
-        self._gathers = self._widest * self._copies <= 2 * sum(widths)
+        # An all-gather needs cells of one width. A sum moves each element twice, but holds no padding.
+        self._gathers = self._widest * self._copies <= 1.5 * sum(widths)
         self._widths = [self._widest] * self._copies if self._gathers else widths
         self._starts = [0, *itertools.accumulate(self._widths)][:-1]
 

@@ -1,7 +1,7 @@
 """Chooses the cheapest form of the Newton-Schulz iteration that is accurate enough for a matrix."""
 
 import functools
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,11 @@ _FEWEST_ROWS_FOR_STRIPS = 256
 _FEWEST_ROWS_FOR_BFLOAT16_CHUNKS = 128
 
 
+Scaling = Literal["none", "width", "rms"]  # How an update is scaled by its matrix's shape.
+
+_MOST_ELEMENTS_AT_ONCE = 2**24  # Of a stack. The iteration needs several copies of them.
+
+
 def cost(rows: int, columns: int) -> int:
     """The multiplications of five steps on one wide matrix, in the cheaper form."""
     return rows**2 * min(5 * rows + 10 * columns, 14 * rows + 4 * columns)
@@ -30,6 +35,7 @@ class Settings(NamedTuple):
 
     nesterov: bool
     adaptive: bool
+    scaling: Scaling
     steps: int | None  # None if their number is traced.
     preconditioning: str
     has_margin: bool  # See `coefficients.have_margin`.
@@ -39,7 +45,7 @@ class Settings(NamedTuple):
 
     def products(self, rows: int, dtype: np.dtype) -> Products:
         fewest = _FEWEST_ROWS_FOR_STRIPS * (1 if self.on_mesh else 2)
-        in_strips = self.platform == "cpu" and rows >= fewest
+        in_strips = self.platform == "cpu" and isinstance(rows, int) and rows >= fewest
         has_few_bits = self._bits(dtype) < _FLOAT32_BITS
         return Products(dtype, self.precision or "default", has_few_bits, in_strips)
 
@@ -61,14 +67,15 @@ class Settings(NamedTuple):
         first, bits = least(steps, 1), self._bits(dtype)
         # Joining two chunks saves two products with X, and takes three square ones more.
         share = 0.75 if self.products(rows, dtype).in_strips else 1.0
-        is_cheaper = (1 + share) * columns > 3 * share * rows
+        is_known = isinstance(rows * columns, int)  # An exported shape may be symbolic.
+        is_cheaper = is_known and (1 + share) * columns > 3 * share * rows
         if is_cheaper and bits == _FLOAT32_BITS and isinstance(steps, int):
             threes, rest = divmod(max(steps - 2, 0), 3)
             return Run(min(steps, 2), first), Run(3, threes), Run(rest, min(rest, 1))
         if is_cheaper and bits >= _FLOAT16_BITS:
             pairs, rest = divmod(steps - first, 2)
             return Run(1, first), Run(2, pairs), Run(1, rest)
-        is_large = rows >= _FEWEST_ROWS_FOR_BFLOAT16_CHUNKS
+        is_large = is_known and rows >= _FEWEST_ROWS_FOR_BFLOAT16_CHUNKS
         if is_cheaper and is_large and isinstance(steps, int) and steps > 2:
             # No step follows the last pair, so its errors cannot grow.
             start = 2 if self.has_margin and steps > 3 else 1
@@ -91,8 +98,21 @@ def orthogonalized(
     """`dtype` is that of the products' factors."""
     rows, columns = stack.shape[-2:]
     steps = settings.steps if traced_steps is None else jnp.maximum(traced_steps, 0)
-    return newton_schulz.orthogonalized(
-        *(stack, coefficients.astype(eps.dtype), eps, settings.preconditioning),
-        settings.runs(rows, columns, dtype, steps),
-        settings.products(rows, dtype),
+    iterated = functools.partial(
+        newton_schulz.orthogonalized,
+        coefficients=coefficients.astype(eps.dtype),
+        eps=eps,
+        preconditioning=settings.preconditioning,
+        runs=settings.runs(rows, columns, dtype, steps),
+        products=settings.products(rows, dtype),
     )
+    if not isinstance(stack.size, int) or stack.size <= _MOST_ELEMENTS_AT_ONCE or len(stack) == 1:
+        return iterated(stack)
+    most = max(_MOST_ELEMENTS_AT_ONCE // (rows * columns), 1)
+    count = next(count for count in range(most, 0, -1) if len(stack) % count == 0)
+
+    def in_place(index: Scalar, parts: jax.Array) -> jax.Array:
+        return parts.at[index].set(iterated(parts[index]))
+
+    parts = stack.reshape(-1, count, rows, columns)
+    return jax.lax.fori_loop(0, len(parts), in_place, parts).reshape(stack.shape)

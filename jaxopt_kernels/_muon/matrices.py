@@ -5,9 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxopt_kernels._muon.forms import Scaling
 from jaxopt_kernels._xla import shards
+from jaxopt_kernels.reference.rules import Scalar
 
 
 class Kind(NamedTuple):
@@ -59,7 +62,8 @@ class Matrices(NamedTuple):
 
     short_side: tuple[int, ...]
     long_side: tuple[int, ...]
-    scale: float  # Of its update, by its shape.
+    inputs: int  # The sizes of a matrix's two sides, as its layer uses them.
+    outputs: int
     dtype: np.dtype  # Of the products' factors.
     spec: shards.Spec = ()  # How the leaf is split, if the step runs on its shards.
 
@@ -74,6 +78,12 @@ class Matrices(NamedTuple):
         sides = self.short_side, self.long_side
         rows, columns = (math.prod(shape[axis] for axis in side) for side in sides)
         return Kind(rows, columns, *map(self.mesh_axes, sides), self.dtype)  # type: ignore[call-arg, arg-type]
+
+    def scale(self, scaling: Scaling) -> Scalar:
+        """Of its update."""
+        if scaling == "rms":
+            return jnp.sqrt(jnp.maximum(self.inputs, self.outputs))
+        return 1.0 if scaling == "none" else jnp.sqrt(jnp.maximum(1, self.outputs / self.inputs))
 
     def stack(self, shape: Sequence[int]) -> Stack:
         others = self._order(len(shape))[: -len(self.short_side + self.long_side) or None]

@@ -6,7 +6,7 @@ pass for AdamW's biases first, and so keep every matrix's gradient alive.
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -17,12 +17,12 @@ from optax.contrib import MuonState
 
 from jaxopt_kernels._common import arguments as check
 from jaxopt_kernels._common.states import ends_in_precision
-from jaxopt_kernels._common.trees import Leaves, is_placeholder
+from jaxopt_kernels._common.trees import Leaves, is_function, is_placeholder
 from jaxopt_kernels._common.types import State, Tree
 from jaxopt_kernels._dense.dense_step import DenseStep
 from jaxopt_kernels._muon import coefficients
 from jaxopt_kernels._muon.axes import Axes, sides_of
-from jaxopt_kernels._muon.forms import Settings
+from jaxopt_kernels._muon.forms import Scaling, Settings
 from jaxopt_kernels._muon.matrices import Matrices
 from jaxopt_kernels._muon.step import MuonStep
 from jaxopt_kernels._offload.disk import Disk
@@ -43,8 +43,6 @@ from jaxopt_kernels.reference.dtypes import arithmetic_dtype
 from jaxopt_kernels.reference.rounding import is_16_bit
 from jaxopt_kernels.reference.rules import Scalar
 
-# A factor for a matrix's update, from the sizes of its input and its output.
-ScaleOf = Callable[[int, int], float]
 Choice = Sequence[Axes | None]  # For each leaf: the axes of its matrices, or None if it is Adam's.
 
 
@@ -66,7 +64,7 @@ class Muon:
     adaptive: bool
     preconditioning: str
     ns_dtype: np.dtype | None
-    scale_of: ScaleOf
+    scaling: Scaling
 
     def init(self, tier: Tier, params: Leaves, choice: Choice) -> list[State]:
         _check_tier(tier)
@@ -89,11 +87,12 @@ class Muon:
         (first, *rest), *others = states
         check.state(first, MuonState, self.definitions[0].name)
         coefficients.check_shape(first.ns_coeffs, "The state's `ns_coeffs`")
+        coefficients.warn_if_replaced(self.coefficients, self.steps, np.shape(first.ns_coeffs))
         # A part passes over a leaf whose gradient is None, so both can number the leaves alike.
         parts = [
             PendingUpdate(tier, definition, part, state, params)
             for definition, part, state in zip(
-                self.definitions,
+                self._with_mask_of(next(_parts(gradients, choice, optax.MaskedNode()))),
                 _parts(gradients, choice, None),
                 [(Momentum(*first[:2]), *rest), *others],
                 strict=False,
@@ -109,13 +108,27 @@ class Muon:
         (updates, (momentum, *rest)), *finished = (part.finished(*results) for part in parts)
         return updates, [(MuonState(*momentum, first.ns_coeffs), *rest), *(x for _, x in finished)]
 
+    def _with_mask_of(self, matrices: Tree) -> tuple[Definition, ...]:
+        """As in Optax, a function for the decay's mask sees a `MaskedNode` for each of Adam's leaves."""
+        first, *others = self.definitions
+        if first.decay and is_function(first.decay.mask):
+            mask = first.decay.mask(matrices)
+            first = dataclasses.replace(first, decay=first.decay._replace(mask=mask))
+        return first, *others
+
     def _completed(self, call: Call, request: Request, choice: Choice, table: jax.Array) -> Call:
         """The call of Muon's own step, from the one that an elementwise rule would have."""
         plain, steps = call.step, len(table) if table.ndim == 2 else self.steps
         assert isinstance(plain, DenseStep)
         is_known = isinstance(steps, int)
         settings = Settings(
-            *(self.nesterov, self.adaptive, steps if is_known else None, self.preconditioning),
+            *(
+                self.nesterov,
+                self.adaptive,
+                self.scaling,
+                steps if is_known else None,
+                self.preconditioning,
+            ),
             has_margin=coefficients.have_margin(self.coefficients) and table.ndim == 1,
             precision=jax.config.jax_default_matmul_precision,  # type: ignore[attr-defined]
         )
@@ -135,12 +148,12 @@ class Muon:
         shape = leaf.gradient.shape
         assert axes is not None
         sides = sides_of(axes, len(shape), gradients.name(index))
-        sizes = [math.prod(shape[axis] for axis in side) for side in sides]
-        scale = self.scale_of(*sizes)
+        inputs, outputs = sizes = [math.prod(shape[axis] for axis in side) for side in sides]
         if len(shape) == 2:  # Optax takes the given axes only for the scale.
             sides, sizes = ((0,), (1,)), list(shape)
         short, long = sides if sizes[0] <= sizes[1] else reversed(sides)
-        return Matrices(short, long, scale, self._dtype_of_products(leaf, gradients.name(index)))
+        dtype = self._dtype_of_products(leaf, gradients.name(index))
+        return Matrices(short, long, inputs, outputs, dtype)
 
     def _dtype_of_products(self, leaf: Leaf, name: str) -> np.dtype:
         arrays = jax.tree.leaves((leaf.gradient, leaf.param, leaf.state))

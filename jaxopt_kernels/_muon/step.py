@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Container, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +40,8 @@ class MuonStep(DenseStep):
     settings: Settings
     matrices: tuple[tuple[str, Matrices], ...]  # By the name of each leaf that has any.
     mesh: tuple[tuple[str, int], ...] = ()  # The axes' sizes, if the step runs on shards.
+
+    ends_with_state: ClassVar = False
 
     @functools.cached_property
     def _matrices(self) -> dict[int, Matrices]:

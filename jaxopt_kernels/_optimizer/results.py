@@ -50,7 +50,7 @@ def noted(call: Call, leaves: Mapping[int, Leaf], guard: guards.Guard | None) ->
             # The kernel obeyed the guard, so the wrapper need not select among these.
             for new, old in zip((update, *state), (None, *leaf.state), strict=False):
                 guard.note(new, old)
-            if not leaf.state:
+            if not (leaf.state and step.ends_with_state):
                 guard.stateless_results[leaf] = update if new_param is None else new_param
         outputs[index] = Outputs(new_param, update, state)
     for new, old in zip(shared, call.shared, strict=True) if guard else ():

@@ -27,7 +27,8 @@ class Guard:
     idle: jax.Array | None
     outer: "Guard | None"
     trace: object  # The trace in which `skip` is a value.
-    # To wait for a kernel is to wait for its new state. These stand in for kernels that have none.
+    # To wait for a kernel is to wait for its new state. These stand in for steps that have none,
+    # or that go on after it.
     stateless_results: dict[object, jax.Array]
     # By a leaf's key: true if its gradient is zeros that stand for None. See _optimizer/windows.py.
     absent: dict[Key, jax.Array]

@@ -27,7 +27,7 @@ from optax.contrib import MuonDimensionNumbers as Dims
 from spectra import assert_near, distance, moves
 
 import jaxopt_kernels as jk
-from jaxopt_kernels._muon import rounds
+from jaxopt_kernels._muon import forms, rounds
 
 SHAPES = {"wide": (32, 130), "tall": (130, 32), "small": (5, 6), "bias": (4100,), "empty": (0,)}
 
@@ -83,6 +83,12 @@ def test_each_mode_follows_float32(mode):
     want, _ = train(optax.contrib.muon(rate), params, batches)
     tolerance = {"master": 1e-3, "float16_master": 1e-3, "int4": 0.3}.get(mode, 0.04)
     assert_near(moves(jk.master_params(state, got), params), moves(want, params), tolerance)
+
+
+def test_the_matrices_keep_8_bits_where_adam_gets_4():
+    state = jk.muon(0.1, state_dtype="int4").init(tree(0)).inner_states
+    assert state["muon"].inner_state[0].mu["wide"].dtype == jnp.int8
+    assert state["adam"].inner_state[0].mu["bias"].shape == (-(-4100 // 8),)
 
 
 def test_checkpoints_load_both_ways():
@@ -199,6 +205,24 @@ def test_a_skipped_step_runs_no_matrix_product(inner, guard):
 
 
 @pytest.mark.version_sensitive
+def test_equal_matrices_under_a_guard_are_not_copied():
+    tx, params = jk.MultiSteps(jk.muon(0.1), 2), [normal(i, (32, 64)) for i in range(3)]
+    report = jk.explain(
+        jax.jit(step_of(tx), donate_argnums=(0, 1)), params, tx.init(params), params
+    )
+    assert report.ok, report
+
+
+@pytest.mark.version_sensitive
+def test_a_global_norm_does_not_join_the_branches_of_fuse():
+    plain = optax.chain(unrolled_whitening(), optax.clip_by_global_norm(0.1))
+    tx = jk.MultiSteps(jk.fuse(plain), 2)
+    text = jax.jit(step_of(tx)).lower(tree(0), tx.init(tree(0)), tree(1)).as_text()
+    assert text.count("stablehlo.case") >= 3
+    assert_trains_alike(tx, optax.MultiSteps(plain, 2))
+
+
+@pytest.mark.version_sensitive
 def test_fuse_keeps_callbacks_and_collectives_out_of_its_branches():
     calls = []
 
@@ -284,6 +308,46 @@ def test_injected_hyperparameters_and_tree_map_params():
         optax.tree_map_params(tx, jnp.ones_like, tx.init(tree(0))) for tx in (ours, theirs)
     )
     assert_equal(got, want)
+
+
+def test_a_mask_function_sees_what_optaxs_sees():
+    def mask(tree):
+        return {k: isinstance(x, optax.MaskedNode) or x.shape[0] > 99 for k, x in tree.items()}
+
+    assert_trains_alike(
+        *(x.muon(0.1, weight_decay=0.5, weight_decay_mask=mask) for x in (jk, optax.contrib))
+    )
+
+
+def test_a_state_with_other_coefficients_warns_and_can_take_the_new_ones():
+    tx, state = jk.muon(0.1, "polar_express"), optax.contrib.muon(0.1).init(tree(0))
+    with pytest.warns(UserWarning, match=r"shape \(5, 3\), but the state's has \(3,\)"):
+        jax.eval_shape(tx.update, tree(1), state, tree(0))
+    state = optax.tree.set(state, ns_coeffs=optax.tree.get(tx.init(tree(0)), "ns_coeffs"))
+    assert_equal(state, tx.init(tree(0)))
+
+
+@pytest.mark.version_sensitive
+@pytest.mark.wide
+@pytest.mark.parametrize("shape", ["n, 4, 8", "2, 4, n + 5"])
+def test_it_exports_with_symbolic_shapes(shape):
+    def update(muon, gradient):
+        tx = muon(0.1, muon_weight_dimension_numbers=Dims(1, 2))
+        return tx.update(gradient, tx.init(gradient), gradient)[0]
+
+    symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), F32)
+    exported = jax.export.export(jax.jit(functools.partial(update, jk.muon)))(symbolic)
+    assert_near(exported.call(x := normal(0, (2, 4, 8))), update(optax.contrib.muon, x))
+
+
+def test_a_large_stack_is_iterated_in_parts(monkeypatch):
+    monkeypatch.setattr(forms, "_MOST_ELEMENTS_AT_ONCE", 4 * 5 * 11)
+    params = normal(0, (6, 5, 11))
+    got, want = (
+        train(x.muon(0.1, muon_weight_dimension_numbers=Dims(1, 2)), params, [params])[0]
+        for x in (jk, optax.contrib)
+    )
+    assert_near(got - params, want - params)
 
 
 def test_lr_ratio_sees_all_parameters_and_a_gradient_may_be_none():

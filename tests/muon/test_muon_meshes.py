@@ -22,6 +22,7 @@ from spectra import assert_near, moves
 
 import jaxopt_kernels as jk
 from jaxopt_kernels._muon import rounds, step
+from jaxopt_kernels._muon.matrices import Kind, Stack
 
 pytestmark = pytest.mark.version_sensitive
 KINDS = [AxisType.Auto, AxisType.Explicit]
@@ -149,6 +150,18 @@ def test_a_matrix_too_large_for_one_device_stays_in_its_shards(backend, monkeypa
     assert_near(got, want)
     assert program.count("all-to-all") == 2
     assert max(program.sizes(COLLECTIVES)) < 4096 * 16 / 4
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+def test_a_round_holds_little_of_the_model_on_any_number_of_devices(is_split):
+    shapes, mesh = [(4096, 4096), (4096, 4096), (4096, 12288), (4096, 16384)], {"x": 512}
+    axes, parts = (("x",), 512) if is_split else ((), 1)
+    kinds = [Kind(rows // parts, columns, axes, (), np.dtype(F32)) for rows, columns in 32 * shapes]
+    found = list(rounds.of([0] * len(kinds), dict(enumerate(Stack(x, 1, ()) for x in kinds)), mesh))
+    assert sorted(itertools.chain(*found)) == list(range(len(kinds)))
+    sizes = [sum(kinds[i].piece_size for i in leaves) for leaves in found]
+    # Shards of all the matrices take less room than one whole matrix, so they need only one round.
+    assert len(found) == 1 if is_split else max(sizes) <= sum(sizes) / 16
 
 
 class TestOnH100s:

@@ -209,7 +209,7 @@ def test_16_bit_products_never_diverge(preset, ns_dtype, preconditioning, steps)
     ],
 )
 def test_the_form_suits_the_shape_and_the_precision(platform, precision, dtype, shape, chunks):
-    settings = forms.Settings(True, False, 5, "frobenius", True, precision, platform)
+    settings = forms.Settings(True, False, "none", 5, "frobenius", True, precision, platform)
     runs = settings.runs(*shape, np.dtype(dtype), 5)
     assert [run.steps for run in runs for _ in range(run.chunks)] == chunks
 
