@@ -11,6 +11,7 @@ import jaxopt_kernels as jk
 from benchmarks import dense, gpu, peers, workloads
 from benchmarks.timing import OURS, Result, race
 from examples.transformer import Transformer
+from jaxopt_kernels._xla import native
 
 RATE, DECAY = 0.02, 0.1
 GPT2_WIDTH = {"width": 768, "layers": 3, "heads": 12}
@@ -45,7 +46,9 @@ def _races(case: str, shapes: Shapes, chosen: list[bool], rounds: int) -> Iterat
         for dtype in ("float32", "bfloat16", *["float16"] * (jax.default_backend() == "gpu"))
     }
     others = {"Optax": workloads.stepping(optimizer(optax.contrib.muon, chosen), params, gradients)}
-    others |= peers.torch_muon(params, chosen, RATE, DECAY)
+    # Without instructions for them, PyTorch's bfloat16 products take about 80 times as long.
+    if jax.default_backend() == "gpu" or "avx512_bf16" in native.cpu.supported_instruction_sets():
+        others |= peers.torch_muon(params, chosen, RATE, DECAY)
     result = race(case, ours | others, rounds, warmups=2)
 
     def beside_others(times: dict[str, float], dtype: str) -> dict[str, float]:
