@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -18,11 +19,7 @@ from jaxopt_kernels.reference import rules
 ByLeaf = Mapping[int, jax.Array]
 Members = Mapping[int, Stack]  # The leaves whose matrices share a stack.
 
-
-def _by_leaf(stack: jax.Array, members: Members) -> ByLeaf:
-    return dict(
-        zip(members, jax.lax.split(stack, [x.count for x in members.values()]), strict=True)
-    )
+_FEWEST_LEAVES_TO_SHARE_A_LOOP = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +53,20 @@ class Directions:
         return {
             i: self.matrices[i].unstacked(part, terms[i].shape)
             for result, members in zip(results, kinds.values(), strict=True)
-            for i, part in _by_leaf(result, members).items()
+            for i, part in self._by_leaf(result, members).items()
+        }
+
+    def _by_leaf(self, stack: jax.Array, members: Members) -> ByLeaf:
+        counts = [x.count for x in members.values()]
+        if self.settings.platform != "cpu" or len(counts) < _FEWEST_LEAVES_TO_SHARE_A_LOOP:
+            return dict(zip(members, jax.lax.split(stack, counts), strict=True))
+        # XLA compiles a loop for each slice, unless they differ only in their operands. It would put a
+        # scalar start into the loop's code, but leaves a vector behind a barrier as an operand.
+        starts = itertools.accumulate(counts[:-1], initial=0)
+        hidden = jax.lax.optimization_barrier([np.array([x, -1], np.int32) for x in starts])
+        return {
+            i: jax.lax.dynamic_slice_in_dim(stack, start[0], count, allow_negative_indices=False)
+            for i, start, count in zip(members, hidden, counts, strict=True)
         }
 
     def _stacks(
@@ -82,7 +92,7 @@ class Directions:
             duals = {
                 i: part.sum()
                 for x, y, members in zip(given, results, kinds, strict=True)
-                for i, part in _by_leaf((x.conj() * y).sum((1, 2)), members).items()
+                for i, part in self._by_leaf((x.conj() * y).sum((1, 2)), members).items()
             }
             duals = jax.lax.psum(duals, firsts[0].piece_axes + firsts[0].stack_axes)
             scales = {i: scale * duals[i] for i, scale in scales.items()}

@@ -54,6 +54,13 @@ def test_the_defaults(backend):
     assert_trains_as_optax(jk.muon(0.1, backend=backend), optax.contrib.muon(0.1))
 
 
+def test_many_leaves_in_one_stack():
+    shapes = {f"w{i}": (4, 12) if i % 2 else (12, 4) for i in range(18)}
+    assert_trains_as_optax(
+        jk.muon(0.1, adaptive=True), optax.contrib.muon(0.1, adaptive=True), shapes
+    )
+
+
 @pytest.mark.wide
 @pytest.mark.parametrize(
     "keywords",
