@@ -38,7 +38,7 @@ void run_to_end(cudaStream_t stream, Enqueue enqueue) {
 ffi::Error offloaded_step(cudaStream_t stream, ffi::RemainingArgs operands,
                           ffi::RemainingRets results, ffi::Dictionary attributes) {
   return catching_errors([&] {
-    static offload::Pool& pool = *new offload::Pool(pinned);  // Never freed: CUDA may exit first.
+    static auto& pools = *new offload::Pools(pinned);  // Never freed: CUDA may exit first.
     const CopyBytes copy = copying_on(stream, cudaMemcpyDefault);
 
     const offload::Call call = offload::decode_call({operands, results, copy}, attributes, true);
@@ -50,7 +50,7 @@ ffi::Error offloaded_step(cudaStream_t stream, ffi::RemainingArgs operands,
       copy(handle.words.data(), call.handle, handle_bytes);
     });
     if (!skip) {
-      offload::run(call, handle, pool, [&](const offload::Piece& piece, const auto& leaves) {
+      offload::run(call, handle, pools, [&](const offload::Piece& piece, const auto& leaves) {
         run_to_end(stream, [&] {
           copy(call.scratch, piece.blocks, piece.bytes);
           cuda::enqueue_dense(stream, call.rule, leaves);

@@ -17,7 +17,7 @@ using SteppingTeam = WarpTeam<4>;
 // Each is as many as fit a kernel's arguments.
 using BagBatch = Batch<BagCall, 208>;
 using GradientBatch = Batch<SortedRows, 256>;
-using StepBatch = Batch<SparseCall, 52>;
+using StepBatch = Batch<SparseCall, 50>;
 
 // Of this warp, among those that a feature or table has.
 JK_DEVICE int64_t warp_in(int64_t block) { return block * kWarpsPerBlock + threadIdx.x / kWarp; }
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     const Run run = run_at(s, s.rows[entry], entry);
     for (int64_t column = 0; column < s.width; column += kTileWidth) {
       Tile<SteppingTeam> tile;
-      merge<SteppingTeam>(tile, s, run, column, 1.0F);
+      merge<SteppingTeam>(tile, s, run, {column, tile_count(s.width, column)}, 1.0F);
 #pragma unroll
       for (const float value : tile) sum = add_square(sum, value);
     }

@@ -87,11 +87,12 @@ ffi::Error table_norm(cudaStream_t stream, Operands operands, Results results,
   });
 }
 
+template <bool kMayBeParts>
 ffi::Error table_step(cudaStream_t stream, Operands operands, Results results,
                       RecordNumbers numbers, std::string_view rule, bool every_row) {
   return catching_errors([&] {
-    cuda::enqueue_sparse(
-        stream, decode_steps({operands, results, copying_on(stream)}, numbers, rule, every_row));
+    cuda::enqueue_sparse(stream, decode_steps({operands, results, copying_on(stream)}, numbers,
+                                              rule, every_row, kMayBeParts));
   });
 }
 
@@ -100,7 +101,8 @@ JK_CAPTURABLE_HANDLER(kFeatureSums, feature_sums, bind_numbers(with_stream()));
 JK_CAPTURABLE_HANDLER(kTableJoin, table_join, bind_numbers(with_stream()));
 JK_CAPTURABLE_HANDLER(kTableSplit, table_split, bind_numbers(with_stream()));
 JK_CAPTURABLE_HANDLER(kTableNorm, table_norm, bind_numbers(with_stream()));
-JK_CAPTURABLE_HANDLER(kTableStep, table_step, bind_steps(with_stream()));
+JK_CAPTURABLE_HANDLER(kTableStep, table_step<false>, bind_steps(with_stream()));
+JK_CAPTURABLE_HANDLER(kColumnStep, table_step<true>, bind_steps(with_stream()));
 
 // The rest serve exported programs: see ffi/one_table.h.
 JK_CAPTURABLE_HANDLER(kBagSums, (one_table::bag_sums<feature_sums, cudaStream_t>),
@@ -109,21 +111,17 @@ JK_CAPTURABLE_HANDLER(kBagEntries, (one_table::sort_rows<table_join, cudaStream_
                       one_table::bind_rows(with_stream()));
 JK_CAPTURABLE_HANDLER(kSparseNorm, (one_table::sparse_norm<table_norm, cudaStream_t>),
                       one_table::bind_rows(with_stream()));
-JK_CAPTURABLE_HANDLER(kSparseStep, (one_table::sparse_step<table_step, cudaStream_t>),
+JK_CAPTURABLE_HANDLER(kSparseStep, (one_table::sparse_step<table_step<false>, cudaStream_t>),
                       one_table::bind_sparse(with_stream()));
 
 }  // namespace
 
 std::vector<NamedHandler> sparse_handlers() {
-  return {{"feature_bounds", kFeatureBounds},
-          {"feature_sums", kFeatureSums},
-          {"table_join", kTableJoin},
-          {"table_split", kTableSplit},
-          {"table_norm", kTableNorm},
-          {"table_step", kTableStep},
-          {"bag_sums", kBagSums},
-          {"bag_entries", kBagEntries},
-          {"sparse_norm", kSparseNorm},
+  return {{"feature_bounds", kFeatureBounds}, {"feature_sums", kFeatureSums},
+          {"table_join", kTableJoin},         {"table_split", kTableSplit},
+          {"table_norm", kTableNorm},         {"table_step", kTableStep},
+          {"column_step", kColumnStep},       {"bag_sums", kBagSums},
+          {"bag_entries", kBagEntries},       {"sparse_norm", kSparseNorm},
           {"sparse_step", kSparseStep}};
 }
 

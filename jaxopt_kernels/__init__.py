@@ -35,6 +35,7 @@ from jaxopt_kernels.hashing import hash_ids
 from jaxopt_kernels.masters import master_params, set_master_params
 from jaxopt_kernels.offloading import offload, remove_offloaded
 from jaxopt_kernels.orthogonal import muon, scale_by_muon
+from jaxopt_kernels.placement import propose_shardings
 from jaxopt_kernels.precision import convert_state
 from jaxopt_kernels.scaling import clip_by_global_norm, global_norm, scale
 from jaxopt_kernels.skipping import apply_if_finite
@@ -89,6 +90,7 @@ __all__ = [
     "offload",
     "padded_rows",
     "params_ema",
+    "propose_shardings",
     "remove_offloaded",
     "restore_offloaded",
     "rmsprop",

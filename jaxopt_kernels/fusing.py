@@ -16,7 +16,6 @@ from jaxopt_kernels._fusion.formats import Recipe
 from jaxopt_kernels._fusion.on_disk import OnDisk
 from jaxopt_kernels._fusion.update import Update
 from jaxopt_kernels._offload.disk import Disk
-from jaxopt_kernels._offload.offloaded_step import check_one_device
 from jaxopt_kernels._optimizer.definition import Definition, Slot
 from jaxopt_kernels._optimizer.initial import checked_size
 from jaxopt_kernels._optimizer.options import Options
@@ -103,8 +102,6 @@ def _init(recipe: Recipe, tier: Tier, params: Tree) -> State:
         return recipe.tx.init(params)
     if isinstance(tier, Disk):
         return OnDisk(tier, recipe, params).init()
-    if tier is not DEVICE:
-        check_one_device(params)
     blank = checked_size(recipe.definition.options, layout.blank_state(recipe, params))
     return layout.first_state(recipe, params, blank, tier.made)
 
@@ -113,7 +110,7 @@ def _update(
     recipe: Recipe, tier: Tier, gradients: Tree, state: State, params: Tree, /, **extra: Any
 ) -> tuple[Tree, State]:
     if isinstance(tier, Disk):
-        access: Access = OnDisk(tier, recipe, params).access(state)
+        access: Access = OnDisk(tier, recipe, params, state).access(state)
     else:
         access = tier.access(recipe.definition, gradients, state, params)
     _check_state(recipe, access.state, params)

@@ -78,7 +78,7 @@ def set_master_params(state: State, params: Tree, masters: Tree) -> tuple[Tree, 
 
 
 def with_masters(
-    state: State, params: Tree, masters: Tree, write: Callable[[opened.Files, State], np.ndarray]
+    state: State, params: Tree, masters: Tree, write: opened.Write
 ) -> tuple[Tree, State, bool]:
     """Also says whether the state has any. `write` gets a state on disk with its new remainders."""
     leaves = Leaves(params, "params")

@@ -25,14 +25,16 @@ def offload(
 ) -> optax.GradientTransformationExtraArgs:
     """`tx`, with the state of its dense optimizer off the device. The results are the same bits.
 
-    The parameters must be on one device.
+    On a mesh, each device moves only its own shard of the state. That is split as the parameters are
+    which `init` gets. For a directory on an Auto mesh, call `init` outside `jit`, where it can see that.
 
     Args:
         tx: One of this package's dense optimizers, or a chain or wrapper in which just one of them
             has a state.
         directory: Without one, the state is the usual tree, in `pinned_host` memory. With one it is
-            in two files there, and JAX sees an `OffloadedState`, which `save_offloaded` checkpoints.
-        memory_budget: The most bytes through which a step passes the state.
+            in two files there for each device, and JAX sees an `OffloadedState`, which
+            `save_offloaded` checkpoints.
+        memory_budget: The most bytes through which a step passes the state, on each device.
 
     >>> tx, params = jk.offload(jk.adam(0.1), "scratch"), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -0.5]), tx.init(params), params)

@@ -14,6 +14,7 @@ from jaxopt_kernels._common.types import Key, Shaped, State, Tree
 from jaxopt_kernels._fusion.slots import CHANGED_CODES
 from jaxopt_kernels._offload import opened
 from jaxopt_kernels._offload.host_step import on_host
+from jaxopt_kernels._xla import shards
 from jaxopt_kernels.masters import master_params as master_params  # Programs import it from here.
 from jaxopt_kernels.reference import blocks, rounding
 
@@ -38,11 +39,36 @@ def convert_state(state: State, like: State) -> State:
     (dtype('int8'), dtype('float32'))
     """
     source, target = opened.Opened(state, "state"), opened.Opened(like, "like")
-    converted = _convert(opened.loaded(source.tree), jax.tree.map(_type_on_device, target.tree))
+    arrays, like = opened.loaded(source.tree), jax.tree.map(_type_on_device, target.tree)
+    types = (jax.typeof(x) for x in jax.tree.leaves(arrays) if isinstance(x, jax.Array))
+    if mesh := shards.explicit_mesh(types):
+        # Codes and their scales may be split along different axes, which only XLA can reconcile.
+        specs = jax.tree.map(functools.partial(_spec_on, mesh), target.tree)
+        with jax.sharding.use_abstract_mesh(mesh):
+            convert = functools.partial(_convert, like=jax.tree.map(_type_alone, like))
+            converted = jax.jit(jax.sharding.auto_axes(convert, out_sharding=specs))(arrays)
+    else:
+        converted = _convert(arrays, like)
     converted = jax.tree.map(
         lambda new, old: on_host(new) if opened.is_on_host(old) else new, converted, target.tree
     )
     return target.closed(converted, opened.write_whole)
+
+
+def _spec_on(mesh: shards.Mesh, like: Shaped) -> jax.P:
+    """How the array is split, if it is on a mesh like this one."""
+    if isinstance(like, opened.Filed):
+        sharding = like.files.sharding_of(like)
+    else:
+        sharding = getattr(
+            jax.typeof(like) if isinstance(like, jax.core.Tracer) else like, "sharding", None
+        )
+    is_alike = isinstance(sharding, jax.NamedSharding) and sharding.mesh.shape == mesh.shape
+    return sharding.spec if is_alike else jax.P()  # type: ignore[union-attr]
+
+
+def _type_alone(array: Shaped) -> Shaped:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype) if hasattr(array, "dtype") else array
 
 
 def _type_on_device(array: Shaped) -> Shaped:

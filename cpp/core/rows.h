@@ -5,6 +5,8 @@
 // among many teams, and the result does not depend on how many.
 #pragma once
 
+#include <type_traits>
+
 #include "core/sparse.h"
 #include "core/storage.h"
 
@@ -61,8 +63,9 @@ struct Run {
 };
 
 template <class Team>
-JK_INLINE void merge(Tile<Team>& sum, const SortedRows& s, Run run, int64_t column, float factor) {
-  const int count = tile_count(s.width, column);
+JK_INLINE void merge(Tile<Team>& sum, const SortedRows& s, Run run, Span span, float factor) {
+  const int64_t column = span.column;
+  const int count = span.count;
   clear<Team>(sum, count);
   // At most three turns: the entries before the whole segments, those, and the entries after them.
   for (int64_t entry = run.begin; entry < run.end;) {
@@ -90,9 +93,10 @@ class RowGradient {
   JK_INLINE RowGradient(const SortedRows& rows, Run run, float factor)
       : rows_(rows), run_(run), factor_(factor) {}
 
-  JK_INLINE Tile<Team>& at(int64_t column) {
-    if (column != column_) merge<Team>(tile_, rows_, run_, column, factor_);
-    column_ = column;
+  JK_INLINE Tile<Team>& at(Span span) {
+    if (span.column != span_.column || span.count != span_.count)
+      merge<Team>(tile_, rows_, run_, span, factor_);
+    span_ = span;
     return tile_;
   }
 
@@ -100,13 +104,14 @@ class RowGradient {
   const SortedRows& rows_;
   Run run_;
   float factor_;
-  int64_t column_ = -1;
+  Span span_{-1, 0};
   Tile<Team> tile_;
 };
 
+// `sum` is null if the table has whole rows, and otherwise this row's among the `WholeRows`.
 template <class Team, template <class> class Stored, class Rule>
 JK_INLINE void step_rowwise(const Rule& rule, const SparseCall& call, int64_t row,
-                            RowGradient<Team>& gradient) {
+                            RowGradient<Team>& gradient, float* sum) {
   const Leaf& leaf = call.leaf;
   const int64_t width = call.gradient.width;
   float accumulator = static_cast<const float*>(leaf.state[0].in)[row];
@@ -124,14 +129,21 @@ JK_INLINE void step_rowwise(const Rule& rule, const SparseCall& call, int64_t ro
   for (int64_t turn = -last; turn <= last; turn += kTileWidth) {
     const int64_t column = turn < 0 ? -turn : turn;
     const int count = tile_count(width, column);
-    Tile<Team>& g = gradient.at(column);
+    Tile<Team>& g = gradient.at({column, count});
     Stored<Team> stored(leaf, row * width + column, count);  // NOLINT(misc-const-correctness)
     Tile<Team> p;
     stored.read_param(p);
     if (turn <= 0) measure(g, p, count);
     if (turn < 0) continue;
     if (turn == 0) {
-      rate = rule.advance(Team::total(sums) / static_cast<float>(width), accumulator);
+      const float total = Team::total(sums);
+      if (sum != nullptr && call.whole.is_first_pass) {
+        if (Team::leads()) *sum = total;
+        return;
+      }
+      const int64_t whole_width = sum != nullptr ? call.whole.width : width;
+      rate = rule.advance((sum != nullptr ? *sum : total) / static_cast<float>(whole_width),
+                          accumulator);
       Team::sync();  // Every member has read the old accumulator.
       if (Team::leads()) static_cast<float*>(leaf.state[0].out)[row] = accumulator;
     }
@@ -170,18 +182,28 @@ template <class Team, template <class> class Stored, class Rule>
 JK_INLINE void step_row(const Rule& rule, float factor, const SparseCall& call, Run run) {
   const int64_t width = call.gradient.width;
   RowGradient<Team> gradient(call.gradient, run, factor);
-  bool touched = call.every_row;
+  // Only a precise leaf can be a part of a table, which spares the plain kernels these branches.
+  constexpr bool kIsPlain = std::is_same_v<Stored<Team>, PlainTile<Team>>;
+  const bool is_part = !kIsPlain && call.whole.touched != nullptr;
+  const bool is_first_pass = is_part && call.whole.is_first_pass;
+  const int64_t place = call.every_row ? run.row : run.begin;
+  bool touched = call.every_row || (is_part && !is_first_pass && call.whole.touched[place] != 0.0F);
   for (int64_t column = 0; column < width && !touched; column += kTileWidth) {
-    touched = Team::any(gradient.at(column), tile_count(width, column));
+    const int count = tile_count(width, column);
+    touched = Team::any(gradient.at({column, count}), count);
   }
-  if (!touched) return;
+  if (is_first_pass && Team::leads()) call.whole.touched[place] = touched ? 1.0F : 0.0F;
+  if (!touched && !is_first_pass) return;
 
   if constexpr (kIsRowwise<Rule>) {
-    step_rowwise<Team, Stored>(rule, call, run.row, gradient);
-  } else {
-    for (int64_t column = 0; column < width; column += kTileWidth) {
-      step_tile<Team, Stored>(rule, call.leaf, run.row * width + column, tile_count(width, column),
-                              gradient.at(column));
+    step_rowwise<Team, Stored>(rule, call, run.row, gradient,
+                               is_part ? call.whole.sums + place : nullptr);
+  } else if (!is_first_pass || call.leaf.sharing == Sharing::kFindsScales) {
+    const int shift = is_part ? shift_of(call.leaf) : 0;
+    for (int64_t block = 0; block * kTileWidth < width + shift; ++block) {
+      const Span span = span_of(block, width, shift);
+      step_tile<Team, Stored>(rule, call.leaf, run.row * width + span.column, span.count,
+                              gradient.at(span), {}, is_part ? place - run.row : 0);
     }
   }
 }

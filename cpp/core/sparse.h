@@ -62,11 +62,24 @@ struct SortedRows {
   float* segment_sums;  // Scratch: a row for each whole segment.
 };
 
+// A device that has only some columns of a table needs to know three things of each whole row:
+// whether it has a gradient, the sum that a row-wise rule measures, and the scales of shared
+// blocks. So it takes two passes. The first writes its own parts of those, and the second gets the
+// totals. Each is kept at the *place* of its row: that of the row's first entry, or with
+// `every_row` the row's own number.
+struct WholeRows {
+  float* touched;  // 1 or 0 for each place. Null if the table has whole rows.
+  float* sums;
+  int32_t width;
+  bool is_first_pass;
+};
+
 struct SparseCall {
   int rule;
   bool every_row;  // Whether a row with no gradient takes a step too.
   SortedRows gradient;
   Leaf leaf;  // The whole table. Its own `gradient` is not used.
+  WholeRows whole;
 };
 
 }  // namespace jk

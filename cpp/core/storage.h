@@ -17,6 +17,7 @@ class PlainTile {
       : leaf_(leaf), index_(index), count_(count) {}
 
   [[nodiscard]] JK_INLINE bool only_finds_scales() const { return false; }
+  JK_INLINE void move_scales(int64_t /*rows*/) const {}
   JK_INLINE void draw_noise(int /*k*/) const {}
   JK_INLINE void write_scale(int /*slot*/, const Tile<Team>& /*x*/) const {}
   template <int kSlots>
@@ -71,6 +72,11 @@ class PreciseTile {
 
   [[nodiscard]] JK_INLINE bool only_finds_scales() const {
     return leaf_.sharing == Sharing::kFindsScales;
+  }
+
+  // If it shares blocks: its scales are so many rows further on than its elements.
+  JK_INLINE void move_scales(int64_t rows) {
+    if (leaf_.sharing != Sharing::kNone) block_ += rows * 2 * blocks_in_row(leaf_);
   }
 
   // Must be called for each value before anything is written. Called between the steps of the rule,
@@ -268,8 +274,9 @@ struct Nothing {
 // each of its values, which lets the caller spread its prefetches over the arithmetic.
 template <class Team, template <class> class Stored, class Rule, class Beside = Nothing>
 JK_INLINE void step_tile(const Rule& rule, const Leaf& leaf, int64_t index, int count,
-                         Tile<Team>& g, Beside beside = {}) {
+                         Tile<Team>& g, Beside beside = {}, int64_t rows_to_scales = 0) {
   Stored<Team> stored(leaf, index, count);  // NOLINT(misc-const-correctness): PreciseTile changes.
+  if (rows_to_scales != 0) stored.move_scales(rows_to_scales);
   Tile<Team> p;
   Tile<Team> state[kMaxSlots];
   stored.read_param(p);

@@ -19,10 +19,10 @@ offload::Pool::Memory allocate(int64_t bytes) {
 
 }  // namespace
 
-offload::Pool& host_pool() {
+offload::Pools& host_pools() {
   // Never freed, since a step may still be running when the process exits.
-  static auto& pool = *new offload::Pool(allocate);
-  return pool;
+  static auto& pools = *new offload::Pools(allocate);
+  return pools;
 }
 
 }  // namespace jk

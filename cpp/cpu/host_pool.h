@@ -4,7 +4,10 @@
 
 namespace jk {
 
-// The buffers that the CPU's offloaded steps and all checkpoints share.
-offload::Pool& host_pool();
+// The buffers of the CPU's offloaded steps.
+offload::Pools& host_pools();
+
+// Checkpoints share those of the first shard.
+inline offload::Pool& host_pool() { return host_pools().of_shard(0); }
 
 }  // namespace jk

@@ -17,7 +17,7 @@ ffi::Error offloaded_step(ffi::ThreadPool pool, ffi::RemainingArgs operands,
     const offload::Call call = offload::decode_call({operands, results}, attributes, false);
     offload::Handle handle{{call.handle, call.handle + call.handle_words}};
     if (!is_set(call.skip)) {
-      offload::run(call, handle, host_pool(),
+      offload::run(call, handle, host_pools(),
                    [&](const offload::Piece& /*piece*/, const std::vector<Leaf>& leaves) {
                      step_leaves(pool, call.rule, leaves);
                    });

@@ -173,11 +173,12 @@ ffi::Error table_norm(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Re
   });
 }
 
+template <bool kMayBeParts>
 ffi::Error table_step(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                       RecordNumbers numbers, std::string_view rule, bool every_row) {
   return catching_errors([&] {
     const std::vector<SparseCall> calls =
-        decode_steps({operands, results}, numbers, rule, every_row);
+        decode_steps({operands, results}, numbers, rule, every_row, kMayBeParts);
     std::vector<SortedRows> gradients;
     Ranges ranges;
     for (const SparseCall& call : calls) {
@@ -196,7 +197,8 @@ XLA_FFI_DEFINE_HANDLER(kFeatureBounds, feature_bounds, bind_numbers(ffi::Ffi::Bi
 XLA_FFI_DEFINE_HANDLER(kFeatureSums, feature_sums, bind_numbers(with_pool()));
 XLA_FFI_DEFINE_HANDLER(kTableSort, table_sort, bind_numbers(with_pool()));
 XLA_FFI_DEFINE_HANDLER(kTableNorm, table_norm, bind_numbers(with_pool()));
-XLA_FFI_DEFINE_HANDLER(kTableStep, table_step, bind_steps(with_pool()));
+XLA_FFI_DEFINE_HANDLER(kTableStep, table_step<false>, bind_steps(with_pool()));
+XLA_FFI_DEFINE_HANDLER(kColumnStep, table_step<true>, bind_steps(with_pool()));
 
 // The rest serve exported programs: see ffi/one_table.h.
 ffi::Error bag_ends(ffi::AnyBuffer lengths, ffi::Result<ffi::AnyBuffer> ends, int64_t positions) {
@@ -219,7 +221,7 @@ XLA_FFI_DEFINE_HANDLER(kSortRows, (one_table::sort_rows<table_sort, ffi::ThreadP
                        one_table::bind_rows(with_pool()));
 XLA_FFI_DEFINE_HANDLER(kSparseNorm, (one_table::sparse_norm<table_norm, ffi::ThreadPool>),
                        one_table::bind_rows(with_pool()));
-XLA_FFI_DEFINE_HANDLER(kSparseStep, (one_table::sparse_step<table_step, ffi::ThreadPool>),
+XLA_FFI_DEFINE_HANDLER(kSparseStep, (one_table::sparse_step<table_step<false>, ffi::ThreadPool>),
                        one_table::bind_sparse(with_pool()));
 
 }  // namespace
@@ -230,6 +232,7 @@ std::vector<NamedHandler> sparse_handlers() {
           {"table_sort", kTableSort},
           {"table_norm", kTableNorm},
           {"table_step", kTableStep},
+          {"column_step", kColumnStep},
           {"bag_ends", kBagEnds},
           {"bag_sums", kBagSums},
           {"sort_rows", kSortRows},

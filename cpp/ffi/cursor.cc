@@ -101,7 +101,7 @@ void Cursor::scalars(const RuleShape& rule) {
 }
 
 Leaf Cursor::leaf(LeafAttributes attributes, int64_t size, int64_t width, int64_t rows,
-                  const std::vector<Dtype>* stored) {
+                  const std::vector<Dtype>* stored, int64_t rows_of_scales) {
   require(attributes.row >= 0 && attributes.row < scalar_rows_,
           "a leaf's row is outside the matrix of scalars");
   const auto has = [&](uint32_t flag) {
@@ -127,7 +127,7 @@ Leaf Cursor::leaf(LeafAttributes attributes, int64_t size, int64_t width, int64_
                  : has(kTakesScales) ? Sharing::kTakesScales
                                      : Sharing::kNone;
   const bool shares = leaf.sharing != Sharing::kNone;
-  require(!shares || (leaf.scaled && rows == 0 && stored == nullptr),
+  require(!shares || (leaf.scaled && (rows == 0 || rows_of_scales > 0)),
           "this leaf cannot share blocks");
   const int64_t scaled_rows = leaf.scaled ? size / width : 0;
 
@@ -149,7 +149,10 @@ Leaf Cursor::leaf(LeafAttributes attributes, int64_t size, int64_t width, int64_
         rule_.rowwise ? state(rows, kFloat32) : state(leaf.size, leaf.scaled ? kCodes : kFloats);
   }
   for (int slot = 0; slot < rule_.slots && leaf.scaled; ++slot) {
-    leaf.scales[slot] = state(scaled_rows * blocks_in_row(leaf) * (shares ? 2 : 1), kFloat32);
+    const int64_t count = (shares && rows > 0 ? rows_of_scales : scaled_rows) * blocks_in_row(leaf);
+    // Other devices need shared scales, so those are operands even if the codes are in files.
+    leaf.scales[slot] =
+        shares ? stream(2 * count, kFloat32, true, writes_state_, partly) : state(count, kFloat32);
   }
   if (has(kMaster)) leaf.remainder = state(leaf.size, kRemainders);
   require(stored == nullptr || arrays == stored->size(), "a leaf has too many stored arrays");

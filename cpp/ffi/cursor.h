@@ -97,9 +97,9 @@ class Cursor {
   void scalars(const RuleShape& rule);
 
   // Reads a leaf's operands after its gradient. `width` is its last axis. `rows` is a table's
-  // number of rows, and 0 for a dense leaf.
+  // number of rows, and 0 for a dense leaf. A table that shares blocks has only `rows_of_scales`.
   Leaf leaf(LeafAttributes attributes, int64_t size, int64_t width, int64_t rows,
-            const std::vector<Dtype>* stored = nullptr);
+            const std::vector<Dtype>* stored = nullptr, int64_t rows_of_scales = 0);
 
   // Reads a whole dense leaf. If its state is in files and not among the operands, `stored` has the
   // dtypes of the state's arrays, and their streams are left null.

@@ -3,9 +3,11 @@
 #include "ffi/cursor.h"
 
 namespace jk {
-namespace {
 
-void cut(Leaf& leaf, const int64_t* runs_and_gaps) {
+void set_cuts(Leaf& leaf, ffi::Span<const int64_t> cuts, size_t index, size_t leaves) {
+  if (cuts.size() == 0) return;
+  require(cuts.size() == leaves * kMaxCuts * 2, "`cuts` has the wrong length");
+  const int64_t* runs_and_gaps = &cuts[index * kMaxCuts * 2];
   for (Cut& own : leaf.cuts) {
     own = {runs_and_gaps[0], runs_and_gaps[1]};
     require(own.run == 0 || (own.run > 0 && leaf.size % own.run == 0),
@@ -14,8 +16,6 @@ void cut(Leaf& leaf, const int64_t* runs_and_gaps) {
   }
   if (!leaf.scaled && leaf.cuts[0].run > 0) leaf.width = leaf.cuts[0].run;
 }
-
-}  // namespace
 
 void require(bool condition, const char* problem) {
   if (!condition) throw std::invalid_argument(problem);
@@ -27,14 +27,12 @@ DenseCall decode_dense(Cursor cursor, std::string_view rule, ffi::Span<const int
   const RuleShape shape = find_rule(rule, DenseRules{});
   require(rows.size() == flags.size() && rows.size() == salts.size(),
           "`rows`, `flags` and `salts` differ in length");
-  require(cuts.size() == 0 || cuts.size() == rows.size() * kMaxCuts * 2,
-          "`cuts` has the wrong length");
   cursor.scalars(shape);
   DenseCall call{shape.number, {}, shape.tapes};
   call.leaves.reserve(rows.size());
   for (size_t i = 0; i < rows.size(); ++i) {
     Leaf leaf = cursor.dense_leaf({rows[i], flags[i], salts[i]});
-    if (cuts.size() > 0) cut(leaf, &cuts[i * kMaxCuts * 2]);
+    set_cuts(leaf, cuts, i, rows.size());
     if (leaf.size > 0) call.leaves.push_back(leaf);
   }
   cursor.finish_operands();

@@ -83,6 +83,22 @@ SortedRows decode_gradient(Cursor& cursor, Records& records, Scratch& scratch) {
   return s;
 }
 
+void decode_part(Cursor& cursor, Records& records, int64_t whole_width, int64_t places,
+                 SparseCall& call) {
+  const bool is_first_pass = records.flag();
+  require(call.leaf.sharing != (is_first_pass ? Sharing::kTakesScales : Sharing::kFindsScales),
+          "a table's flags are of another pass");
+  const ffi::AnyBuffer given = cursor.operand();
+  float* numbers = data_of<ffi::F32>(given, 2 * places);
+  if (is_first_pass) {
+    numbers = data_of<ffi::F32>(cursor.result(), 2 * places);
+    cursor.start_as(given, numbers);
+  }
+  call.whole = {numbers, numbers + places, static_cast<int32_t>(whole_width), is_first_pass};
+  call.leaf.precise = true;
+  call.leaf.cuts[0] = {call.gradient.width, whole_width - call.gradient.width};
+}
+
 }  // namespace
 
 std::vector<Lengths> decode_lengths(Cursor cursor, RecordNumbers numbers) {
@@ -159,7 +175,7 @@ std::vector<SortedRows> decode_gradients(Cursor& cursor, RecordNumbers numbers) 
 }
 
 std::vector<SparseCall> decode_steps(Cursor cursor, RecordNumbers numbers, std::string_view rule,
-                                     bool every_row) {
+                                     bool every_row, bool may_be_parts) {
   const RuleShape shape = find_rule(rule, SparseRules{});
   cursor.scalars(shape);
   std::vector<SparseCall> calls;
@@ -170,8 +186,13 @@ std::vector<SparseCall> decode_steps(Cursor cursor, RecordNumbers numbers, std::
                                     static_cast<int32_t>(records.next(INT32_MIN, INT32_MAX)),
                                     static_cast<uint32_t>(records.next(0, UINT32_MAX))};
     const int64_t size = checked_product(s.table_rows, s.width);
-    calls.push_back(
-        {shape.number, every_row, s, cursor.leaf(attributes, size, s.width, s.table_rows)});
+    const int64_t whole_width = may_be_parts ? records.next(s.width, INT32_MAX) : s.width;
+    const bool is_part = whole_width != s.width;
+    const int64_t places = every_row ? s.table_rows : s.entries;
+    const Leaf leaf =
+        cursor.leaf(attributes, size, s.width, s.table_rows, nullptr, is_part ? places : 0);
+    SparseCall& call = calls.emplace_back(SparseCall{shape.number, every_row, s, leaf, {}});
+    if (is_part) decode_part(cursor, records, whole_width, places, call);
   }
   cursor.finish_results();
   return calls;

@@ -62,8 +62,12 @@ std::vector<SortedRows> decode_gradients(Cursor& cursor, RecordNumbers numbers);
 // As a dense call whose gradients are those above, and whose records go on with the row of scalars,
 // the flags and the salt. It writes some rows, so an update needs an operand of zeros. Any further
 // operands only make XLA run it after they are computed.
+//
+// With `may_be_parts`, a record goes on with the width of the whole table. If that is more than the
+// width here, a flag for the first pass follows, and the table has one more operand: the two arrays
+// of its `WholeRows`. The first pass has that as a result too.
 std::vector<SparseCall> decode_steps(Cursor cursor, RecordNumbers numbers, std::string_view rule,
-                                     bool every_row);
+                                     bool every_row, bool may_be_parts);
 
 template <class Binding>
 auto bind_numbers(Binding&& binding) {

@@ -1,6 +1,9 @@
 #include "offload/call.h"
 
+#include <algorithm>
+
 #include "core/tile.h"
+#include "ffi/operands.h"
 
 namespace jk::offload {
 namespace {
@@ -19,29 +22,61 @@ Stream& stream_of(Leaf& leaf, int array) {
 
 // So that the kernels read no more than the layout has set aside.
 void check_fit(const Leaf& leaf, const StoredLeaf& stored, int slots) {
-  bool fits = slots <= kStoredSlots && leaf.size == stored.size && leaf.width == stored.width;
+  const bool shares = leaf.sharing != Sharing::kNone;
+  const bool has_stored_scales = leaf.scaled && !shares;
+  bool fits = slots <= kStoredSlots && leaf.size == stored.size && leaf.width == stored.width &&
+              shares == stored.has_whole_rows;
   for (int array = 0; array < kArrays; ++array) {
-    const bool needed = array % kStoredSlots < slots && (leaf.scaled || !is_scales(array));
+    const bool needed = array % kStoredSlots < slots && (has_stored_scales || !is_scales(array));
     fits = fits && (array == kRemainder || needed == stored.dtypes[array].has_value());
   }
   require(fits, "a leaf does not fit the layout");
 }
 
-// The window as a leaf of its own.
-Leaf narrowed(Leaf leaf, const StoredLeaf& stored, const Window& window, char* blocks) {
-  for (Stream* stream : {&leaf.gradient, &leaf.param, &leaf.update}) {
-    const int64_t bytes = window.first * byte_width(stream->dtype);
-    if (stream->in != nullptr) stream->in = static_cast<const char*>(stream->in) + bytes;
-    if (stream->out != nullptr) stream->out = static_cast<char*>(stream->out) + bytes;
-  }
+void advance(Stream& stream, int64_t bytes) {
+  if (stream.in != nullptr) stream.in = static_cast<const char*>(stream.in) + bytes;
+  if (stream.out != nullptr) stream.out = static_cast<char*>(stream.out) + bytes;
+}
+
+// Some elements of the window as a leaf of its own. No cut lies among them, but at the end of a
+// row.
+Leaf narrowed(Leaf leaf, const StoredLeaf& stored, const Window& window, char* blocks,
+              int64_t first, int64_t count) {
+  for (Stream* stream : {&leaf.gradient, &leaf.param, &leaf.update})
+    advance(*stream, first * byte_width(stream->dtype));
   for (int array = 0; array < kArrays; ++array) {
     Stream& stream = stream_of(leaf, array);
-    if (stored.dtypes[array]) stream.in = stream.out = blocks + window.offsets[array];
+    if (stored.dtypes[array]) {
+      stream.in = stream.out =
+          blocks + window.offsets[array] + stored.bytes(array, first - window.first);
+    } else if (is_scales(array)) {
+      advance(stream, first / leaf.width * 2 * blocks_in_row(leaf) * byte_width(Dtype::kFloat32));
+    }
   }
-  leaf.size = window.count;
-  leaf.width = std::min(leaf.width, window.count);
-  leaf.first = static_cast<uint32_t>(window.first);
+  leaf.first = static_cast<uint32_t>(first);
+  for (Cut& cut : leaf.cuts) {
+    if (cut.run == 0) break;
+    leaf.first += static_cast<uint32_t>(first / cut.run) * static_cast<uint32_t>(cut.gap);
+    if (cut.run > leaf.width) cut = {};
+  }
+  leaf.size = count;
+  leaf.width = std::min(leaf.width, count);
   return leaf;
+}
+
+// An element's noise goes by its place in the whole leaf, which jumps at each cut. The kernels
+// follow only cuts at the end of every row, so a window is divided at the others.
+void append_parts(const Leaf& leaf, const StoredLeaf& stored, const Window& window, char* blocks,
+                  std::vector<Leaf>& parts) {
+  const auto is_between_rows = [&](const Cut& cut) { return cut.run > leaf.width; };
+  const Cut* const cut = std::find_if(std::begin(leaf.cuts), std::end(leaf.cuts), is_between_rows);
+  const int64_t run = cut != std::end(leaf.cuts) ? cut->run : leaf.size;
+  const int64_t end = window.first + window.count;
+  for (int64_t first = window.first; first < end;) {
+    const int64_t next = std::min(end, (first / run + 1) * run);
+    parts.push_back(narrowed(leaf, stored, window, blocks, first, next - first));
+    first = next;
+  }
 }
 
 }  // namespace
@@ -56,6 +91,9 @@ Call decode_call(Cursor cursor, ffi::Dictionary attributes, bool scratch) {
   require(
       rows.size() == flags.size() && rows.size() == salts.size() && rows.size() == stored.size(),
       "`rows`, `flags`, `salts` and `stored` differ in length");
+  const bool is_sharded = attributes.contains("cuts");
+  const auto cuts = is_sharded ? attribute<ffi::Span<const int64_t>>(attributes, "cuts")
+                               : ffi::Span<const int64_t>{};
   const RuleShape rule = find_rule(attribute<std::string_view>(attributes, "rule"), DenseRules{});
   Call call{rule.number,
             {{directory.begin(), directory.end()},
@@ -71,7 +109,8 @@ Call decode_call(Cursor cursor, ffi::Dictionary attributes, bool scratch) {
             nullptr,
             0,
             nullptr,
-            rule.tapes};
+            rule.tapes,
+            is_sharded};
   const std::vector<StoredLeaf>& stored_leaves = call.store.layout.leaves;
   require(call.first_leaf < call.end_leaf && call.end_leaf <= stored_leaves.size(),
           "the span of leaves does not fit the layout");
@@ -84,8 +123,8 @@ Call decode_call(Cursor cursor, ffi::Dictionary attributes, bool scratch) {
     for (const std::optional<Dtype> dtype : own.dtypes) {
       if (dtype) dtypes.push_back(*dtype);
     }
-    const Leaf& leaf = call.leaves[stored[i]] =
-        cursor.dense_leaf({rows[i], flags[i], salts[i]}, &dtypes);
+    Leaf& leaf = call.leaves[stored[i]] = cursor.dense_leaf({rows[i], flags[i], salts[i]}, &dtypes);
+    set_cuts(leaf, cuts, i, rows.size());
     check_fit(leaf, own, rule.slots);
   }
 
@@ -103,20 +142,23 @@ Call decode_call(Cursor cursor, ffi::Dictionary attributes, bool scratch) {
   return call;
 }
 
-void run(const Call& call, Handle& handle, Pool& pool, const StepPiece& step_piece) {
+void run(const Call& call, Handle& handle, Pools& pools, const StepPiece& step_piece) {
   std::vector<Leaf> leaves;
   const auto visit = [&](const Piece& piece) {
     leaves.clear();
     for (const Window& window : piece.windows) {
       const Leaf& leaf = call.leaves[window.leaf];
       if (leaf.size == 0) continue;
-      leaves.push_back(narrowed(leaf, call.store.layout.leaves[window.leaf], window,
-                                call.scratch != nullptr ? call.scratch : piece.blocks));
+      append_parts(leaf, call.store.layout.leaves[window.leaf], window,
+                   call.scratch != nullptr ? call.scratch : piece.blocks, leaves);
     }
     step_piece(piece, leaves);
   };
-  call.store.stream(handle, pool.lease(call.store.budget),
-                    {true, call.writes, kBuffers, visit, call.first_leaf, call.end_leaf});
+  Store store = call.store;
+  const uint32_t shard = call.is_sharded ? handle.words.at(handle.words.size() - 1) : 0;
+  if (call.is_sharded) store.directory += std::to_string(shard);
+  store.stream(handle, pools.of_shard(shard).lease(store.budget),
+               {true, call.writes, kBuffers, visit, call.first_leaf, call.end_leaf});
   // The directory may have moved since `init`.
   if (call.end_leaf == call.leaves.size()) handle.set(Handle::kPlaceAt, call.place);
 }

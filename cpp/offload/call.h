@@ -23,11 +23,15 @@ struct Call {
   size_t handle_words;
   char* scratch;  // Room for one piece, if the back end cannot work in the pool.
   Tapes tapes;
+  // If so, the handle's last word is the number of this device's shard, and completes the
+  // directory.
+  bool is_sharded;
 };
 
 // Operands and results: a dense step's without the state, and then the handle. Before the
 // handle comes one more operand, a flag that skips the whole step. With `scratch`, that is one more
-// result. `stored` gives each leaf's position in the layout.
+// result. `stored` gives each leaf's position in the layout. A leaf that shares blocks with other
+// devices has its scales among the operands. Only a step on a mesh has the attribute `cuts`.
 Call decode_call(Cursor cursor, ffi::Dictionary attributes, bool scratch);
 
 template <class Binding>
@@ -38,6 +42,6 @@ auto bind_call(Binding&& binding) {
 // Steps a piece. The leaves' state is in the call's scratch if it has any, or else in the piece.
 using StepPiece = std::function<void(const Piece& piece, const std::vector<Leaf>& leaves)>;
 
-void run(const Call& call, Handle& handle, Pool& pool, const StepPiece& step_piece);
+void run(const Call& call, Handle& handle, Pools& pools, const StepPiece& step_piece);
 
 }  // namespace jk::offload

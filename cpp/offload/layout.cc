@@ -1,6 +1,7 @@
 #include "offload/layout.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "core/tile.h"
 #include "ffi/operands.h"
@@ -9,6 +10,8 @@ namespace jk::offload {
 namespace {
 
 constexpr int64_t kAlignment = 64;
+// As ROOM_IN_A_BLOCK in jaxopt_kernels/_offload/place.py.
+constexpr int64_t kRoomInABlock = kBlock - kBlockHeader - kArrays * kAlignment;
 constexpr int64_t kMostElements = int64_t{1} << 56;
 
 int64_t total_bytes(const StoredLeaf& leaf, int64_t elements) {
@@ -21,6 +24,7 @@ int64_t elements_that_fit(const StoredLeaf& leaf, int64_t first, int64_t room) {
   const int64_t column = first % leaf.width;
   const int64_t rows = room / total_bytes(leaf, leaf.width);
   if (column == 0 && rows > 0) return std::min(rows * leaf.width, leaf.size - first);
+  if (leaf.has_whole_rows) return 0;
   const int64_t tiles = room / total_bytes(leaf, std::min<int64_t>(kTileWidth, leaf.width));
   return std::min(tiles * kTileWidth, leaf.width - column);
 }
@@ -39,7 +43,8 @@ Layout::Layout(const int64_t* numbers, size_t count) {
   require(count % kNumbersPerLeaf == 1, "the layout has the wrong length");
   fingerprint = numbers[0];
   for (size_t start = 1; start < count; start += kNumbersPerLeaf) {
-    StoredLeaf leaf{numbers[start], numbers[start + 1], numbers[start + 2], {}};
+    const int64_t width = std::max(numbers[start + 1], -kMostElements);
+    StoredLeaf leaf{numbers[start], std::abs(width), numbers[start + 2], {}, width < 0};
     for (int array = 0; array < kArrays; ++array) {
       const int64_t code = numbers[start + 3 + array];
       require(code <= static_cast<int64_t>(Dtype::kUint4), "the layout has an unknown dtype");
@@ -49,6 +54,8 @@ Layout::Layout(const int64_t* numbers, size_t count) {
     require(leaf.size > 0 && leaf.size < kMostElements && leaf.width > 0 &&
                 leaf.size % leaf.width == 0 && total_bytes(leaf, leaf.width) > 0,
             "the layout has a leaf that cannot be stored");
+    require(!leaf.has_whole_rows || total_bytes(leaf, leaf.width) <= kRoomInABlock,
+            "the layout has a row that fits no block");
     leaves.push_back(leaf);
   }
 }

@@ -22,16 +22,18 @@ inline bool is_scales(int array) { return array >= kStoredSlots && array != kRem
 
 struct StoredLeaf {
   int64_t size;
-  int64_t width;  // The last axis if it has scales, and otherwise the size.
+  int64_t width;  // The last axis if it has codes, or the run of its first cut, or the size.
   int64_t kind;   // Which of the handle's sets of initial values this leaf starts from.
   std::array<std::optional<Dtype>, kArrays> dtypes;
+  bool has_whole_rows;  // Whether a window never ends inside a row.
 
   // What an array takes for whole rows, or for a part of one that starts at a tile.
   [[nodiscard]] int64_t bytes(int array, int64_t elements) const;
 };
 
 struct Layout {
-  // Takes the fingerprint, and then for each leaf the members above, with -1 for no array.
+  // Takes the fingerprint, and then for each leaf the members above, with -1 for no array. The
+  // last of those is the sign of the width: negative for whole rows.
   Layout(const int64_t* numbers, size_t count);
 
   [[nodiscard]] int64_t count_blocks() const;

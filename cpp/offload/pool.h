@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
 
@@ -51,6 +52,22 @@ class Pool {
   std::mutex mutex_;
   Memory memory_{nullptr, nullptr};
   int64_t bytes_each_ = 0;
+};
+
+// One for each shard of a state on a mesh, so that the devices of a process work side by side.
+class Pools {
+ public:
+  explicit Pools(Pool::Allocate allocate) : allocate_(allocate) {}
+
+  Pool& of_shard(uint32_t shard) {
+    const std::scoped_lock lock(mutex_);
+    return pools_.try_emplace(shard, allocate_).first->second;
+  }
+
+ private:
+  Pool::Allocate allocate_;
+  std::mutex mutex_;
+  std::map<uint32_t, Pool> pools_;
 };
 
 }  // namespace jk::offload

@@ -43,7 +43,7 @@ class OffloadedState(NamedTuple):
     (True, MaskedNode())
     """
 
-    handle: jax.Array  # Says which write of which directory holds this state's arrays.
+    handle: Tree  # Says which write of which directory holds this state's arrays.
     resident: State  # The optimizer's state, with `optax.MaskedNode()` for each array in the files.
 
 

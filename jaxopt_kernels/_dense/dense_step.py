@@ -132,7 +132,7 @@ class DenseStep(Step):
                 "measured_step" if any(self.measures) else "dense_step",
                 [scalars, *flat(own[i] for i in leaves)],
                 [Overwritable.NO, *flat(overwritable[i] for i in leaves)],
-                cuts=step._cuts([own[i].gradient.shape for i in leaves]),
+                cuts=step.cuts([own[i].gradient.shape for i in leaves]),
                 **more,
             )
             norms.append(results[len(results) - sum(self.measures) :])
@@ -338,7 +338,7 @@ class DenseStep(Step):
     def runs_on(self, platform: str) -> bool:
         return platform == "cpu" or not self.has_tapes
 
-    def _cuts(self, shapes: Sequence[tuple[int, ...]]) -> np.ndarray:
+    def cuts(self, shapes: Sequence[tuple[int, ...]]) -> np.ndarray:
         matrix = np.zeros((len(shapes), shards.MAX_CUTS, 2), np.int64)
         for row, leaf, shape in zip(matrix, self.leaves, shapes, strict=True):
             if leaf.whole_shape and (cuts := shards.cuts(shape, leaf.whole_shape)):

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from jaxopt_kernels._xla.operation import Lowering, Operation, Placing, Run
 from jaxopt_kernels.reference import norm
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
 
+Leaf = TypeVar("Leaf")
+
 
 def norm_scratch(lowering: Lowering) -> list[jax.ShapeDtypeStruct]:
     """On CUDA, room for the kNormPartials float64 sums of cuda/kernels.h."""
@@ -19,8 +22,8 @@ def norm_scratch(lowering: Lowering) -> list[jax.ShapeDtypeStruct]:
 
 
 def across_shards(
-    norm_of: Callable[[list[jax.Array]], jax.Array],
-    leaves: Sequence[jax.Array],
+    norm_of: Callable[[list[Leaf]], jax.Array],
+    leaves: Sequence[Leaf],
     axes: Sequence[Collection[Hashable]],
     order: Sequence[Hashable],
 ) -> jax.Array:

@@ -87,7 +87,7 @@ def closed(by_key: Windows[Key], states: States[Key]) -> States[Key]:
 
 
 def _windows_of(leaves: Mapping[int, LeafPlan]) -> Windows[int]:
-    return {i: leaf.windows for i, leaf in leaves.items() if leaf.windows}
+    return {i: leaf.windows for i, leaf in leaves.items() if leaf.windows and not leaf.is_opened}
 
 
 def _with_states(

@@ -103,6 +103,7 @@ class LeafPlan(NamedTuple):
     awaits: tuple[str, ...] = ()  # The leaves whose gradients come before its turn.
     # For each array of its state, if it is a shard that shares blocks: see shared_blocks.py.
     windows: tuple[Window | None, ...] = ()
+    is_opened: bool = False  # Whether a caller has made those windows, and runs the passes.
     slots: int | None = None  # If it has another rule than the step's, with so many slots.
     finds_scales: bool = False  # Whether this is the first of such a shard's two passes.
 

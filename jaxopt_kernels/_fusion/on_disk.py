@@ -4,18 +4,18 @@ import collections
 import dataclasses
 
 import jax
-import optax
 
 from jaxopt_kernels._common import arguments as check
 from jaxopt_kernels._common.states import OffloadedState
-from jaxopt_kernels._common.trees import Leaves, is_masked
-from jaxopt_kernels._common.types import Tree
+from jaxopt_kernels._common.trees import Leaves, is_masked, is_placeholder
+from jaxopt_kernels._common.types import State, Tree
 from jaxopt_kernels._fusion import layout
 from jaxopt_kernels._fusion.formats import Recipe
 from jaxopt_kernels._fusion.slots import slots_of
-from jaxopt_kernels._offload import catalog, disk
+from jaxopt_kernels._offload import catalog, disk, split
+from jaxopt_kernels._offload.survey import Survey
 from jaxopt_kernels._optimizer.definition import Slot
-from jaxopt_kernels._optimizer.initial import Blank
+from jaxopt_kernels._optimizer.initial import Blank, checked_size
 from jaxopt_kernels.reference import blocks
 
 _UNEVEN = (
@@ -25,7 +25,8 @@ _UNEVEN = (
 
 
 class OnDisk:
-    def __init__(self, tier: disk.Disk, recipe: Recipe, params: Tree) -> None:
+    def __init__(self, tier: disk.Disk, recipe: Recipe, params: Tree, state: State = None) -> None:
+        """Without a state, it is for `init`."""
         if params is None:
             raise ValueError(
                 "On disk, `fuse` needs `params`: call `update(gradients, state, params)`."
@@ -61,7 +62,11 @@ class OnDisk:
             state_class=collections.namedtuple("FusedSlots", fields),
             slots=[slot._replace(field=x) for slot, x in zip(example, fields, strict=True)],
         )
-        in_files, locations, listing = tier.survey(self._definition, self._params)
+        self._mesh, spread = None, split.split_in(getattr(state, "handle", None))
+        if state is None:
+            spread, self._mesh = split.of(Leaves(self._params, "params"))
+        self._plain = tier.survey(self._definition, self._params, spread)
+        in_files, locations, place = self._plain
 
         # Each of our blanks, and the one in the files that stands for it.
         pairs = []
@@ -69,10 +74,10 @@ class OnDisk:
             name = leaves.short_names[index]
             if len(own) != len(example):
                 raise ValueError(_UNEVEN)
-            for (place, field), slot, column in zip(
+            for (position, field), slot, column in zip(
                 own, self._definition.slots, in_files[0], strict=True
             ):
-                pairs.append((arrays[place], column[name]))
+                pairs.append((arrays[position], column[name]))
                 if precision and name in precision.scales.get(field, ()):
                     pairs.append(
                         (
@@ -95,17 +100,19 @@ class OnDisk:
             for a, b in pairs
         ):
             raise ValueError(_UNEVEN)
-        self._locations = {a: locations[b] for a, b in pairs if b in locations}
-        self._listing = disk.listing_of(listing.place, self.blank, self._locations)
-        catalog.listings.setdefault(self._listing.key, self._listing)
+        self._survey = Survey(
+            self.blank, {a: locations[b] for a, b in pairs if b in locations}, place
+        )
+        catalog.listings.setdefault(self._survey.listing.key, self._survey.listing)
 
     def init(self) -> OffloadedState:
-        handle = self._tier.init(self._definition, self._params or self._tree).handle
+        checked_size(self._definition.options, self._plain.blank)
+        starts_run = not is_placeholder(self._tree)
         return OffloadedState(
-            handle,
-            layout.first_state(self._recipe, self._tree, self.blank, lambda _: optax.MaskedNode()),
+            self._tier.first_handle(self._plain, self._mesh, starts_run),
+            layout.first_state(self._recipe, self._tree, self.blank, self._survey.resident),
         )
 
     def access(self, state: OffloadedState) -> disk.DiskAccess:
         check.state(state, OffloadedState, "jk.offload with a directory")
-        return disk.DiskAccess(state, self.blank, self._locations, self._listing)
+        return disk.DiskAccess(state, self._survey)

@@ -26,13 +26,11 @@ from jaxopt_kernels._muon.forms import Scaling, Settings
 from jaxopt_kernels._muon.matrices import Matrices
 from jaxopt_kernels._muon.step import MuonStep
 from jaxopt_kernels._offload.disk import Disk
-from jaxopt_kernels._offload.offloaded_step import check_one_device
 from jaxopt_kernels._optimizer import initial
 from jaxopt_kernels._optimizer.calls import Call
 from jaxopt_kernels._optimizer.definition import Definition
 from jaxopt_kernels._optimizer.request import Leaf, Request
 from jaxopt_kernels._optimizer.transformation import (
-    DEVICE,
     PendingUpdate,
     Tier,
     calls_for,
@@ -68,8 +66,6 @@ class Muon:
 
     def init(self, tier: Tier, params: Leaves, choice: Choice) -> list[State]:
         _check_tier(tier)
-        if tier is not DEVICE:
-            check_one_device(params.tree)
         parts = _parts(params, choice, optax.MaskedNode())
         blanks = list(map(initial.blank_state, self.definitions, parts))
         if ends_in_precision(blanks[0]):

@@ -13,10 +13,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
+
 from jaxopt_kernels._offload import locks
 from jaxopt_kernels._offload.place import StoredArray
 
-_MAGIC, _VERSION = b"\x89JKCHKPT", 1
+_MAGIC = b"\x89JKCHKPT"
+WHOLE, IN_PARTS = 1, 2  # The versions. For the second, see parts.py.
 _HEAD = struct.Struct("<8sQ")
 _TAIL = struct.Struct("<QQ8s")  # The index's length and CRC-32, and the magic again.
 
@@ -27,6 +31,18 @@ class Entry(NamedTuple):
     name: str
     array: StoredArray
     type: str | None = None  # What the leaf was, if it was not an array of numbers.
+    start: tuple[int, ...] | None = None  # If it is a piece of an array: where it lies in that.
+
+    def as_json(self) -> dict[str, Any]:
+        optional = {"type": self.type, "start": self.start}
+        given = {key: value for key, value in optional.items() if value is not None}
+        return {"name": self.name, **self.array._asdict(), **given}
+
+    @classmethod
+    def of_json(cls, fields: dict[str, Any]) -> "Entry":
+        array = StoredArray(tuple(fields["shape"]), fields["dtype"])
+        start = tuple(fields["start"]) if "start" in fields else None
+        return cls(fields["name"], array, fields.get("type"), start)
 
 
 Index = Sequence[Entry]
@@ -42,8 +58,10 @@ class _Progress:
 class Archive:
     """Each array is written or read in order, a run at a time. Runs of several may alternate."""
 
-    def __init__(self, file: BinaryIO, index: Index, crcs: Sequence[int] = ()) -> None:
-        self.index, self._file, self._crcs = index, file, crcs
+    def __init__(
+        self, file: BinaryIO, index: Index, version: int, crcs: Sequence[int] = ()
+    ) -> None:
+        self.index, self._file, self.version, self._crcs = index, file, version, crcs
         starts = list(
             itertools.accumulate((entry.array.nbytes for entry in index), initial=_HEAD.size)
         )
@@ -63,6 +81,12 @@ class Archive:
         if own.offset == own.end and own.crc != self._crcs[number]:
             raise OSError(f"{self._file.name} is corrupted in the array {self.index[number].name}.")
 
+    def mapped(self, number: int) -> np.ndarray:
+        """The array, whose bytes are read only where they are used, and are not checked."""
+        array, end = self.index[number].array, self.progress[number].end
+        data = np.memmap(self._file, np.uint8, "r", end - array.nbytes, (array.nbytes,))
+        return data.view(jnp.dtype(array.dtype)).reshape(array.shape)
+
     def _advance(self, number: int, run: Run) -> _Progress:
         own = self.progress[number]
         own.offset += len(run)
@@ -71,18 +95,17 @@ class Archive:
 
 
 @contextlib.contextmanager
-def writing(path: str, index: Index) -> Iterator[Archive]:
+def writing(path: str, index: Index, version: int = WHOLE) -> Iterator[Archive]:
     """What was at the path stays there until the new file is whole and on the disk."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     partial, lock = _claim_partial(path)
     with lock:
         try:
             with open(partial, "wb") as file:
-                file.write(_HEAD.pack(_MAGIC, _VERSION))
-                yield (archive := Archive(file, index))
+                file.write(_HEAD.pack(_MAGIC, version))
+                yield (archive := Archive(file, index, version))
                 entries = [
-                    {"name": entry.name, **entry.array._asdict(), "crc32": own.crc}
-                    | ({"type": entry.type} if entry.type else {})
+                    entry.as_json() | {"crc32": own.crc}
                     for entry, own in zip(index, archive.progress, strict=True)
                 ]
                 text = json.dumps(entries).encode()
@@ -135,7 +158,8 @@ def reading(path: str) -> Iterator[Archive]:
         size = file.seek(0, os.SEEK_END) - _TAIL.size
         check(size >= _HEAD.size, "is truncated")
         check(
-            version == _VERSION, f"has format version {version}, and needs a newer jaxopt_kernels"
+            version in (WHOLE, IN_PARTS),
+            f"has format version {version}, and needs a newer jaxopt_kernels",
         )
         file.seek(size)
         length, crc, magic = _TAIL.unpack(file.read())
@@ -143,10 +167,7 @@ def reading(path: str) -> Iterator[Archive]:
         file.seek(size - length)
         check(zlib.crc32(text := file.read(length)) == crc, "has a corrupted index")
         entries = json.loads(text)
-        index = [
-            Entry(e["name"], StoredArray(tuple(e["shape"]), e["dtype"]), e.get("type"))
-            for e in entries
-        ]
-        archive = Archive(file, index, [entry["crc32"] for entry in entries])
+        index = list(map(Entry.of_json, entries))
+        archive = Archive(file, index, version, [entry["crc32"] for entry in entries])
         check(archive.end == size - length, "is corrupted: its size does not fit its index")
         yield archive

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
+from jaxopt_kernels._common.trees import present
 from jaxopt_kernels._offload import locks
-from jaxopt_kernels._offload.place import Place
+from jaxopt_kernels._offload.place import SHARDS, Place
 
 FILES = ("state-0.jkstate", "state-1.jkstate")  # As in cpp/offload/store.cc.
 _LOCK = "lock.jkstate"
@@ -79,10 +80,13 @@ def reserve(place: Place, owner: Owner) -> None:
 def join(place: Place) -> None:
     """Locks the directory for a step or a checkpoint, if no `init` in this process has done so."""
     with _changing:
-        if place.directory not in _runs and Path(place.directory, _LOCK).exists():
-            _lock(place.directory)
-        run = _runs.get(place.directory)
-    if run and run.fingerprint not in (None, place.fingerprint):
+        if place.split:  # Its state comes from an `init`. Other shards may be other processes'.
+            runs = [x for name, x in _runs.items() if name.startswith(place.start_of_shards)]
+        else:
+            if place.directory not in _runs and Path(place.directory, _LOCK).exists():
+                _lock(place.directory)
+            runs = present([_runs.get(place.directory)])
+    if any(run.fingerprint not in (None, place.fingerprint) for run in runs):
         raise ValueError(
             f"The state in {place.directory} was made for another optimizer, or for parameters of "
             "other shapes or dtypes. If the gradients' dtypes differ from the parameters', or a "
@@ -91,9 +95,30 @@ def join(place: Place) -> None:
 
 
 def remove(directory: str) -> None:
-    with _changing, contextlib.suppress(FileNotFoundError):
+    """Processes of one run may share a directory, and each then removes only its own shards."""
+    folders = [
+        x for x in Path(directory).glob(f"*{SHARDS}") if x.name.removesuffix(SHARDS).isdigit()
+    ]
+    with _changing:
+        for folder in folders:
+            found = [str(path.parent) for path in folder.glob(f"*/{_LOCK}")]
+            for shard in [name for name in found if name in _runs] or found:
+                _remove_files(shard)
+                _remove_if_empty(shard)
+            _remove_if_empty(folder)
+        if not folders or Path(directory, _LOCK).exists():
+            _remove_files(directory)
+
+
+def _remove_files(directory: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
         run = _lock(directory)
         for name in (*FILES, *(f"{name}.partial" for name in FILES), _LOCK):
             Path(directory, name).unlink(missing_ok=True)
         run.lock.close()
         del _runs[directory]
+
+
+def _remove_if_empty(directory: str | Path) -> None:
+    with contextlib.suppress(OSError):
+        os.rmdir(directory)

@@ -1,35 +1,31 @@
 """The tier that keeps a state in files, and gives JAX a handle in its stead."""
 
 import dataclasses
+import math
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 
 from jaxopt_kernels._common import arguments as check
 from jaxopt_kernels._common.states import OffloadedState
-from jaxopt_kernels._common.trees import Leaves, is_masked, is_placeholder, is_trainable
-from jaxopt_kernels._common.types import Shaped, State, Tree
+from jaxopt_kernels._common.trees import Leaves, is_placeholder
+from jaxopt_kernels._common.types import State, Tree
 from jaxopt_kernels._dense.dense_step import DenseStep
-from jaxopt_kernels._offload import catalog, directories
+from jaxopt_kernels._offload import catalog, directories, orbax_guard, split, survey
 from jaxopt_kernels._offload.disk_step import DiskStep
-from jaxopt_kernels._offload.offloaded_step import check_one_device
-from jaxopt_kernels._offload.place import (
-    Location,
-    Place,
-    StoredArray,
-    locations_of,
-    stored_leaves_for,
-)
+from jaxopt_kernels._offload.split import Handles, Split, split_in
+from jaxopt_kernels._offload.survey import Survey
 from jaxopt_kernels._optimizer import initial, request
 from jaxopt_kernels._optimizer.calls import Call
 from jaxopt_kernels._optimizer.definition import Definition
 from jaxopt_kernels._optimizer.initial import Blank
-from jaxopt_kernels._optimizer.state import UnpackedState, field_of
+from jaxopt_kernels._optimizer.state import field_of
 from jaxopt_kernels._optimizer.transformation import Access, Tier
-from jaxopt_kernels._xla.operation import KERNEL_DTYPES
+from jaxopt_kernels._xla import shards
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,113 +36,152 @@ class Disk(Tier):
     owner: weakref.ref[object] = dataclasses.field(compare=False)
 
     def init(self, definition: Definition, params: Tree) -> OffloadedState:
-        check_one_device(params)
-        blank, locations, listing = self.survey(definition, params)
-        values = {location: array.value for array, location in locations.items()}
-        handle = jax.device_put(listing.place.first_handle(values))
+        spread, mesh = split.of(Leaves(params, "params"))
+        found = self.survey(definition, params, spread)
+        initial.checked_size(definition.options, found.blank)
+        # With a placeholder, the directory belongs to the real parameters' run.
+        handle = self.first_handle(found, mesh, starts_run=not is_placeholder(params))
+        return OffloadedState(handle, initial.filled(found.blank, found.resident))
 
-        def start_run(handle: jax.Array) -> jax.Array:
-            directories.reserve(listing.place, self.owner)
-            catalog.listings[listing.key] = listing
+    def survey(self, definition: Definition, params: Tree, spread: Split | None) -> Survey:
+        orbax_guard.install()
+        return survey.of(definition, params, spread, self.directory, self.budget)
+
+    def first_handle(self, found: Survey, mesh: shards.Mesh, starts_run: bool) -> Tree:
+        place, listing = found.place, found.listing
+        words = place.first_handle({at: blank.value for blank, at in found.locations.items()})
+        _warn_of_whole_leaves_on_the_devices(found)
+
+        def start_run(handle: np.ndarray) -> np.ndarray:
+            if starts_run:
+                directories.reserve(place.named_by(handle), self.owner)
+                catalog.listings[listing.key] = listing
             return handle
 
-        if is_placeholder(params):
-            pass  # The directory belongs to the real parameters' run.
-        elif isinstance(handle, jax.core.Tracer):
+        def started(handle: jax.Array) -> jax.Array:
+            if not (starts_run and isinstance(handle, jax.core.Tracer)):
+                return start_run(handle)  # type: ignore[arg-type, return-value]
             # Only when the program runs, since `jax.eval_shape` traces `init` too.
-            handle_type = jax.ShapeDtypeStruct(handle.shape, jnp.uint32)
-            handle = jax.pure_callback(start_run, handle_type, handle)
-        else:
-            start_run(handle)
-        return OffloadedState(handle, resident_of(initial.checked_size(definition.options, blank)))
+            return jax.pure_callback(
+                start_run, jax.ShapeDtypeStruct(handle.shape, jnp.uint32), handle
+            )
+
+        if (spread := place.split) is None:
+            return started(jax.device_put(words))
+        if isinstance(mesh, jax.sharding.Mesh) and not isinstance(jnp.zeros(()), jax.core.Tracer):
+            rows = np.array([[*np.asarray(words), i] for i in range(spread.count)], np.uint32)
+            sharding = jax.NamedSharding(mesh, jax.P(spread.names))
+            made = jax.make_array_from_callback(rows.shape, sharding, lambda i: start_run(rows[i]))
+            return Handles(made, spread)
+
+        def on_each_device(words: jax.Array) -> jax.Array:
+            return started(jnp.append(words, jnp.uint32(jax.lax.axis_index(spread.names)))[None])
+
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            mapped = jax.shard_map(
+                on_each_device, out_specs=jax.P(spread.names), in_specs=jax.P(), check_vma=False
+            )
+            return Handles(mapped(jnp.asarray(words)), spread)
 
     def access(self, definition: Definition, gradients: Tree, state: State, params: Tree) -> Access:
         check.state(state, OffloadedState, "jk.offload with a directory")
         request.check_call(definition, state.resident, params)
         like = _params_of_init(definition, gradients, state, params)
-        return DiskAccess(state, *self.survey(definition, like))
+        return DiskAccess(state, self.survey(definition, like, split_in(state.handle)))
 
-    def survey(
-        self, definition: Definition, params: Tree
-    ) -> tuple[State, dict[Blank, Location], catalog.Listing]:
-        """The first state, where in the files its arrays lie, and the catalog's entry for it."""
-        blank, leaves = initial.blank_state(definition, params), Leaves(params, "params")
-        unpacked, slots = UnpackedState(definition, leaves, blank), len(definition.slots)
-        locations: dict[Blank, Location] = {}
-        shapes: list[tuple[int, ...]] = []
-        for index, param in leaves.types():
-            storage, arrays = unpacked.of_leaf(index, param)
-            for array in filter(is_trainable, (param, *arrays)):
-                _check_dtype(leaves, index, array)
-            if arrays and param.size:
-                locations.update(
-                    zip(arrays, locations_of(len(shapes), slots, storage), strict=True)
-                )
-                shapes += [param.shape] * stored_leaves_for(slots)
-        place = Place(
-            self.directory,
-            self.budget,
-            definition.state_class.__name__,
-            tuple(slot.field for slot in definition.slots),
-            tuple((location, StoredArray.like(array)) for array, location in locations.items()),
-            tuple(shapes),
+
+def _warn_of_whole_leaves_on_the_devices(found: Survey) -> None:
+    blanks = (x for x in jax.tree.leaves(found.blank) if isinstance(x, Blank))
+    if kept := [x for x in blanks if found.is_on_device(x) and x not in found.locations]:
+        warnings.warn(
+            f"{sum(math.prod(x.shape) * x.dtype.itemsize for x in kept):,} bytes of the state stay "
+            f"on the devices, such as those of a leaf of shape {kept[0].param.shape}. Its shards end "
+            "inside a word of 4-bit codes, or inside a block of very long rows. Split it along "
+            "another axis, or into multiples of 128 columns.",
+            stacklevel=2,
         )
-        return blank, locations, listing_of(place, blank, locations)
-
-
-def listing_of(place: Place, blank: State, locations: dict[Blank, Location]) -> catalog.Listing:
-    entries = tuple(
-        (StoredArray.like(x), locations.get(x)) if isinstance(x, Blank) else None
-        for x in jax.tree.leaves(blank, is_masked)
-    )
-    return catalog.Listing(place, catalog.names_in(blank), entries)
-
-
-def resident_of(state: State) -> State:
-    return initial.filled(state, lambda _: optax.MaskedNode())
 
 
 class DiskAccess(Access):
     is_offloaded = True
 
-    def __init__(
-        self,
-        state: OffloadedState,
-        blank: State,
-        locations: dict[Blank, Location],
-        listing: catalog.Listing,
-    ) -> None:
-        counts = jax.tree.leaves(state.resident)
-        if len(counts) != len(jax.tree.leaves(resident_of(blank))):
+    def __init__(self, state: OffloadedState, found: Survey) -> None:
+        self._old, self._found, place = state, found, found.place
+        kept = [
+            x
+            for x in jax.tree.leaves(found.blank)
+            if not isinstance(x, Blank) or found.is_on_device(x)
+        ]
+        if len(kept) != len(given := jax.tree.leaves(state.resident)):
             raise ValueError("`state` was made by an optimizer with other schedules.")
-        self.state = jax.tree.map(lambda x: x if isinstance(x, Blank) else counts.pop(0), blank)
-        self._old, self._locations, self._place = state, locations, listing.place
-        directories.join(listing.place)
+        # The optimizer sees a `Blank` for these scales too. They go to the step beside the handle.
+        pairs = list(zip(kept, given, strict=True))
+        self._scales = {x: y for x, y in pairs if isinstance(x, Blank) and x in found.locations}
+        self._scales = dict(sorted(self._scales.items(), key=lambda x: found.locations[x[0]]))
+        arrays = iter(y for x, y in pairs if not (isinstance(x, Blank) and x in self._scales))
+        self.state = jax.tree.map(lambda x: x if self._is_hidden(x) else next(arrays), found.blank)
+        directories.join(place)
         # A process may step a stored handle without any `init`, and then save a checkpoint.
-        catalog.listings.setdefault(listing.key, listing)
+        catalog.listings.setdefault(found.listing.key, found.listing)
+
+    def _is_hidden(self, leaf: object) -> bool:
+        return isinstance(leaf, Blank) and (
+            leaf in self._scales or not self._found.is_on_device(leaf)
+        )
 
     def moved(self, call: Call) -> Iterator[Call]:
-        """A call for the leaves that have no state, and one for those whose state is in the files."""
-        common = call.step.backend, call.step.rule, call.step.slots
+        """A call for the leaves whose state is in the files, and one for any others."""
+        common, place = (call.step.backend, call.step.rule, call.step.slots), self._found.place
         plans = dict(zip(call.inputs, call.step.leaves, strict=True))
-        if stateless := {i: arrays for i, arrays in call.inputs.items() if not arrays.state}:
-            yield Call(
-                DenseStep(*common, tuple(plans[i] for i in stateless)), call.scalars, stateless
+        stored = {
+            i: self._found.locations[x.state[0]][0]
+            for i, x in call.inputs.items()
+            if x.state and isinstance(x.state[0], Blank)
+        }
+        if others := {i: arrays for i, arrays in call.inputs.items() if i not in stored}:
+            yield Call(DenseStep(*common, tuple(plans[i] for i in others)), call.scalars, others)
+        if not stored:
+            return
+        handle, inputs = self._handle(), {}
+        for i, number in stored.items():
+            # On an Explicit mesh, a leaf is stepped where its state is.
+            gradient, param = jax.tree.map(
+                lambda x, spec=place.leaves[number].spec: shards.resharded(x, spec, handle),
+                call.inputs[i][:2],
             )
-        if stored := {i: arrays for i, arrays in call.inputs.items() if arrays.state}:
-            leaves = (
-                plans[i]._replace(stored=self._locations[x.state[0]][0]) for i, x in stored.items()
+            inputs[i] = call.inputs[i]._replace(gradient=gradient, param=param, state=())
+        leaves = tuple(plans[i]._replace(stored=number) for i, number in stored.items())
+        scales = (
+            shards.resharded(x, place.leaves[self._found.locations[blank][0]].spec, handle)
+            for blank, x in self._scales.items()
+        )
+        yield Call(DiskStep(*common, leaves, place), call.scalars, inputs, shared=[*scales, handle])
+
+    def _handle(self) -> jax.Array:
+        if (spread := self._found.place.split) is None:
+            return jnp.asarray(self._old.handle)
+        rows = jnp.asarray(self._old.handle.rows)
+        mesh = jax.typeof(rows).sharding.mesh
+        if mesh.manual_axes or (not mesh.empty and tuple(mesh.shape.items()) != spread.axes):
+            raise ValueError(
+                f"The state on disk was made for the mesh {dict(spread.axes)}, but this step is on "
+                "another, or inside `shard_map`. Move it with jk.save_offloaded and "
+                "jk.restore_offloaded."
             )
-            step = DiskStep(*common, tuple(leaves), self._place)
-            inputs = {i: arrays._replace(state=()) for i, arrays in stored.items()}
-            yield Call(step, call.scalars, inputs, shared=[jnp.asarray(self._old.handle)])
+        return shards.resharded(rows, (spread.names,))
 
     def closed(self, state: State, shared: Sequence[jax.Array]) -> OffloadedState:
-        (handle,) = shared or [self._old.handle]
-        counts = [x for x in jax.tree.leaves(state) if not isinstance(x, Blank)]
-        return OffloadedState(
-            handle, jax.tree.unflatten(jax.tree.structure(self._old.resident), counts)
-        )
+        new = dict(zip(self._scales, shared, strict=False)) if shared else self._scales
+        arrays = [
+            new[x] if isinstance(x, Blank) else x
+            for x in jax.tree.leaves(state)
+            if not isinstance(x, Blank) or x in new
+        ]
+        resident = jax.tree.unflatten(jax.tree.structure(self._old.resident), arrays)
+        if not shared:
+            return OffloadedState(self._old.handle, resident)
+        spread = self._found.place.split
+        return OffloadedState(Handles(shared[-1], spread) if spread else shared[-1], resident)
 
 
 def _params_of_init(
@@ -159,16 +194,8 @@ def _params_of_init(
     """
     gradients = Leaves(updates, "gradients")
     for index, gradient in gradients.arrays().items():
-        _check_dtype(gradients, index, gradient)
+        survey.check_dtype(gradients, index, gradient)
     field = definition.slots[0].field if definition.slots else "remainders"
     likes = gradients.values if params is None else gradients.matching(params, "params")
     pairs = zip(likes, gradients.matching(field_of(state.resident, field), "state"), strict=True)
     return gradients.unflatten([None if mark is None else like for like, mark in pairs])
-
-
-def _check_dtype(leaves: Leaves, index: int, array: Shaped) -> None:
-    if array.dtype not in KERNEL_DTYPES:
-        raise TypeError(
-            f"jk.offload with a directory takes float32, bfloat16 and float16, but "
-            f"{leaves.name(index)} has {array.dtype}. Keep it in memory with `optax.partition`."
-        )

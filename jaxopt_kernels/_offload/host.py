@@ -6,7 +6,6 @@ import jax
 
 from jaxopt_kernels._common.types import State, Tree
 from jaxopt_kernels._offload.host_step import HostStep, on_host
-from jaxopt_kernels._offload.offloaded_step import check_one_device
 from jaxopt_kernels._optimizer.calls import Call
 from jaxopt_kernels._optimizer.definition import Definition
 from jaxopt_kernels._optimizer.initial import Blank
@@ -16,10 +15,6 @@ from jaxopt_kernels._optimizer.transformation import Access, Tier
 @dataclasses.dataclass(frozen=True)
 class Host(Tier):
     budget: int
-
-    def init(self, definition: Definition, params: Tree) -> State:
-        check_one_device(params)
-        return super().init(definition, params)
 
     def made(self, blank: Blank) -> jax.Array:
         return on_host(blank.array())

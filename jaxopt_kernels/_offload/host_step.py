@@ -2,27 +2,33 @@
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._common.types import ArrayType
+from jaxopt_kernels._dense import shared_blocks
 from jaxopt_kernels._dense.dense_step import DenseStep
 from jaxopt_kernels._dense.step import Inputs, LeafPlan, Outputs, bytes_in, flat
 from jaxopt_kernels._offload.offloaded_step import OffloadedStep, all_skipped
+from jaxopt_kernels._offload.row_view import RowView
 from jaxopt_kernels._xla import primitive
 from jaxopt_kernels._xla.operation import LEAVES_PER_CALL, Lowering, Overwritable, Run
 from jaxopt_kernels._xla.surroundings import Surroundings
-from jaxopt_kernels.reference.blocks import BLOCK
 from jaxopt_kernels.reference.rules import Scalar
 
 HOST, DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 
+# To exchange scales, a device holds the old and the new ones of each block that it may touch, twice.
+_COPIES_OF_SCALES = 16
+
 Arrays = Inputs[jax.Array]
 Results = Outputs[jax.Array]
+Leaf = TypeVar("Leaf", Arrays, Results)
+Space = primitive.MemorySpace
 # Steps leaves whose arrays are all on the device.
 StepLeaves = Callable[[Sequence[LeafPlan], Sequence[Arrays]], list[Results]]
 
@@ -72,97 +78,159 @@ class HostStep(OffloadedStep):
 
     def _in_pieces(self, run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
         scalars, *arrays = operands
-        inputs = list(self.inputs(arrays))
 
-        def step_leaves(leaves: Sequence[LeafPlan], own: Sequence[Arrays]) -> list[Results]:
-            step = DenseStep(self.backend, self.rule, self.slots, tuple(leaves))
-            fetched = [x._replace(state=primitive.moved(x.state, HOST, DEVICE)) for x in own]
+        def step_leaves(leaves: Sequence[LeafPlan], given: Sequence[Arrays]) -> list[Results]:
+            opened = tuple(leaf._replace(is_opened=True) for leaf in leaves)
+            step = DenseStep(self.backend, self.rule, self.slots, opened)
+            fetched = [
+                _moved(x, _in_host(leaf), HOST, DEVICE)
+                for leaf, x in zip(leaves, given, strict=True)
+            ]
+            outputs = zip(leaves, step.outputs(run(step, scalars, *flat(fetched))), strict=True)
             return [
-                new._replace(state=primitive.moved(new.state, DEVICE, HOST))
-                for new in step.outputs(run(step, scalars, *flat(fetched)))
+                _moved(_written(leaf, new), _in_host(leaf), DEVICE, HOST) for leaf, new in outputs
             ]
 
-        outputs: list[Results] = []
         # The first piece waits for every gradient, and each other for the piece before it.
         # XLA would otherwise fetch them all at once.
-        inputs, last = jax.lax.optimization_barrier(inputs), slice(0)
-        for part in self._parts(inputs):
-            own, outputs[last] = jax.lax.optimization_barrier((inputs[part], outputs[last]))
-            leaves, last = self.leaves[part], part
-            if bytes_in(own[0].state) > self._piece_bytes:
-                outputs.append(self._by_rows(step_leaves, leaves[0], own[0]))
-            elif own[0].skip is None:
-                outputs += step_leaves(leaves, own)
+        inputs = dict(enumerate(jax.lax.optimization_barrier(list(self.inputs(arrays)))))
+        outputs, last = dict[int, Results](), list[int]()
+        # Where shards share blocks, the devices exchange their scales, for which those must be on
+        # the device. They are a small part of the state, and stay there for both passes.
+        sizes = {i: bytes_in(_with_windows(self.leaves[i], x.state)) for i, x in inputs.items()}
+        for group in _runs(sizes, self._piece_bytes // _COPIES_OF_SCALES, len(sizes)):
+            given, done = jax.lax.optimization_barrier(
+                ({i: inputs[i] for i in group}, {i: outputs[i] for i in last})
+            )
+            leaves = {i: self.leaves[i] for i in group}
+            given = {i: _moved(x, leaves[i].windows, HOST, DEVICE) for i, x in given.items()}
+            new = shared_blocks.stepped(functools.partial(self._pass, step_leaves), leaves, given)
+            outputs |= done | {
+                i: _moved(x, leaves[i].windows, DEVICE, HOST) for i, x in new.items()
+            }
+            last = group
+        return flat(outputs[i] for i in sorted(outputs))
+
+    def _pass(
+        self, step_leaves: StepLeaves, plans: Mapping[int, LeafPlan], inputs: Mapping[int, Arrays]
+    ) -> dict[int, Results]:
+        outputs, last = dict[int, Results](), list[int]()
+        sizes = {i: bytes_in(inputs[i].state) for i in plans}
+        for part in _runs(sizes, self._piece_bytes, LEAVES_PER_CALL):
+            given, done = jax.lax.optimization_barrier(
+                ([inputs[i] for i in part], {i: outputs[i] for i in last})
+            )
+            leaves, last = [plans[i] for i in part], part
+            if sizes[part[0]] > self._piece_bytes:
+                new = [self._by_rows(step_leaves, leaves[0], given[0])]
+            elif given[0].skip is None:
+                new = step_leaves(leaves, given)
             else:
                 branches = (functools.partial(f, leaves) for f in (_unchanged, step_leaves))
-                outputs += jax.lax.cond(all_skipped(own), *branches, own)
-        return flat(outputs)
-
-    def _parts(self, inputs: Sequence[Arrays]) -> Iterator[slice]:
-        start = total = 0
-        for index, own in enumerate(inputs):
-            total += bytes_in(own.state)
-            if index > start and (total > self._piece_bytes or index - start == LEAVES_PER_CALL):
-                yield slice(start, index)
-                start, total = index, bytes_in(own.state)
-        yield slice(start, len(inputs))
+                new = jax.lax.cond(all_skipped(given), *branches, given)
+            outputs |= done | dict(zip(part, new, strict=True))
+        return {
+            i: new._replace(state=_filled(new.state, inputs[i].state)) for i, new in outputs.items()
+        }
 
     def _by_rows(self, step_leaves: StepLeaves, leaf: LeafPlan, inputs: Arrays) -> Results:
         shape = inputs.gradient.shape
-        # The leaf is viewed as rows of any width that does not split a block of scaled state.
-        ragged = leaf.storage.scaled and shape[-1] % BLOCK
-        width = shape[-1] if ragged else math.gcd(math.prod(shape), BLOCK)
-        rows = math.prod(shape) // width
-        (whole,) = _unchanged([leaf], [inputs])
+        view, (whole,) = RowView.of(leaf, shape), _unchanged([leaf], [inputs])
         if whole.update is not None:
             # The loops overwrite this unless they are skipped. XLA would make plain zeros for all
             # leaves at the program's start.
             is_skipped = False if inputs.skip is None else inputs.skip
             start = inputs.gradient.astype(whole.update.dtype)
             whole = whole._replace(update=jnp.where(is_skipped, whole.update, start))
-        as_rows = functools.partial(jax.tree.map, lambda x: x.reshape(rows, -1))
-        gradient, param, results = as_rows((inputs.gradient, inputs.param, whole))
-        state = results.state
+        as_rows = functools.partial(jax.tree.map, lambda x: x.reshape(view.rows, -1))
+        gradient, param, state, results = as_rows(
+            (inputs.gradient, inputs.param, inputs.state, whole)
+        )
         if not self.in_place:
-            results = results._replace(state=tuple(map(jnp.zeros_like, state)))
-        row_bytes = bytes_in(jax.tree.leaves((gradient, param, results))) // rows
-        stride = self._piece_bytes // row_bytes
-        if stride == 0 or rows >= 2**31:
+            results = results._replace(state=jax.tree.map(jnp.zeros_like, results.state))
+        arrays = gradient, param, state, results.param, results.update
+        row_bytes = bytes_in(jax.tree.leaves(arrays)) // view.rows
+        stride = min(self._piece_bytes // row_bytes, view.evenly_spaced)
+        if stride == 0 or view.rows >= 2**31:
             raise ValueError(
                 f"`memory_budget` is {self.budget}, too small for a leaf of shape {shape}, which "
-                f"can only be split into {rows} rows of {row_bytes} bytes."
+                f"can only be split into {view.rows} rows of {row_bytes} bytes."
             )
 
-        def step_rows(offset: int, count: int, index: Scalar, old: Results) -> Results:
-            start = offset + index * count
+        def step_rows(offset: int, count: int, times: int, index: Scalar, old: Results) -> Results:
+            """A run of evenly spaced rows has so many `times` this `count`, from its `offset` on."""
+            start = index // times * view.evenly_spaced + offset + index % times * count
             cut = {"start_index": start, "axis": 0, "allow_negative_indices": False}
-            own = Inputs(gradient, param if old.param is None else old.param, None, None, state)
-            own = own._replace(state=old.state) if self.in_place else own
-            own = jax.tree.map(
-                lambda x: jax.lax.dynamic_slice_in_dim(x, slice_size=count, **cut), own
+            sources = _filled(old.state, state) if self.in_place else state
+            piece = jax.tree.map(
+                lambda x: jax.lax.dynamic_slice_in_dim(x, slice_size=count, **cut),
+                Inputs(gradient, param if old.param is None else old.param, None, None, sources),
             )
-            first = jnp.uint32(start) * jnp.uint32(width)
-            key = None if inputs.key is None else inputs.key.at[1].add(first)
-            (new,) = step_leaves([leaf], [own._replace(key=key, skip=inputs.skip)])
+            key = None if inputs.key is None else inputs.key.at[1].add(view.place_of(start))
+            plan = leaf._replace(whole_shape=(count, view.whole_width))
+            (new,) = step_leaves([plan], [piece._replace(key=key, skip=inputs.skip)])
             return jax.tree.map(
                 functools.partial(jax.lax.dynamic_update_slice_in_dim, **cut), old, new
             )
 
         # A skipped step goes round its loops no times. For a `cond`, XLA would copy the whole leaf.
         moves = 1 if inputs.skip is None or not self.in_place else jnp.where(inputs.skip, 0, 1)
-        runs, rest = divmod(rows, stride)
-        for offset, count, times in [(0, stride, runs)] + [(rows - rest, rest, 1)] * bool(rest):
-            body = functools.partial(step_rows, offset, count)
-            results = jax.lax.fori_loop(0, moves * times, body, results)
+        runs, (pieces, rest) = view.rows // view.evenly_spaced, divmod(view.evenly_spaced, stride)
+        for loop in [(0, stride, pieces)] + [(pieces * stride, rest, 1)] * bool(rest):
+            body = functools.partial(step_rows, *loop)
+            results = jax.lax.fori_loop(0, moves * runs * loop[-1], body, results)
         return jax.tree.map(lambda new, old: new.reshape(old.shape), results, whole)
 
 
+def _runs(sizes: Mapping[int, int], most_bytes: int, most_leaves: int) -> Iterator[list[int]]:
+    """Neighbouring leaves within both limits. One that is too large alone is a run of its own."""
+    run, total = list[int](), 0
+    for index, size in sizes.items():
+        if run and (total + size > most_bytes or len(run) == most_leaves):
+            yield run
+            run, total = [], 0
+        run.append(index)
+        total += size
+    yield run
+
+
+def _with_windows(leaf: LeafPlan, state: Sequence[jax.Array]) -> Iterator[jax.Array]:
+    return itertools.compress(state, leaf.windows)
+
+
+def _in_host(leaf: LeafPlan) -> Iterable[bool]:
+    """For each array of the state: whether it is still in host memory during a pass."""
+    return [window is None for window in leaf.windows] or itertools.repeat(True)
+
+
+def _moved(arrays: Leaf, wanted: Iterable[object], source: Space, target: Space) -> Leaf:
+    """With the wanted arrays of its state in the other memory."""
+    flags = itertools.chain(wanted, itertools.repeat(False))
+    state = (
+        primitive.moved([x], source, target)[0] if is_wanted and x is not None else x
+        for x, is_wanted in zip(arrays.state, flags, strict=False)
+    )
+    return arrays._replace(state=tuple(state))
+
+
+def _written(leaf: LeafPlan, new: Results) -> Results:
+    """The pass that only finds scales has None for each array in host memory, which it leaves alone."""
+    if not leaf.finds_scales:
+        return new
+    state = (x if window else None for x, window in zip(new.state, leaf.windows, strict=True))
+    return new._replace(state=tuple(state))  # type: ignore[arg-type]
+
+
+def _filled(new: Sequence[jax.Array | None], old: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+    return tuple(y if x is None else x for x, y in zip(new, old, strict=True))
+
+
 def _unchanged(leaves: Sequence[LeafPlan], inputs: Sequence[Arrays]) -> list[Results]:
-    return [
-        Outputs(
-            own.param if leaf.writes_param else None,
-            None if leaf.update_dtype is None else jnp.zeros_like(own.gradient, leaf.update_dtype),
-            own.state,
+    def of_leaf(leaf: LeafPlan, arrays: Arrays) -> Results:
+        dtype = leaf.update_dtype
+        update = None if dtype is None else jnp.zeros_like(arrays.gradient, dtype)
+        return _written(
+            leaf, Outputs(arrays.param if leaf.writes_param else None, update, arrays.state)
         )
-        for leaf, own in zip(leaves, inputs, strict=True)
-    ]
+
+    return list(map(of_leaf, leaves, inputs))

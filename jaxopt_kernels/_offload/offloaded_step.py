@@ -6,27 +6,11 @@ from typing import NoReturn
 import jax
 import jax.numpy as jnp
 
-from jaxopt_kernels._common.trees import Leaves
-from jaxopt_kernels._common.types import ArrayType, Tree
+from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._dense.dense_step import DenseStep
 from jaxopt_kernels._dense.step import Inputs
-from jaxopt_kernels._xla import shards
 from jaxopt_kernels._xla.operation import Batch, Tangents
 from jaxopt_kernels._xla.surroundings import Surroundings
-
-
-def check_one_device(params: Tree) -> None:
-    leaves = Leaves(params, "params")
-    for index, param in leaves.types():
-        if shards.device_count(param) > 1:
-            _refuse_several_devices(f"{leaves.name(index)} is")
-
-
-def _refuse_several_devices(what: str) -> NoReturn:
-    raise ValueError(
-        f"jk.offload works on one device, but {what} on several. Shard the state with the "
-        "parameters instead, which spreads it over the devices' memory."
-    )
 
 
 def all_skipped(inputs: Sequence[Inputs[jax.Array]]) -> jax.Array:
@@ -39,9 +23,9 @@ class OffloadedStep(DenseStep):
     def can_measure(self) -> bool:
         return False
 
-    def check_devices(self, count: int) -> None:
-        if count > 1:
-            _refuse_several_devices("this step runs")
+    @property
+    def needs_shards(self) -> bool:
+        return True  # Each device must reach only its own part of the state.
 
     def loses_to_reference(
         self, platform: str, types: Sequence[ArrayType], around: Surroundings

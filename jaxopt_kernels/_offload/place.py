@@ -15,7 +15,9 @@ from jax.typing import ArrayLike
 
 from jaxopt_kernels._common.types import Shaped
 from jaxopt_kernels._offload import threads
+from jaxopt_kernels._offload.split import Split
 from jaxopt_kernels._xla import native
+from jaxopt_kernels._xla.shards import Spec
 from jaxopt_kernels.reference.rules import Scalar
 from jaxopt_kernels.reference.storage import Storage
 
@@ -25,6 +27,9 @@ _DTYPES = ("float32", "bfloat16", "float16", "int16", "uint16", "int8", "uint8",
 # A stored leaf has seven positions for arrays: three slots, their scales, and a remainder. A
 # parameter with more slots takes several stored leaves in a row.
 _SLOTS, _REMAINDER, _POSITIONS = 3, 6, range(7)
+
+ROOM_IN_A_BLOCK = 65536 - 64 - 7 * 64  # As kRoomInABlock in cpp/offload/layout.cc.
+SHARDS = "-shards"  # After the number of devices, this names the folder of their directories.
 
 Location = tuple[int, int]  # A stored leaf, and a position in it.
 # Takes an array's location, and memory for the next run of its bytes.
@@ -42,6 +47,15 @@ class StoredArray(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+
+class StoredLeaf(NamedTuple):
+    """Of a parameter, or on a mesh of a device's shard of it."""
+
+    size: int
+    width: int  # As in cpp/offload/layout.h.
+    spec: Spec
+    shares_blocks: bool  # If so, its scales are not in the files.
 
 
 def stored_leaves_for(slots: int) -> int:
@@ -63,7 +77,21 @@ class Place:
     state_class: str
     fields: tuple[str, ...]
     contents: tuple[tuple[Location, StoredArray], ...]
-    shapes: tuple[tuple[int, ...], ...]  # Of each stored leaf's parameter.
+    leaves: tuple[StoredLeaf, ...]
+    split: Split | None = None  # If there is one, the rest describes each device's files.
+
+    @property
+    def start_of_shards(self) -> str:
+        """Each device's directory is this and its number."""
+        assert self.split
+        return os.path.join(self.directory, f"{self.split.count}{SHARDS}", "")
+
+    def of_shard(self, number: int) -> "Place":
+        return dataclasses.replace(self, directory=f"{self.start_of_shards}{number}")
+
+    def named_by(self, handle: ArrayLike) -> "Place":
+        """With the directory that has the files of this one device's handle."""
+        return self.of_shard(int(np.ravel(handle)[-1])) if self.split else self
 
     @functools.cached_property
     def arrays(self) -> dict[Location, StoredArray]:
@@ -74,7 +102,7 @@ class Place:
         return len({leaf for leaf, _ in self.arrays})
 
     @functools.cached_property
-    def _leaves(self) -> list[list[StoredArray | None]]:
+    def _positions(self) -> list[list[StoredArray | None]]:
         return [[self.arrays.get((i, at)) for at in _POSITIONS] for i in range(self.leaf_count)]
 
     @functools.cached_property
@@ -83,13 +111,16 @@ class Place:
         span = stored_leaves_for(len(self.fields))
         return [
             (number % span, *(array and array.dtype for array in leaf))
-            for number, leaf in enumerate(self._leaves)
+            for number, leaf in enumerate(self._positions)
         ]
 
     @functools.cached_property
     def fingerprint(self) -> int:
-        arrays = (f"{a.dtype}{list(a.shape)}" if a else "-" for leaf in self._leaves for a in leaf)
-        return _digest(*map(str.encode, (self.state_class, *self.fields, *arrays)))
+        arrays = (
+            f"{a.dtype}{list(a.shape)}" if a else "-" for leaf in self._positions for a in leaf
+        )
+        split = [repr((self.split.axes, *map(tuple, self.leaves)))] if self.split else []
+        return _digest(*map(str.encode, (self.state_class, *self.fields, *arrays, *split)))
 
     @functools.cached_property
     def id(self) -> int:
@@ -108,10 +139,10 @@ class Place:
     def layout(self) -> list[int]:
         """The numbers from which cpp/offload/layout.h makes its `Layout`."""
         kinds, numbers = list(dict.fromkeys(self._kinds)), [self.fingerprint]
-        for leaf, kind, shape in zip(self._leaves, self._kinds, self.shapes, strict=True):
-            size = math.prod(shape)
-            numbers += [size, shape[-1] if leaf[_SLOTS] else size, kinds.index(kind)]
-            numbers += [_DTYPES.index(array.dtype) if array else -1 for array in leaf]
+        for arrays, kind, leaf in zip(self._positions, self._kinds, self.leaves, strict=True):
+            width = -leaf.width if leaf.shares_blocks else leaf.width
+            numbers += [leaf.size, width, kinds.index(kind)]
+            numbers += [_DTYPES.index(array.dtype) if array else -1 for array in arrays]
         return numbers
 
     @property
@@ -126,9 +157,12 @@ class Place:
         """
         examples = {kind: leaf for leaf, kind in enumerate(self._kinds)}
         values = [
-            (initial_values.get((leaf, at), 0), jnp.dtype(array.dtype if array else "uint32"))
+            (
+                initial_values.get((leaf, at), 0) if array else 0,
+                jnp.dtype(array.dtype if array else "uint32"),
+            )
             for leaf in examples.values()
-            for at, array in enumerate(self._leaves[leaf])
+            for at, array in enumerate(self._positions[leaf])
         ]
         # With jnp, an eager `init` would compile a dozen tiny programs.
         xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x, _ in values) else np
@@ -140,17 +174,17 @@ class Place:
 
     def write(self, handle: ArrayLike, give: Exchange) -> np.ndarray:
         """Returns the handle of what it wrote. The state of `handle` stays whole."""
-        return np.array(self._transfer(handle, True, give), np.uint32)
+        return np.array(self._transfer(handle, True, give), np.uint32).reshape(np.shape(handle))
 
     def _transfer(self, handle: ArrayLike, writes: bool, exchange: Exchange) -> list[int]:
-        words = np.asarray(handle).tolist()
+        words, store = np.ravel(handle).tolist(), self.named_by(handle).store
 
         def transfer(check_wanted: Callable[[], None]) -> list[int]:
             def exchange_if_wanted(leaf: int, position: int, run: memoryview) -> None:
                 check_wanted()
                 exchange((leaf, position), run)
 
-            return self.store.transfer(words, writes, exchange_if_wanted)
+            return store.transfer(words, writes, exchange_if_wanted)
 
         return threads.beside_signals(transfer)
 
@@ -165,7 +199,7 @@ class Place:
     def write_arrays(self, handle: ArrayLike, arrays: Mapping[Location, ArrayLike]) -> np.ndarray:
         """An array that is not given gets its initial value, which `first_handle` put in the handle."""
         next_run, kinds = _runs_of(arrays), list(dict.fromkeys(self._kinds))
-        words = np.asarray(handle)[4:].reshape(len(kinds), len(_POSITIONS), 1)
+        words = np.ravel(handle)[4:][: len(kinds) * len(_POSITIONS)].reshape(len(kinds), -1, 1)
 
         def give(location: Location, run: memoryview) -> None:
             if location in arrays:
@@ -182,7 +216,7 @@ def _digest(*parts: bytes) -> int:
 
 
 def id_of(handle: ArrayLike) -> int:
-    return int(np.asarray(handle)[:2].view(np.uint64)[0])
+    return int(np.ravel(handle)[:2].view(np.uint64)[0])
 
 
 def bytes_of(array: ArrayLike) -> np.ndarray:

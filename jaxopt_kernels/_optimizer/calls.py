@@ -16,7 +16,8 @@ from jaxopt_kernels._optimizer.definition import Rows
 from jaxopt_kernels._optimizer.planning import Plan, Route
 from jaxopt_kernels._optimizer.request import Request
 from jaxopt_kernels._tables.sorted_rows import sort
-from jaxopt_kernels._tables.sparse_step import SparseStep, Table
+from jaxopt_kernels._tables.sparse_step import SparseStep
+from jaxopt_kernels._tables.table_part import Table
 from jaxopt_kernels._xla import shards
 from jaxopt_kernels.reference.bags import SortedRows
 from jaxopt_kernels.reference.rounding import fold_in

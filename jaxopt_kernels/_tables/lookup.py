@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._common.types import ArrayType, Shaped
+from jaxopt_kernels._tables import columns
 from jaxopt_kernels._tables.bag_operation import (
     LIMIT,
     TableOperation,
@@ -29,7 +31,13 @@ from jaxopt_kernels._xla.operation import (
 )
 from jaxopt_kernels.reference import bags
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype
-from jaxopt_kernels.reference.features import Feature, joined_shape, own_rows, side_by_side
+from jaxopt_kernels.reference.features import (
+    Feature,
+    joined_shape,
+    laid_out,
+    own_rows,
+    side_by_side,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -53,7 +61,20 @@ class Lookup(NamedTuple):
 
     def on_a_shard(self, types: "Lookup") -> "Lookup":
         parts = [own_part(read.feature, types.tables[read.table]) for _, read in self.reads()]
-        return self.with_features(parts)
+        groups = self.with_features(parts).groups
+        widths = [math.prod(table.shape[1:]) for table in self.tables]
+        return self.with_features(
+            [
+                feature
+                for group in groups
+                for feature in laid_out(
+                    [x.feature for x in group], [widths[x.table] for x in group]
+                )
+            ]
+        )
+
+    def tables_of(self, group: Sequence[Read]) -> list[Shaped]:
+        return [self.tables[read.table] for read in group]
 
 
 class BagSums(TableOperation):
@@ -65,8 +86,10 @@ class BagSums(TableOperation):
         for group in groups:
             feature, table = group[0].feature, tables[group[0].table]
             shape = joined_shape(feature.count, [tables[read.table].shape[1:] for read in group])
-            whole = table.sharding.update(spec=jax.P())
-            sums = table.update(shape=shape, sharding=whole)
+            mesh = shards.explicit_mesh(tables) or table.sharding.mesh
+            whole = table.sharding.update(mesh=mesh, spec=jax.P())
+            axes = columns.bag_axes([tables[read.table] for read in group], feature.count)
+            sums = table.update(shape=shape, sharding=whole.update(spec=jax.P(axes or None)))
             sums = shards.as_rows(table, feature.count) if len(group) == 1 else sums
             results += [
                 sums.update(dtype=arithmetic_dtype([table.dtype])),
@@ -93,11 +116,9 @@ class BagSums(TableOperation):
         return lowering.call("feature_sums", types)(*arrays, numbers=numbers(records))
 
     def splits(self, *types: ArrayType) -> bool:
-        """A table that is split by columns must be alone, so that its sums can be split alike."""
         groups, tables = self.tree(types)
         shared = (tables[read.table] for group in groups if len(group) > 1 for read in group)
-        by_rows = all(shards.axes_of(own) == shards.spec_of(own)[0] for own in shared)
-        return by_rows and self.has_whole_features(types)
+        return all(map(columns.has_runs_of_columns, shared)) and self.has_whole_features(types)
 
     def placed(self, placing: Placing, *types: ArrayType) -> tuple[Operation, list[ArrayType]]:
         tables = self.tree(range(len(types))).tables
@@ -107,23 +128,33 @@ class BagSums(TableOperation):
     def on_shards(
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
     ) -> Sequence[jax.Array]:
-        """Only the features of tables that are split by rows are summed across the devices."""
-        wholes, lookup = self.tree(types), self.tree(operands)
-        results = run(*self.on(lookup.on_a_shard(wholes)))
-        axes = [shards.spec_of(wholes.tables[read.table])[0] for _, read in lookup.reads()]
-        if not any(axes):
+        """The sums of a table that is split by rows are added up across the devices.
+
+        A feature that is alone keeps its table's split of the columns. Several trade theirs for bags.
+        """
+        wholes = self.tree(types)
+        lookup = self.tree(operands).on_a_shard(wholes)
+        results = run(*self.on(lookup))
+        tables = list(map(wholes.tables_of, lookup.groups))
+        trades = [len(group) > 1 and any(map(columns.axes_of, group)) for group in tables]
+        axes = [shards.spec_of(table)[0] for group in tables for table in group]
+        if not (any(axes) or any(trades)):
             return results
         sums = [
             own_rows(results[2 * number], read.feature, lookup.tables[read.table].shape[1:])
             for number, read in lookup.reads()
         ]
-        members = [row for own in results[1::2] for row in own]
-        all_sums, all_members = (iter(collectives.summed(x, axes)) for x in (sums, members))
-        return [
-            join([next(parts) for _ in group])
-            for group in lookup.groups
-            for join, parts in ((side_by_side, all_sums), (jnp.stack, all_members))
-        ]
+        to_sum = (() if trades[n] else x for (n, _), x in zip(lookup.reads(), axes, strict=True))
+        all_sums = iter(collectives.summed(sums, list(to_sum)))
+        members = iter(collectives.summed([row for own in results[1::2] for row in own], axes))
+        joined_results = []
+        for group, is_traded in zip(tables, trades, strict=True):
+            parts = [next(all_sums) for _ in group]
+            joined_results.append(
+                side_by_side(columns.whole_bags(parts, group) if is_traded else parts)
+            )
+            joined_results.append(jnp.stack([next(members) for _ in group]))
+        return joined_results
 
     def batched(self, batch: Batch) -> Sequence[jax.Array] | None:
         """Many lookups in one table are one lookup, and so have one sparse gradient."""
@@ -138,7 +169,9 @@ class BagSums(TableOperation):
         if size == 0:
             return None
         lookup = lookup.with_features(list(map(_members_as_one, features)))
-        results = BagSums.run(self.backend, shards.varied_alike(lookup))
+        results = list(
+            map(shards.whole_rows, BagSums.run(self.backend, shards.varied_alike(lookup)))
+        )
         stacked = []
         for sums, members in zip(results[::2], results[1::2], strict=True):
             stacked.append(sums.reshape(size, sums.shape[0] // size, *sums.shape[1:]))
@@ -150,6 +183,9 @@ class BagSums(TableOperation):
         results = primitive.run(self, *primals)
         of_weights = [read.feature.weights for _, read in moving.reads()]
         needed = {read.table for _, read in moving.reads() if read.feature.weights is not None}
+        for group in lookup.groups:
+            if _goes_to_tables(lookup.tables_of(group)):
+                needed |= {read.table for read in group}
         kept = [table if i in needed else None for i, table in enumerate(lookup.tables)]
         linear = _Linear(Lookup(lookup.groups, kept), results[::2], moving.tables, of_weights)
         rows = tuple(table.shape[1:] for table in lookup.tables)
@@ -170,7 +206,7 @@ def _members_as_one(feature: Feature) -> Feature:
 
 
 class _Linear(NamedTuple):
-    lookup: Lookup  # With only the tables whose features' weights move.
+    lookup: Lookup  # With only the tables whose features' weights move, or that `ToTables` needs.
     sums: Sequence[Shaped]
     of_tables: list[Shaped]  # The tangents, with None for zero.
     of_weights: list[Shaped]
@@ -207,11 +243,15 @@ class BagTangent(TableOperation):
     def transposed(self, cotangents: Sequence[jax.Array], operands: Sequence[Shaped]) -> Tangents:
         (lookup, sums, of_tables, _), places = self.tree(operands), self.tree(range(len(operands)))
         parts, weighted = collections.defaultdict(list), {}
-        for (number, read), place in zip(lookup.reads(), places.of_weights, strict=True):
-            read_from = _uncopied if len(lookup.groups[number]) == 1 else notes.Sparse
-            parts[read.table].append(read_from((read.feature,), cotangents[number]))
-            if place is not None:
-                weighted[place] = read.feature, lookup.tables[read.table], cotangents[number]
+        of_weights = iter(places.of_weights)
+        for group, values in zip(lookup.groups, cotangents, strict=True):
+            for read, note in zip(group, _of_each(lookup, group, values), strict=True):
+                parts[read.table].append(note)
+                if (place := next(of_weights)) is not None:
+                    alone = (
+                        (read.feature, values) if len(group) == 1 else (*note.features, note.values)
+                    )
+                    weighted[place] = alone[0], lookup.tables[read.table], alone[1]
         results = dict(
             zip(
                 weighted,
@@ -225,6 +265,25 @@ class BagTangent(TableOperation):
                 gradient = joined(own, self.rows[table])
                 results[place] = table_gradient(*gradient, of_tables[table].aval, readers)
         return [results.get(place) for place in range(len(operands))]
+
+
+def _goes_to_tables(tables: Sequence[Shaped]) -> bool:
+    """Whether the gradient of a group's sums must be traded for the tables' columns."""
+    return len(tables) > 1 and any(columns.may_be_split(jax.typeof(table)) for table in tables)
+
+
+def _of_each(lookup: Lookup, group: Sequence[Read], values: jax.Array) -> list[notes.Sparse]:
+    """Each feature's sparse gradient, from the gradient of the group's sums."""
+    features, tables = [read.feature for read in group], lookup.tables_of(group)
+    if len(group) == 1:
+        return [_uncopied((features[0],), values)]
+    if any(table is None for table in tables) or not _goes_to_tables(tables):
+        return [notes.Sparse((feature,), values) for feature in features]
+    parts = columns.ToTables.run(
+        "reference", shards.varied_alike((values, tables)), features[0].count
+    )
+    alone = (dataclasses.replace(feature, first=0, step=1) for feature in features)
+    return [notes.Sparse((feature,), part) for feature, part in zip(alone, parts, strict=True)]
 
 
 def _uncopied(features: tuple[Feature], values: jax.Array) -> notes.Sparse:
@@ -246,6 +305,8 @@ def _uncopied(features: tuple[Feature], values: jax.Array) -> notes.Sparse:
 class WeightGradients(TableOperation):
     """Operands: some features, each with its table and its group's gradient. Results: the weights'."""
 
+    needs_shards = True
+
     def result_types(self, *operands: ArrayType) -> list[ArrayType]:
         return [feature.weights for feature, _, _ in self.tree(operands)]
 
@@ -256,6 +317,15 @@ class WeightGradients(TableOperation):
             ).reshape(feature.weights.shape)
             for feature, table, values in self.tree(operands)
         ]
+
+    def placed(self, placing: Placing, *types: ArrayType) -> tuple[Operation, list[ArrayType]]:
+        places, specs = self.tree(range(len(types))), {}
+        found = placing.specs([[table] for _, table, _ in places])
+        for (_, table, values), spec in zip(places, found, strict=True):
+            specs[table] = spec
+            if types[values].shape[1:] == types[table].shape[1:]:
+                specs[values] = ((), *spec[1:])
+        return self, [placing.typed(own, specs.get(i, ())) for i, own in enumerate(types)]
 
     def splits(self, *types: ArrayType) -> bool:
         return self.has_whole_features(types) and all(

@@ -116,11 +116,18 @@ def _pooled(group: list[Asked], sums: jax.Array, members: jax.Array) -> jax.Arra
         if (spans := widths // np.gcd.reduce(widths)).max() > 1:
             divisors = divisors[np.repeat(np.arange(len(group)), spans)]
         # XLA turns a division into this for some shapes only, which would change the last bit.
-        sums *= per_row(1 / divisors.T.ravel().astype(sums.dtype), sums)
+        factors = 1 / divisors.T.ravel().astype(sums.dtype)
+        sums *= per_row(shards.resharded(factors, shards.spec_of(sums)[:1], sums), sums)
     if len({own.table.dtype for own in group}) == 1:
         sums = sums.astype(first.table.dtype)
     row, columns = first.table.shape[1:], shards.spec_of(first.table)[1:]
     if group[1:]:
         row, columns = (int(widths.sum()),), ((),)
-    rows = (sums[:0] if 0 in first.shape else sums).reshape(*first.shape, *row)
+    shape, axes, out_sharding = (*first.shape, *row), shards.spec_of(sums)[0], None
+    if axes:  # The devices have whole bags already. Their batch may not divide as those do.
+        mesh = jax.typeof(sums).sharding.mesh
+        kind = shards.split_as(jax.core.ShapedArray(shape, sums.dtype), (axes,), mesh)
+        out_sharding = kind.sharding if shards.axes_of(kind) else None
+        sums = sums if out_sharding else shards.replicated(sums)
+    rows = jnp.reshape(sums[:0] if 0 in first.shape else sums, shape, out_sharding=out_sharding)
     return shards.resharded(rows, first.spec + columns, first.batch)

@@ -1,5 +1,6 @@
 """The size of sparse gradients, once the rows of each id are merged."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -7,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxopt_kernels._common.types import ArrayType
-from jaxopt_kernels._dense.global_norm import GlobalNorm, norm_scratch
+from jaxopt_kernels._dense.global_norm import GlobalNorm, across_shards, norm_scratch
 from jaxopt_kernels._tables.bag_operation import TableOperation, numbers
-from jaxopt_kernels._xla.operation import Lowering
+from jaxopt_kernels._xla import shards
+from jaxopt_kernels._xla.operation import Lowering, Operation, Placing, Run
 from jaxopt_kernels.reference.features import Gradient
 from jaxopt_kernels.reference.norm import global_norm
 
@@ -42,6 +44,39 @@ class SparseNorm(TableOperation):
         types = [segment_scratch(gradients), norm, *norm_scratch(lowering)]
         records = numbers(map(record_of, gradients))
         return lowering.call("table_norm", types)(*operands, numbers=records)[1:2]
+
+    def splits(self, *types: ArrayType) -> bool:
+        def fits(gradient: Gradient) -> bool:
+            rows, _, *later = shards.padded(
+                shards.spec_of(gradient.values), len(gradient.shape) + 2
+            )
+            is_alike = gradient.values.shape[1:] == gradient.shape[1:]
+            arrays = [*jax.tree.leaves(gradient.entries), *[gradient.values] * (not is_alike)]
+            return not any((rows, *later, *map(shards.axes_of, arrays)))
+
+        return all(map(fits, self.tree(types)))
+
+    def placed(self, placing: Placing, *types: ArrayType) -> tuple[Operation, list[ArrayType]]:
+        """The values' columns stay split as their table's are, since its step needs them so."""
+        gradients, specs = self.tree(range(len(types))), {}
+        given = placing.specs([[x.values] for x in gradients])
+        of_tables = placing.likely_specs([x.shape for x in gradients])
+        for gradient, *found in zip(gradients, given, of_tables, strict=True):
+            if types[gradient.values].shape[1:] == gradient.shape[1:]:
+                axes = (shards.padded(spec, 2)[1] for spec in found)
+                specs[gradient.values] = (), next(filter(None, axes), ())
+        return self, [placing.typed(own, specs.get(i, ())) for i, own in enumerate(types)]
+
+    def on_shards(
+        self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
+    ) -> list[jax.Array]:
+        axes = [shards.axes_of(gradient.values) for gradient in self.tree(types)]
+        local = [
+            dataclasses.replace(x, shape=(x.shape[0], *x.values.shape[1:])) if is_split else x
+            for x, is_split in zip(self.tree(operands), axes, strict=True)
+        ]
+        order = shards.explicit_mesh(types).axis_names
+        return [across_shards(lambda some: run(*self.on(some))[0], local, axes, order)]
 
 
 class Float16Overflow(TableOperation):

@@ -1,10 +1,12 @@
 """One optimizer step on the rows of many tables."""
 
 import dataclasses
+import functools
 import itertools
+import math
 import warnings
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,45 +15,19 @@ from jax.extend.core import JaxprEqn
 from jaxopt_kernels._common.trees import present
 from jaxopt_kernels._common.types import ArrayType, Shaped
 from jaxopt_kernels._dense import kernels
-from jaxopt_kernels._dense.step import Inputs, LeafPlan, Outputs, Step, flat
+from jaxopt_kernels._dense.step import Outputs, Step, flat
+from jaxopt_kernels._tables import column_passes, columns
 from jaxopt_kernels._tables.bag_operation import numbers
 from jaxopt_kernels._tables.sparse_gradient import ALSO_BUILT_DENSE, DenseGradientWarning, Scatter
 from jaxopt_kernels._tables.sparse_norm import record_of, segment_scratch
-from jaxopt_kernels._xla import shards
+from jaxopt_kernels._tables.table_part import Part, Table
+from jaxopt_kernels._xla import shards, windows
 from jaxopt_kernels._xla.operation import Lowering, Operation, Placing, Run
 from jaxopt_kernels._xla.surroundings import Surroundings
-from jaxopt_kernels.reference import bags
+from jaxopt_kernels.reference import bags, blocks
 from jaxopt_kernels.reference.bags import SortedRows
-from jaxopt_kernels.reference.features import Gradient
 
 TABLES_PER_CALL = 256
-
-
-class Table(NamedTuple):
-    type: ArrayType
-    weighted: bool
-    first: int  # The row of the values at which its first bag's begin.
-
-
-class _Part(NamedTuple):
-    """All that belongs to one table."""
-
-    leaf: LeafPlan
-    table: Table
-    inputs: Inputs[Shaped]
-    entries: SortedRows
-
-    @property
-    def gradient(self) -> Gradient:
-        return Gradient(self.table.type.shape, self.inputs.gradient, self.entries)
-
-    def old(self) -> Outputs[jax.Array]:
-        """What the outputs are in the rows that take no step."""
-        leaf, (values, param, *_, state) = self.leaf, self.inputs
-        zeros = None
-        if leaf.update_dtype is not None:
-            zeros = jnp.zeros_like(values, leaf.update_dtype, self.table.type.shape)
-        return Outputs(param if leaf.writes_param else None, zeros, state)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -64,14 +40,15 @@ class SparseStep(Step):
 
     tables: tuple[Table, ...]
     every_row: bool
+    runs_kernel: bool = dataclasses.field(default=False, kw_only=True)  # Known once it is lowered.
 
     traits: ClassVar = {"sparse": True}
 
-    def _parts(self, operands: Sequence[Shaped]) -> tuple[list[_Part], list[Shaped]]:
+    def _parts(self, operands: Sequence[Shaped]) -> tuple[list[Part], list[Shaped]]:
         rest = iter(operands[1:])
         inputs = list(self.inputs(rest))
         entries = [SortedRows(*itertools.islice(rest, 2 + own.weighted)) for own in self.tables]
-        return list(map(_Part, self.leaves, self.tables, inputs, entries)), list(rest)
+        return list(map(Part, self.leaves, self.tables, inputs, entries)), list(rest)
 
     def update_type(self, index: int, gradient: ArrayType) -> ArrayType:
         return shards.as_table(gradient, self.tables[index].type)
@@ -81,8 +58,8 @@ class SparseStep(Step):
         scalars = {row: list(operands[0][row]) for row in {leaf.row for leaf in self.leaves}}
         return [own for part in parts for own in self._stepped(part, scalars[part.leaf.row])]
 
-    def _stepped(self, part: _Part, scalars: list[jax.Array]) -> list[jax.Array]:
-        leaf, table, inputs, _ = part
+    def _stepped(self, part: Part, scalars: list[jax.Array]) -> list[jax.Array]:
+        leaf, table, inputs, *_ = part
         if self.every_row:
             whole = inputs._replace(gradient=part.gradient.whole())
             return flat([self.reference_leaf(leaf, scalars, whole)])
@@ -98,48 +75,100 @@ class SparseStep(Step):
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
         parts, awaited = self._parts(operands)
-        return [
-            result
-            for start in range(0, len(parts), TABLES_PER_CALL)
-            for result in self._call(
-                lowering, operands[0], parts[start:][:TABLES_PER_CALL], awaited
-            )
-        ]
+        call = functools.partial(self._calls, lowering, operands[0], awaited)
+        parts, finish = column_passes.prepared(self.rule, self.every_row, parts, call)
+        return flat(map(finish, range(len(parts)), (outputs for outputs, _ in call(parts))))
+
+    def _calls(
+        self,
+        lowering: Lowering,
+        scalars: jax.Array,
+        awaited: list[jax.Array],
+        parts: Sequence[Part],
+    ) -> list[tuple[Outputs[jax.Array], jax.Array | None]]:
+        """Each part's outputs, and after a first pass its `WholeRows`."""
+        results = []
+        for start in range(0, len(parts), TABLES_PER_CALL):
+            some = parts[start:][:TABLES_PER_CALL]
+            arrays = iter(self._call(lowering, scalars, some, awaited))
+            for part in some:
+                (outputs,) = dataclasses.replace(self, leaves=(part.leaf,)).outputs(arrays)
+                results.append((outputs, next(arrays) if part.is_first_pass else None))
+        return results
 
     def _call(
-        self, lowering: Lowering, scalars: jax.Array, parts: list[_Part], awaited: list[jax.Array]
+        self,
+        lowering: Lowering,
+        scalars: jax.Array,
+        parts: Sequence[Part],
+        awaited: list[jax.Array],
     ) -> list[jax.Array]:
-        arguments, written = [scalars], list[int]()
+        arguments, written, records = [scalars], list[int](), []
+        has_columns = any(part.table.wholes for part in parts)
         for part in parts:
-            values, param, key, skip, state = part.inputs
+            leaf, (values, param, key, skip, state) = part.leaf, part.inputs
             arguments += present((values, *part.entries))
-            own = [param, key, skip, *state, part.old().update]
+            own = [param, key, skip, *state, part.old().update, part.whole_rows]
             counter = itertools.count(len(arguments))
-            param_at, _, _, *state_at, zeros_at = (
+            param_at, _, _, *state_at, zeros_at, rows_at = (
                 None if x is None else next(counter) for x in own
             )
-            written += present((param_at if part.leaf.writes_param else None, zeros_at, *state_at))
+            written += present((param_at if leaf.writes_param else None, zeros_at, *state_at))
+            written += present([rows_at if part.is_first_pass else None])
             arguments += present(own)
+            records.append([*record_of(part.gradient), leaf.row, leaf.flags, leaf.storage.salt])
+            if has_columns:
+                whole = (*part.table.wholes, part.table.type)[0]
+                records[-1] += [
+                    math.prod(whole.shape[1:]),
+                    *[part.is_first_pass] * bool(part.table.wholes),
+                ]
         scratch = segment_scratch([part.gradient for part in parts])
         types = [scratch, *(jax.typeof(arguments[place]) for place in written)]
         aliases = {place: 1 + index for index, place in enumerate(written)}
-        return lowering.call("table_step", types, aliases)(
+        return lowering.call("column_step" if has_columns else "table_step", types, aliases)(
             *arguments,
             *awaited,
-            numbers=numbers(
-                [*record_of(own.gradient), own.leaf.row, own.leaf.flags, own.leaf.storage.salt]
-                for own in parts
-            ),
+            numbers=numbers(records),
             rule=kernels.names[self.rule],
             every_row=self.every_row,
         )[1:]
 
+    def scheduled(
+        self, types: Sequence[ArrayType], around: Surroundings, runs_kernel: bool
+    ) -> Operation:
+        return dataclasses.replace(self, runs_kernel=runs_kernel)
+
+    def _splits(self, part: Part) -> bool:
+        """If the gradient is replicated or split as the table is. XLA splits columns of the reference."""
+        table, (values, param, *_, state) = part.table.type, part.inputs
+        (rows, *rest), (value_rows, *value_rest) = map(shards.spec_of, (table, values))
+        shard = shards.shard_shape(table)
+        if any(rest) and not (
+            self.runs_kernel
+            and columns.has_runs_of_columns(table)
+            and values.shape[1:] == table.shape[1:]
+            and (shard[-1] % 8 == 0 or not any(x.dtype in blocks.PACKED for x in state))
+        ):
+            return False
+        return (
+            all(
+                shards.spec_of(x) == (rows,)
+                if x.ndim < table.ndim
+                else windows.is_placed_for(table, x)
+                for x in present([param, *state])
+            )
+            and value_rows == shards.axes_of(part.entries.rows)
+            and value_rows in ((), rows)
+            and (value_rest == rest or not any(value_rest))
+        )
+
     def splits(self, *types: ArrayType) -> bool:
-        return all(map(_splits, self._parts(types)[0]))
+        return all(map(self._splits, self._parts(types)[0]))
 
     def splitting_results(self, *types: ArrayType) -> Sequence[bool]:
         pairs = zip(self._parts(types)[0], self.outputs(itertools.count()), strict=True)
-        return [_splits(part) for part, results in pairs for _ in flat([results])]
+        return [self._splits(part) for part, results in pairs for _ in flat([results])]
 
     def placed(
         self, placing: Placing, *types: ArrayType
@@ -154,6 +183,8 @@ class SparseStep(Step):
             specs |= dict.fromkeys(own, spec)
             if part.leaf.about.to_sparsity:  # A dense gradient, with an entry for each row.
                 specs |= dict.fromkeys([part.inputs.gradient, *present(part.entries)], spec)
+            elif types[part.inputs.gradient].shape[1:] == part.table.type.shape[1:]:
+                specs[part.inputs.gradient] = ((), *spec[1:])
             tables.append(part.table._replace(type=placing.typed(part.table.type, spec)))
         step = dataclasses.replace(self, tables=tuple(tables))
         return step, [placing.typed(own, specs.get(i, ())) for i, own in enumerate(types)]
@@ -175,18 +206,26 @@ class SparseStep(Step):
         """
         step, arrays = self.as_shards([table.type for table in self.tables], operands)
         parts, awaited = step._parts(arrays)
-        tables, entries = [], []
-        for (_, table, _, own), whole in zip(parts, self.inputs(types[1:]), strict=True):
+        tables, inputs, entries = [], [], []
+        for (_, table, given, own, *_), whole in zip(parts, self.inputs(types[1:]), strict=True):
             shard = shards.local_type(table.type)
             if axes := shards.spec_of(table.type)[0]:
                 first = shards.first_row(axes, shard.shape[0])
                 own = own._replace(rows=own.rows - first)
-                if shards.axes_of(whole.gradient):
+                if shards.spec_of(whole.gradient)[0]:
                     own = own._replace(sources=own.sources - first)
-            tables.append(table._replace(type=shard))
+            wholes = ()
+            if shard.shape[1:] != table.type.shape[1:]:
+                wholes, count = (table.type, *whole.state), shard.shape[1]
+                if given.gradient.shape[1] != count:  # Every device has all the values.
+                    start = shards.first_row(columns.axes_of(table.type), count)
+                    values = jax.lax.dynamic_slice_in_dim(given.gradient, start, count, 1)
+                    given = given._replace(gradient=values)
+            tables.append(table._replace(type=shard, wholes=wholes))
+            inputs.append(given)
             entries += present(own)
         step = dataclasses.replace(step, tables=tuple(tables))
-        return run(step, arrays[0], *flat(part.inputs for part in parts), *entries, *awaited)
+        return run(step, arrays[0], *flat(inputs), *entries, *awaited)
 
     def pruned(
         self, used: Sequence[bool], operand_count: int, all_alive: bool = False
@@ -199,18 +238,6 @@ class SparseStep(Step):
             for place in present(part.entries):
                 operands[place] = is_alive
         return dataclasses.replace(step, tables=tuple(tables)), operands, results
-
-
-def _splits(part: _Part) -> bool:
-    """If the table is split by rows, and the gradient is replicated or split in the same way."""
-    values, param, *_, state = part.inputs
-    axes = shards.spec_of(part.table.type)[0]
-    stored = present([part.table.type, param, *state])
-    return (
-        all(shards.spec_of(x)[0] == shards.axes_of(x) == axes for x in stored)
-        and shards.axes_of(values) == shards.spec_of(values)[0] == shards.axes_of(part.entries.rows)
-        and shards.axes_of(values) in ((), axes)
-    )
 
 
 def _builds(eqn: JaxprEqn, table: Table) -> bool:

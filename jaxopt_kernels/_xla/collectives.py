@@ -20,7 +20,7 @@ from jaxopt_kernels._xla.operation import (
 )
 
 
-def _together(
+def together(
     collective: Callable[[jax.Array, shards.Axes], jax.Array],
     arrays: Sequence[jax.Array],
     axes: Sequence[shards.Axes],
@@ -39,7 +39,7 @@ def _together(
 
 
 # Inside `shard_map`: each array's sum over its own axes.
-summed = functools.partial(_together, jax.lax.psum)
+summed = functools.partial(together, jax.lax.psum)
 
 
 class _Gather(Operation):
@@ -63,7 +63,7 @@ class _Gather(Operation):
     def on_shards(
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
     ) -> Sequence[jax.Array]:
-        return _together(jax.lax.all_gather, operands, list(map(shards.axes_of, types)))
+        return together(jax.lax.all_gather, operands, list(map(shards.axes_of, types)))
 
     def batched(self, batch: Batch) -> Sequence[jax.Array]:
         return [shards.replicated(batch.leading(i)) for i in range(len(batch.dims))]

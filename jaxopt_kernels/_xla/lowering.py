@@ -21,7 +21,8 @@ Function: TypeAlias = Callable[..., Sequence[jax.Array]]
 
 _SHARDED = (
     "the arrays are spread over several devices in a way that the kernels cannot split, or that no "
-    "argument of the step shows; pass arrays that are on one mesh, and split a table by rows"
+    "argument of the step shows; pass arrays that are on one mesh, and split a table only along its "
+    "first two axes"
 )
 _EXPORTED = (
     'an exported program must run where this package is not installed; pass backend="native" and '
@@ -274,6 +275,9 @@ class _Site:
             next((spec for spec in own if spec is not None), guess)
             for own, guess in zip(known, likely, strict=True)
         ]
+
+    def likely_specs(self, shapes: Sequence[tuple[int, ...]]) -> list[shards.Spec]:
+        return self._arguments.likely_specs(shapes)
 
     def batch_axes(self, operand: int) -> shards.Axes:
         known = self._arguments.known_spec(self._operands[operand], self._origins[operand])

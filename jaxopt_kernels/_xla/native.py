@@ -16,7 +16,7 @@ from packaging.version import Version
 from jaxopt_kernels._common.types import Shaped, Tree
 
 # As kInterfaceVersion in cpp/ffi/handlers.h.
-INTERFACE_VERSION = 8
+INTERFACE_VERSION = 9
 INSTRUCTION_SET_VARIABLE = "JAXOPT_KERNELS_ISA"
 PLAIN_VARIABLE = "JAXOPT_KERNELS_PLAIN"
 

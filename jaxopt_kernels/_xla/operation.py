@@ -99,6 +99,9 @@ class Placing(Protocol):
     def specs(self, candidates: Sequence[Sequence[int]]) -> list[shards.Spec]:
         """For each leaf: the spec of the first of its operands for which one is known."""
 
+    def likely_specs(self, shapes: Sequence[tuple[int, ...]]) -> list[shards.Spec]:
+        """For parameters of these shapes that are not among the operands."""
+
     def batch_axes(self, operand: int) -> shards.Axes:
         """Those of its first axis; or else of any argument's first axis of that size."""
 

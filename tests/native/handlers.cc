@@ -25,6 +25,7 @@ constexpr ffi::DataType kXlaTypes[] = {ffi::F32, ffi::BF16, ffi::F16, ffi::S16,
                                        ffi::U16, ffi::S8,   ffi::U8};
 // A leaf's flags, as in cpp/ffi/cursor.cc.
 constexpr int32_t kInPlace = 3, kWritesUpdate = 4, kMaster = 32, kScaled = 64, kGuarded = 128;
+constexpr int32_t kReadsParam = 1, kStochastic = 8, kFindsScales = 256, kTakesScales = 512;
 
 void expect(bool condition, const std::string& what) {
   if (!condition) throw std::logic_error("failed: " + what);
@@ -54,6 +55,8 @@ class Session {
     random_tapes();
     sparse_calls();
     calls_for_many_tables();
+    calls_for_columns();
+    offloaded_shard();
     offloaded_calls(int64_t{1} << 19);
     offloaded_calls(int64_t{13} << 20);  // Its buffers are divided.
     for (const NamedHandler& handler : handlers())
@@ -109,7 +112,7 @@ class Session {
       flags.push_back(leaf.flags);
       operands.insert(operands.end(), {leaf.gradient, leaf.param});
       results.push_back(leaf.param);
-      if ((leaf.flags & kScaled) != 0) operands.push_back({ffi::U32, key_, {2}});
+      if ((leaf.flags & (kScaled | kStochastic)) != 0) operands.push_back({ffi::U32, key_, {2}});
       for (auto* list : {&operands, &results}) {
         if (handle == nullptr) list->insert(list->end(), leaf.state.begin(), leaf.state.end());
       }
@@ -290,6 +293,78 @@ class Session {
          {{"numbers", Shape{kSmall, 40, 0, 0, kInPlace, 0, kLarge, 1, 0, 0, kInPlace, 0}},
           {"rule", "sgd"},
           {"every_row", false}});
+  }
+
+  // Both passes on 40 of 200 columns. They start at column 100, and so lie in two blocks.
+  void calls_for_columns() {
+    constexpr int64_t kRows = 3000, kWidth = 40, kIds = 6000;
+    constexpr Dtype kF32 = Dtype::kFloat32;
+    std::vector<int32_t> rows(kIds), sources(kIds);
+    std::iota(sources.begin(), sources.end(), 0);
+    for (int64_t i = 0; i < kIds; ++i) rows[i] = static_cast<int32_t>(i / 2);
+    const Shape shape{kRows, kWidth};
+    const Buffer values = random(kF32, {kIds, kWidth}), table = random(kF32, shape);
+    const Buffer scratch = zeros(kF32, {kIds / kSegment + 1, kWidth});
+    uint32_t key[] = {1, 0, 100};
+    for (const bool is_scaled : {false, true}) {
+      std::vector<Buffer> state{zeros(kF32, {kRows})};
+      if (is_scaled) {
+        state = {zeros(Dtype::kInt8, shape), zeros(Dtype::kUint8, shape), zeros(kF32, {kIds, 4}),
+                 zeros(kF32, {kIds, 4})};
+      }
+      const Buffer whole_rows = zeros(kF32, {2, kIds});
+      float scalars[] = {1, 0.1F, 0.5F, 0.5F, 0.5F, 0.5F, 0.1F, 0};
+      for (const bool is_first : {true, false}) {
+        std::vector<Buffer> operands{{ffi::F32, scalars, {1, is_scaled ? 8 : 5}},
+                                     values,
+                                     view(ffi::S32, rows),
+                                     view(ffi::S32, sources),
+                                     table};
+        std::vector<Buffer> results{scratch};
+        if (is_scaled) operands.push_back({ffi::U32, key, {3}});
+        if (!is_first) results.push_back(table);
+        for (auto* list : {&operands, &results})
+          list->insert(list->end(), state.begin(), state.end());
+        operands.push_back(whole_rows);
+        if (is_first) results.push_back(whole_rows);
+        const int32_t scaled = kScaled | (is_first ? kFindsScales : kTakesScales);
+        const int32_t flags = (is_first ? kReadsParam : kInPlace) | (is_scaled ? scaled : 0);
+        call("column_step", operands, results,
+             {{"numbers", Shape{kRows, kWidth, 0, 0, flags, 0, 200, is_first ? 1 : 0}},
+              {"rule", is_scaled ? "sparseadam" : "rowwiseadagrad"},
+              {"every_row", false}});
+      }
+    }
+  }
+
+  // Device 7's part of a leaf that is split along two inner axes, so its noise jumps twice.
+  void offloaded_shard() {
+    const Shape shape{4, 300, 96}, cuts{96, 96, 28800, 57600, 0, 0};
+    const Shape layout{78, 115200, 96, 0, 0, -1, -1, -1, -1, -1, -1};
+    const Buffer gradient = random(Dtype::kBfloat16, shape), trace = zeros(Dtype::kFloat32, shape);
+    const Buffer in_memory = zeros(Dtype::kBfloat16, shape),
+                 on_disk = zeros(Dtype::kBfloat16, shape);
+    const int64_t budget = int64_t{1} << 19;
+    std::filesystem::create_directories(directory_ + "7");
+    offload::Store{directory_ + "7", {layout.data(), layout.size()}, budget}.reserve();
+    std::vector<uint32_t> handle(offload::Handle::kInitialAt + offload::kArrays);
+    handle.push_back(7);
+    const Buffer words = view(ffi::U32, handle);
+    for (int round = 0; round < 2; ++round) {
+      step({{kInPlace | kStochastic, gradient, in_memory, {trace}}}, {{"cuts", cuts}});
+      step({{kInPlace | kStochastic, gradient, on_disk, {}}},
+           {{"directory", std::vector<uint8_t>(directory_.begin(), directory_.end())},
+            {"layout", layout},
+            {"stored", std::vector{0}},
+            {"first_leaf", uint64_t{0}},
+            {"end_leaf", uint64_t{1}},
+            {"budget", budget},
+            {"place", uint64_t{1}},
+            {"writes", true},
+            {"cuts", cuts}},
+           &words);
+    }
+    expect(bytes_of(on_disk) == bytes_of(in_memory), "a shard has the same noise on disk");
   }
 
   void offloaded_calls(int64_t budget) {

@@ -22,7 +22,6 @@ from helpers import (
     tree,
 )
 from hypothesis import strategies as st
-from meshes import mesh_of, placed
 from offloading import BUDGET, advance, gradients, in_memory, model, on_disk
 
 import jaxopt_kernels as jk
@@ -316,17 +315,6 @@ def test_eval_shape_touches_no_file(tmp_path):
     assert jax.eval_shape(lambda: tx.init(params)) == state
     jax.jit(step_of(tx)).lower(params, state, params).compile()
     assert list(tmp_path.iterdir()) == []
-
-
-@pytest.mark.version_sensitive
-def test_sharded_parameters_are_refused(offloaded):
-    tx, params = offloaded(ours("adamw", "auto")), {"w": jnp.ones((8, 4))}
-    for kind in (jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto):
-        sharded = placed(params, mesh_of(kind=kind), jax.P("x"))
-        with pytest.raises(ValueError, match=r"one device, but leaf \['w'\] is on several"):
-            tx.init(sharded)
-    with pytest.raises(ValueError, match="one device, but this step runs on several"):
-        jax.jit(step_of(tx)).lower(sharded, jax.eval_shape(tx.init, params), sharded)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from helpers import MODES, ROOT, assert_equal, normal, ours, python, run_python,
 from offloading import BUDGET, advance, in_memory, model, on_disk
 
 import jaxopt_kernels as jk
+from jaxopt_kernels._offload import orbax_guard
 
 SAMPLES = ROOT / "tests" / "data" / "offload"
 FAILED_STEP = (jax.errors.JaxRuntimeError, ValueError)  # JAX raises either.
@@ -90,12 +91,14 @@ def test_a_state_before_its_first_step_is_saved(tmp_path):
     assert_equal(in_memory(on_disk(tmp_path, tx).init(model(0)), want, tmp_path), want)
 
 
-def test_orbax_holds_the_handle_and_a_moved_directory_still_serves(tmp_path):
+def test_a_handle_that_orbax_once_saved_and_a_moved_directory_still_serve(tmp_path, monkeypatch):
     tx = on_disk(tmp_path / "old")
     saved = after(2, tree(0), tx)
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "orbax", saved)
-        checkpointer.wait_until_finished()
+        with monkeypatch.context() as patches:  # As release 0.1.0, which let that pass.
+            patches.setattr(orbax_guard, "_is_handle", lambda _: False)
+            checkpointer.save(tmp_path / "orbax", saved)
+            checkpointer.wait_until_finished()
         tx = on_disk((tmp_path / "old").rename(tmp_path / "new"))
         restored = checkpointer.restore(tmp_path / "orbax", (tree(0), tx.init(tree(0))))
     params, state = advance(tx, *restored)

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import numpy as np
 import pytest
 from helpers import Program
 from jax.experimental import topologies
@@ -118,12 +119,19 @@ class HostProgram(GpuProgram):
     This lowers the step for the CPU's arrays, which keep theirs, and hands that straight to XLA.
     """
 
-    def __init__(self, step, *args, **options):
+    def __init__(self, step, *args, cards=1, **options):
         module = step.trace(*args).lower(lowering_platforms=("cuda",)).compiler_ir()
         settings = xla_client.CompileOptions()
         settings.env_option_overrides = list((_options() | options).items())
-        (card,) = devices()
-        executable = card.client.compile(module, xla_client.DeviceList((card,)), settings)
+        if cards > 1:
+            build = settings.executable_build_options
+            build.use_spmd_partitioning = build.use_shardy_partitioner = True
+            settings.num_partitions = cards
+            settings.device_assignment = xla_client.DeviceAssignment.create(
+                np.arange(cards, dtype=np.int32)[None]
+            )
+        chosen = xla_client.DeviceList(tuple(devices(cards)))
+        executable = chosen[0].client.compile(module, chosen, settings)
         self.text = executable.hlo_modules()[0].to_string()
         self.memory = executable.get_compiled_memory_stats()
 

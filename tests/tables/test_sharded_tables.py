@@ -163,19 +163,6 @@ def test_each_shard_steps_its_rows_to_the_same_bits(recipe, dtype, keywords, ker
     assert_equal(np.asarray(got[0])[256:384], np.asarray(table)[256:384])
 
 
-@pytest.mark.parametrize("spec", [P(None, "x"), P("x", "y")])
-def test_a_table_split_by_columns_runs_the_reference(spec):
-    tx, table = ours("rowwise", "auto"), normal(0, (16, 8))
-    batches = [(jnp.array([0, 15, 0, 7]), normal(1, (4, 8)))]
-    want = train_rows(tx, table, batches)
-    with jax.set_mesh(mesh := mesh_of((2, 2))):
-        table = placed(table, mesh, spec)
-        got = train_rows(tx, table, batches)
-        assert_close(got, want)
-        assert_same_sharding(got[0], table)
-        assert_equal(jk.embedding_lookup(got[0], batches[0][0]), np.asarray(got[0])[batches[0][0]])
-
-
 def test_a_dense_gradient_of_a_sharded_table_is_not_gathered():
     tx, table, gradient = ours("rowwise", "auto"), normal(0, (16, 8)), normal(1, (16, 8))
     with pytest.warns(jk.DenseGradientWarning):

@@ -13,6 +13,7 @@ import optax
 import pytest
 from emulation import emulated_cuda
 from helpers import BF16, F16, ROOT, assert_close, normal, ours, step_of, tree
+from meshes import mesh_of
 
 import jaxopt_kernels as jk
 from jaxopt_kernels._xla import native
@@ -76,6 +77,22 @@ def tables():
     return tx, {"a": normal(0, (9, 4)), "b": normal(1, (9, 6))}, loss
 
 
+def columns():
+    """Both passes on tables that are split by columns, for a sum over a row and for shared blocks."""
+    split = jax.NamedSharding(mesh_of((2,), jax.sharding.AxisType.Auto), jax.P(None, "x"))
+    parts = [
+        jk.rowwise_adagrad(0.1, **NATIVE),
+        jk.sparse_adam(0.1, eps=0.1, state_dtype="float16", **NATIVE),
+    ]
+    ids = np.array([[3, 7], [3, -1]])
+
+    def loss(tables):
+        return sum(jnp.sum(jk.embedding_bag(x, ids, **NATIVE) ** 2) for x in tables)
+
+    tables = jax.device_put([normal(0, (9, 4)), normal(1, (128, 32))], split)
+    return optax.partition(dict(enumerate(parts)), [0, 1]), tables, loss
+
+
 def members():
     """A step under `vmap`, and one that is scaled by the norms that it measures."""
     inner = jk.lion(0.1, **NATIVE)
@@ -99,7 +116,7 @@ def tapes():
 
 # A handler that is new needs a new name here, since a stored file is never written again.
 PROGRAMS = {"dense": dense, "sparse": sparse, "entries": sparse, "members": members, "tapes": tapes}
-PROGRAMS |= {"tables": tables}
+PROGRAMS |= {"tables": tables, "columns": columns}
 # The emulated CUDA handlers take the operands that a GPU's do.
 BACK_ENDS = {"cpu": lambda: jax.default_device(jax.devices("cpu")[0]), "cuda": emulated_cuda}
 STORED = [(name, own) for name in PROGRAMS for own in BACK_ENDS if (name, own) != ("tapes", "cuda")]
@@ -137,6 +154,7 @@ def test_they_call_every_handler_that_can_be_exported():
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_traceback_in_locations_limit", 0)  # No paths of this machine.
     for program, back_end in STORED:
         with BACK_ENDS[back_end](), contextlib.suppress(FileExistsError):

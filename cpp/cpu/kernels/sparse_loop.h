@@ -94,8 +94,9 @@ static double sum_row_squares(const SortedRows& shared, int64_t begin, int64_t e
   for (Runs runs(rows, begin, end, false); runs.advance([](int64_t /*row*/) {});) {
     for (int64_t column = 0; column < rows.width; column += kTileWidth) {
       Tile<CpuTeam> tile;
-      merge<CpuTeam>(tile, rows, runs.current(), column, 1.0F);
-      sums.add(tile, tile_count(rows.width, column));
+      const int count = tile_count(rows.width, column);
+      merge<CpuTeam>(tile, rows, runs.current(), {column, count}, 1.0F);
+      sums.add(tile, count);
     }
   }
   return sums.total();
