@@ -31,6 +31,7 @@ POOLING = {"genre": "mean", "word": "mean"}
 # Rows for hashed ids: as in real systems, far more than one batch touches.
 HASHED = {"word": 2**15, "user_day": 2**18, "user_genre": 2**20}
 FIRST_YEAR, WORDS = 1900, 6
+BATCH = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +110,24 @@ class Recommender(nn.Module):
 def labels(params: optax.Params) -> dict[str, str]:
     kinds = dict.fromkeys(ROWS, "tables") | dict.fromkeys(WIDE, "wide")
     return {name: kinds.get(name, "dense") for name in params}
+
+
+def sparse_optimizer() -> optax.GradientTransformation:
+    parts = {
+        "tables": jk.rowwise_adagrad(0.02, initial_accumulator_value=1e-7),
+        "wide": jk.sparse_ftrl(0.05, l1=1e-3, initial_accumulator_value=1e-3),
+        "dense": jk.adamw(1e-3),
+    }
+    return optax.chain(jk.clip_by_global_norm(5.0), optax.partition(parts, labels))
+
+
+def lookups_in(batch: Batch) -> dict[str, tuple[int, int]]:
+    """For each table, the bags and the ids that a step reads, as `jk.propose_shardings` takes them."""
+    counts = {}
+    for table in ROWS:
+        features = [ids for name, ids in batch.items() if TABLE_OF.get(name, name) == table]
+        counts[table] = sum(map(len, features)), sum(ids.size for ids in features)
+    return counts
 
 
 def squared_error(state: TrainState, params: optax.Params, batch: Batch) -> jax.Array:

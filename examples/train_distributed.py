@@ -1,4 +1,4 @@
-"""Trains the recommender in two processes that split its large tables by rows, and then in one.
+"""Trains the recommender in two processes that share its tables between them, and then in one.
 
 With --process-id it is one of those processes. Run that way on each host to train on several.
 """
@@ -16,14 +16,22 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 from flax.training.train_state import TrainState
-from recommender import Batch, Ratings, Recommender, load_ratings, squared_error, train_step
-from train_recommender import BATCH, sparse_optimizer
+from recommender import (
+    BATCH,
+    Batch,
+    Ratings,
+    Recommender,
+    load_ratings,
+    lookups_in,
+    sparse_optimizer,
+    squared_error,
+    train_step,
+)
 
 import jaxopt_kernels as jk
 
 MOST_DEVICES = 64  # The tables are padded so that a checkpoint fits any mesh that divides this.
-LARGE = 1000  # A table with fewer rows is replicated.
-ROWS, REPLICATED = jax.P("devices"), jax.P()
+LARGE = 1000  # A table with fewer rows is not padded. It can be replicated.
 
 
 def use_all_devices() -> None:
@@ -34,7 +42,7 @@ def use_all_devices() -> None:
 
 def spread(columns: Batch, rows: np.ndarray) -> Batch:
     """A global batch, of which each process loads only its own part."""
-    sharding = jax.NamedSharding(jax.sharding.get_mesh(), ROWS)
+    sharding = jax.NamedSharding(jax.sharding.get_mesh(), jax.P("devices"))
     own = np.split(rows, jax.process_count())[jax.process_index()]
     return {
         name: jax.make_array_from_process_local_data(sharding, column[own])
@@ -45,15 +53,15 @@ def spread(columns: Batch, rows: np.ndarray) -> Batch:
 def start(data: Ratings) -> TrainState:
     large = {k: jk.padded_rows(n, MOST_DEVICES) for k, n in data.sizes.items() if n >= LARGE}
     model = Recommender(data.sizes | large, float(data.train["rating"].mean()), jk.embedding_bags)
+    mesh = jax.sharding.get_mesh()
 
     @jax.jit
     def create(batch: Batch) -> TrainState:
         params = model.init(jax.random.key(0), batch)["params"]
-        specs = {name: ROWS if name in large else REPLICATED for name in params}
+        tables = {name: params[name] for name in data.sizes}
+        params |= jax.reshard(tables, jk.propose_shardings(tables, lookups_in(batch), mesh))
         # The optimizer's state is sharded as the parameters are.
-        return TrainState.create(
-            apply_fn=model.apply, params=jax.reshard(params, specs), tx=sparse_optimizer()
-        )
+        return TrainState.create(apply_fn=model.apply, params=params, tx=sparse_optimizer())
 
     return create(spread(data.train, np.arange(BATCH)))
 

@@ -169,8 +169,6 @@ def main() -> None:
         parser.error(f"--offload needs an elementwise optimizer, which {args.optimizer} is not")
     if args.ns_dtype and args.optimizer != "muon":
         parser.error("--ns-dtype needs --optimizer muon")
-    if args.fsdp and args.offload:
-        parser.error("--offload works on one device, and so not with --fsdp")
     if args.steps < 1 or args.seed < 0:
         parser.error("--steps must be at least 1, and --seed at least 0")
     if args.width < 4 or args.width % 4:
@@ -216,9 +214,10 @@ def main() -> None:
         )
     if args.offload:
         state = size_in_bytes(jax.eval_shape(in_memory.init, ours.state.params))
-        saved = state - size_in_bytes(ours.state.opt_state) - min(MEMORY_BUDGET, state)
+        buffers = MEMORY_BUDGET * (jax.device_count() if args.fsdp else 1)
+        saved = state - size_in_bytes(ours.state.opt_state) - min(buffers, state)
         print(
-            f"{state / 1e6:.1f} MB of state passed through at most {MEMORY_BUDGET / 1e6:.1f} MB of "
+            f"{state / 1e6:.1f} MB of state passed through at most {buffers / 1e6:.1f} MB of "
             f"buffers, which saved {max(saved, 0) / 1e6:.1f} MB of memory."
         )
         jk.remove_offloaded(args.offload)

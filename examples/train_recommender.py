@@ -9,21 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.training.train_state import TrainState
-from recommender import Batch, Recommender, labels, load_ratings, squared_error, train_step
+from recommender import (
+    BATCH,
+    Batch,
+    Recommender,
+    labels,
+    load_ratings,
+    sparse_optimizer,
+    squared_error,
+    train_step,
+)
 from tqdm import tqdm
 
 import jaxopt_kernels as jk
-
-BATCH = 256
-
-
-def sparse_optimizer() -> optax.GradientTransformation:
-    parts = {
-        "tables": jk.rowwise_adagrad(0.02, initial_accumulator_value=1e-7),
-        "wide": jk.sparse_ftrl(0.05, l1=1e-3, initial_accumulator_value=1e-3),
-        "dense": jk.adamw(1e-3),
-    }
-    return optax.chain(jk.clip_by_global_norm(5.0), optax.partition(parts, labels))
 
 
 def dense_optimizer() -> optax.GradientTransformation:

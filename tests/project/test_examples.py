@@ -35,8 +35,10 @@ def test_language_model_learns_as_with_optax(tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
-def test_language_model_learns_with_8_bit_state_on_two_devices():
-    arguments = "--steps", 30, "--width", 32, "--precision", "int8-state", "--fsdp"
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_language_model_learns_with_8_bit_state_on_two_devices(on_disk, tmp_path):
+    arguments = ["--steps", 30, "--width", 32, "--precision", "int8-state", "--fsdp"]
+    arguments += ["--offload", tmp_path] * on_disk
     output = run_python(TRAIN_LM, *arguments, JAX_NUM_CPU_DEVICES="2").stdout
     losses = final_losses(output)
     assert losses["jaxopt_kernels"] == pytest.approx(losses["optax"], rel=0.01)
