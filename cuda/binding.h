@@ -18,9 +18,8 @@ inline CopyBytes copying_on(cudaStream_t stream, cudaMemcpyKind kind = cudaMemcp
   };
 }
 
-inline double* norm_partials(const ffi::AnyBuffer& scratch) {
-  require(scratch.size_bytes() >= cuda::kNormPartials * sizeof(double),
-          "the scratch array is too small");
+inline double* norm_partials(const ffi::AnyBuffer& scratch, int64_t count = cuda::kNormPartials) {
+  require(scratch.size_bytes() >= count * sizeof(double), "the scratch array is too small");
   return static_cast<double*>(scratch.untyped_data());
 }
 

@@ -24,6 +24,16 @@ ffi::Error global_norm(cudaStream_t stream, ffi::RemainingArgs operands,
   });
 }
 
+ffi::Error leaf_norms(cudaStream_t stream, ffi::RemainingArgs operands,
+                      ffi::Result<ffi::AnyBuffer> norms, ffi::Result<ffi::AnyBuffer> scratch) {
+  return catching_errors([&] {
+    const FlaggedCall call = decode_norm(operands);
+    cuda::enqueue_leaf_norms(stream, call.flag, call.leaves,
+                             norm_partials(*scratch, cuda::count_leaf_partials(call.leaves)),
+                             data_of<ffi::F32>(*norms, static_cast<int64_t>(call.leaves.size())));
+  });
+}
+
 ffi::Error clear_if(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results) {
   return catching_errors([&] {
     const FlaggedCall call = decode_clear({operands, results, copying_on(stream)}, results.size());
@@ -47,17 +57,16 @@ XLA_FFI_Error* each_in_turn(XLA_FFI_CallFrame* frame) {
 
 JK_CAPTURABLE_HANDLER(kDenseStep, dense_step, bind_dense(with_stream()));
 JK_CAPTURABLE_HANDLER(kGlobalNorm, global_norm, bind_norm(with_stream()).Ret<ffi::AnyBuffer>());
+JK_CAPTURABLE_HANDLER(kLeafNorms, leaf_norms,
+                      with_stream().RemainingArgs().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
 JK_CAPTURABLE_HANDLER(kClearIf, clear_if, with_stream().RemainingArgs().RemainingRets());
 JK_CAPTURABLE_HANDLER(kCopyAfter, copy_after, bind_copy(with_stream()));
 
 }  // namespace
 
 std::vector<NamedHandler> dense_handlers() {
-  return {{"dense_step", kDenseStep},
-          {"global_norm", kGlobalNorm},
-          {"clear_if", kClearIf},
-          {"copy_after", kCopyAfter},
-          {"each_member", each_in_turn}};
+  return {{"dense_step", kDenseStep}, {"global_norm", kGlobalNorm},  {"clear_if", kClearIf},
+          {"copy_after", kCopyAfter}, {"each_member", each_in_turn}, {"leaf_norms", kLeafNorms}};
 }
 
 }  // namespace jk

@@ -32,6 +32,11 @@ inline constexpr int kNormPartials = 1024;
 void enqueue_norm(cudaStream_t stream, const bool* skip, const std::vector<Values>& leaves,
                   double* partials, float* norm);
 
+// Each leaf's own norm. `partials` has room for as many sums as the first function says.
+int64_t count_leaf_partials(const std::vector<Values>& leaves);
+void enqueue_leaf_norms(cudaStream_t stream, const bool* skip, const std::vector<Values>& leaves,
+                        double* partials, float* norms);
+
 // The compute capabilities that the kernels were compiled for, as 10 * major + minor.
 std::vector<int> compiled_capabilities();
 

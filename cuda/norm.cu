@@ -59,7 +59,55 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) *norm = saturated(sqrt(sum));
 }
 
+// A block sums so many elements of one leaf. As in jaxopt_kernels/_dense/leaf_norms.py.
+constexpr int64_t kPart = int64_t{1} << 15;
+static_assert(kPart % kChunk == 0);
+
+__global__ void __launch_bounds__(kThreads)
+    sum_parts_kernel(const __grid_constant__ NormBatch batch, const bool* skip, double* partials) {
+  const int index = batch.leaf_of(blockIdx.x);
+  const Values& leaf = batch.leaves[index];
+  const int64_t first = (blockIdx.x - batch.first_chunk[index]) * kPart;
+  const int64_t end = is_set(skip) ? 0 : leaf.size;
+  double sum = 0;
+#pragma unroll 1
+  for (int64_t start = first; start < first + kPart && start < end; start += kChunk)
+    sum = add_chunk(sum, leaf, batch.groupings[index], start);
+  sum = block_sum(sum);
+  if (threadIdx.x == 0) partials[blockIdx.x] = sum;
+}
+
+// A block for each leaf.
+__global__ void __launch_bounds__(kThreads)
+    finish_leaves_kernel(const __grid_constant__ NormBatch batch, const double* partials,
+                         float* norms) {
+  const int64_t count = pieces(batch.leaves[blockIdx.x].size, kPart);
+  double sum = 0;
+  for (int64_t i = threadIdx.x; i < count; i += kThreads)
+    sum += partials[batch.first_chunk[blockIdx.x] + i];
+  sum = block_sum(sum);
+  if (threadIdx.x == 0) norms[blockIdx.x] = saturated(sqrt(sum));
+}
+
 }  // namespace
+
+int64_t count_leaf_partials(const std::vector<Values>& leaves) {
+  int64_t count = 0;
+  for (const Values& leaf : leaves) count += pieces(leaf.size, kPart);
+  return count;
+}
+
+void enqueue_leaf_norms(cudaStream_t stream, const bool* skip, const std::vector<Values>& leaves,
+                        double* partials, float* norms) {
+  const auto place = [](const Values& leaf) {
+    return Placement{pieces(leaf.size, kPart), grouping_of(std::array{leaf.stream})};
+  };
+  for_each_batch<NormBatch>(leaves, place, [&](const NormBatch& batch) {
+    launch(sum_parts_kernel, batch.chunks, stream, batch, skip, partials);
+    launch(finish_leaves_kernel, batch.count, stream, batch, partials, norms);
+    norms += batch.count;
+  });
+}
 
 void begin_norm(cudaStream_t stream, double* partials) {
   check(cudaMemsetAsync(partials, 0, kNormPartials * sizeof(double), stream));

@@ -38,6 +38,7 @@ from jaxopt_kernels.orthogonal import muon, scale_by_muon
 from jaxopt_kernels.placement import propose_shardings
 from jaxopt_kernels.precision import convert_state
 from jaxopt_kernels.scaling import clip_by_global_norm, global_norm, scale
+from jaxopt_kernels.shares import SharesState, clip_by_shares
 from jaxopt_kernels.skipping import apply_if_finite
 from jaxopt_kernels.sparse import (
     RowwiseAdagradState,
@@ -66,6 +67,7 @@ __all__ = [
     "PrecisionState",
     "Report",
     "RowwiseAdagradState",
+    "SharesState",
     "SlotFormat",
     "adagrad",
     "adam",
@@ -73,6 +75,7 @@ __all__ = [
     "apply_if_finite",
     "apply_updates",
     "clip_by_global_norm",
+    "clip_by_shares",
     "convert_state",
     "embedding_bag",
     "embedding_bags",

@@ -1,8 +1,5 @@
 """The global norm, and transformations that multiply by a number, which a kernel then applies."""
 
-import functools
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,14 +8,10 @@ import optax
 from jaxopt_kernels._common import arguments as check
 from jaxopt_kernels._common.trees import Leaves
 from jaxopt_kernels._common.types import State, Tree
-from jaxopt_kernels._optimizer import revision
-from jaxopt_kernels._optimizer.changed_calls import Factor
+from jaxopt_kernels._optimizer.multiplying import multiplied
 from jaxopt_kernels._optimizer.norm import AxisName
 from jaxopt_kernels._optimizer.norm import global_norm as norm_of
-from jaxopt_kernels._tables.sparse_gradient import unrounded
-from jaxopt_kernels._xla import notes
 from jaxopt_kernels._xla.operation import BACKENDS, Backend
-from jaxopt_kernels.reference.dtypes import arithmetic_dtype
 from jaxopt_kernels.reference.rules import Scalar
 
 
@@ -78,7 +71,7 @@ def clip_by_global_norm(
         within = norm <= limit
         # The inner `where` keeps a norm of zero out of the derivative.
         factor = jnp.where(within, 1.0, limit / jnp.where(within, 1.0, norm))
-        return _multiplied(gradients, factor, lambda g: g.dtype), state
+        return multiplied(gradients, lambda _: factor), state
 
     return optax.GradientTransformation(optax.identity().init, update)
 
@@ -104,32 +97,8 @@ def scale(step_size: Scalar) -> optax.GradientTransformation:
         return np.dtype(jnp.float32) if dtype == jnp.float16 else dtype
 
     def update(updates: Tree, state: State, params: Tree = None) -> tuple[Tree, State]:
-        return _multiplied(Leaves(_as_floats(updates), "gradients"), factor, dtype_of), state
+        return multiplied(
+            Leaves(_as_floats(updates), "gradients"), lambda _: factor, dtype_of
+        ), state
 
     return optax.GradientTransformation(optax.identity().init, update)
-
-
-def _multiplied(
-    gradients: Leaves, factor: Scalar, dtype_of: Callable[[jax.Array], np.dtype]
-) -> Tree:
-    combined: dict[int, Scalar] = {}  # One product for all leaves that share an earlier factor.
-
-    def multiplied(gradient: jax.Array, unread: jax.Array) -> jax.Array:
-        note = notes.Product(unread, factor)
-        if earlier := notes.read(gradient, notes.Product):
-            if id(earlier.factor) not in combined:
-                combined[id(earlier.factor)] = earlier.factor * factor
-            note = notes.Product(earlier.values, combined[id(earlier.factor)])
-        return notes.attach(_product(note, dtype_of(gradient)), note)
-
-    results = list(gradients.values)
-    for index, gradient in gradients.arrays().items():
-        product_of = functools.partial(multiplied, gradient)
-        results[index] = revision.scaled(unrounded(gradient), Factor(factor), product_of)
-    return gradients.unflatten(results)
-
-
-def _product(note: notes.Product, dtype: np.dtype) -> jax.Array:
-    wide = arithmetic_dtype([dtype])
-    convert = jax.lax.convert_element_type
-    return convert(jax.lax.mul(convert(note.values, wide), convert(note.factor, wide)), dtype)

@@ -1,4 +1,5 @@
 // The CPU's custom calls for dense leaves.
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <numeric>
@@ -106,6 +107,22 @@ ffi::Error global_norm(ffi::ThreadPool pool, ffi::RemainingArgs operands,
   });
 }
 
+ffi::Error leaf_norms(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                      ffi::Result<ffi::AnyBuffer> result) {
+  return catching_errors([&] {
+    const FlaggedCall call = decode_norm(operands);
+    float* norms = data_of<ffi::F32>(*result, static_cast<int64_t>(call.leaves.size()));
+    std::fill_n(norms, call.leaves.size(), 0.0F);
+    if (is_set(call.flag)) return;
+    using Sum = std::array<double, 1>;
+    const auto sum = [](const Values& leaf, int64_t begin, int64_t end) {
+      return Sum{active_kernels().sum_squares(leaf, begin, end)};
+    };
+    for (const Sum& total : sum_by_leaf<Sum>(pool, call.leaves, sum))
+      *norms++ = saturated(std::sqrt(total[0]));
+  });
+}
+
 ffi::Error clear_if(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results) {
   return catching_errors([&] {
     const FlaggedCall call = decode_clear({operands, results}, results.size());
@@ -143,16 +160,17 @@ XLA_FFI_DEFINE_HANDLER(kMeasuredStep, measured_step,
                        bind_dense(with_pool()).Attr<ffi::Span<const int32_t>>("measures"));
 XLA_FFI_DEFINE_HANDLER(kTapeSums, tape_sums, bind_dense(with_pool()));
 XLA_FFI_DEFINE_HANDLER(kGlobalNorm, global_norm, bind_norm(with_pool()));
+XLA_FFI_DEFINE_HANDLER(kLeafNorms, leaf_norms, with_pool().RemainingArgs().Ret<ffi::AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER(kClearIf, clear_if, with_pool().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER(kCopyAfter, copy_after, bind_copy(ffi::Ffi::Bind()));
 
 }  // namespace
 
 std::vector<NamedHandler> dense_handlers() {
-  return {{"dense_step", kDenseStep},       {"global_norm", kGlobalNorm},
-          {"clear_if", kClearIf},           {"copy_after", kCopyAfter},
-          {"measured_step", kMeasuredStep}, {"tape_sums", kTapeSums},
-          {"each_member", each_in_parallel}};
+  return {
+      {"dense_step", kDenseStep},        {"global_norm", kGlobalNorm},     {"clear_if", kClearIf},
+      {"copy_after", kCopyAfter},        {"measured_step", kMeasuredStep}, {"tape_sums", kTapeSums},
+      {"each_member", each_in_parallel}, {"leaf_norms", kLeafNorms}};
 }
 
 }  // namespace jk

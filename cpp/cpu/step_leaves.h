@@ -15,20 +15,20 @@ inline void step_leaves(xla::ffi::ThreadPool& pool, int rule, const std::vector<
 }
 
 // Each leaf's total of what visit(leaf, begin, end) gives for its pieces, whatever the threads.
-template <class Sums, class Visit>
-std::vector<Sums> sum_by_leaf(xla::ffi::ThreadPool& pool, const std::vector<Leaf>& leaves,
+template <class Sums, class AnyLeaf, class Visit>
+std::vector<Sums> sum_by_leaf(xla::ffi::ThreadPool& pool, const std::vector<AnyLeaf>& leaves,
                               Visit visit) {
   const Chunks chunks(leaves);
   // From one piece to the next, the chunk or the leaf advances, so their sum names the piece.
   std::vector<Sums> pieces(chunks.count() + leaves.size());
   parallel_for(pool, chunks.count(), [&](int64_t chunk) {
-    chunks.for_each_piece(chunk, [&](const Leaf& leaf, int64_t begin, int64_t end) {
+    chunks.for_each_piece(chunk, [&](const AnyLeaf& leaf, int64_t begin, int64_t end) {
       pieces[chunk + (&leaf - leaves.data())] = visit(leaf, begin, end);
     });
   });
   std::vector<Sums> totals(leaves.size());
   for (int64_t chunk = 0; chunk < chunks.count(); ++chunk) {
-    chunks.for_each_piece(chunk, [&](const Leaf& leaf, int64_t /*begin*/, int64_t /*end*/) {
+    chunks.for_each_piece(chunk, [&](const AnyLeaf& leaf, int64_t /*begin*/, int64_t /*end*/) {
       const int64_t index = &leaf - leaves.data();
       for (size_t i = 0; i < totals[index].size(); ++i)
         totals[index][i] += pieces[chunk + index][i];

@@ -151,9 +151,14 @@ class DenseStep(Step):
                 for i, gradient in zip(awaited, gradients, strict=True):
                     inputs[i] = inputs[i]._replace(gradient=gradient)
                 scalars = self.after(lowering, operands[0], [*before, *gradients])
-                if sharing := {i: inputs[i] for i in part if self.leaves[i].windows}:
-                    scalars, sharing = jax.lax.optimization_barrier((scalars, sharing))
-                    inputs |= sharing
+                # Work on these must wait too: their windows, and the norms that give their factors.
+                if late := {
+                    i: inputs[i]
+                    for i in part
+                    if self.leaves[i].windows or self.leaves[i].has_factor
+                }:
+                    scalars, late = jax.lax.optimization_barrier((scalars, late))
+                    inputs |= late
             outputs |= shared_blocks.stepped(call, {i: self.leaves[i] for i in part}, inputs)
             last = part
         places = np.argsort(list(outputs))
@@ -282,6 +287,11 @@ class DenseStep(Step):
         **attributes: Any,
     ) -> list[jax.Array]:
         """The custom call, with each result in the memory of its operand where that is safe."""
+        if any(leaf.has_factor for leaf in self.leaves):
+            step, operands = self.with_factors_in_scalars(operands)
+            rest = flat(x._replace(factor=None) for x in self.inputs(overwritable[1:]))
+            overwritable = [Overwritable.NO, *rest]
+            return step.call(lowering, handler, operands, overwritable, scratch, **attributes)
         types = self.result_types(*map(jax.typeof, operands))
         aliases = {}
         for reads, writes in zip(

@@ -36,6 +36,8 @@ class Inputs(NamedTuple, Generic[T]):
     param: T | None
     key: T | None  # For noise: the step's key, and the first element's index in the whole leaf.
     skip: T | None  # If true, the parameter and state stay as they are, and the update is zero.
+    # One more for the gradient. It is not in the scalars, for which every leaf would have to wait.
+    factor: T | None
     state: tuple[T, ...]
 
 
@@ -51,7 +53,7 @@ def flat(leaves: Iterable[Inputs[T] | Outputs[T]]) -> list[T]:
 
 def of_elements(inputs: Inputs[T]) -> list[T]:
     """Those that hold the leaf's values, codes or scales, and so are split with it."""
-    return flat([inputs._replace(key=None, skip=None)])
+    return flat([inputs._replace(key=None, skip=None, factor=None)])
 
 
 def row_of(scalars: jax.Array, row: int) -> list[jax.Array]:
@@ -92,6 +94,7 @@ class LeafPlan(NamedTuple):
     writes_param: bool
     update_dtype: np.dtype | None  # None if the update is not written.
     guarded: bool = False  # Whether it takes a `skip` flag.
+    has_factor: bool = False  # Whether it takes a `factor`.
     is_whole_step: bool = False  # Whether its update is the difference of two 16-bit values.
     factors: int = 0  # How many later scalings a revision has folded into it.
     # The whole leaf's shape, if the arrays are shards of it: the noise goes by a place in the whole.
@@ -180,8 +183,24 @@ class Step(Operation):
             param = next(rest) if leaf.reads_param else None
             key = next(rest) if leaf.storage.noisy else None
             skip = next(rest) if leaf.guarded else None
+            factor = next(rest) if leaf.has_factor else None
             state = tuple(itertools.islice(rest, self.state_count(leaf)))
-            yield Inputs(gradient, param, key, skip, state)
+            yield Inputs(gradient, param, key, skip, factor, state)
+
+    def with_factors_in_scalars(
+        self, operands: Sequence[jax.Array]
+    ) -> tuple[Self, Sequence[jax.Array]]:
+        """A kernel takes no `factor` operands. So if there are any, each leaf gets a row for itself."""
+        if not any(leaf.has_factor for leaf in self.leaves):
+            return self, operands
+        inputs = list(self.inputs(operands[1:]))
+        rows = operands[0][np.array([leaf.row for leaf in self.leaves])]
+        factors = jnp.stack([1.0 if x.factor is None else x.factor for x in inputs])
+        scalars = jnp.hstack([rows[:, :1] * factors[:, None], rows[:, 1:]])
+        leaves = (leaf._replace(row=i, has_factor=False) for i, leaf in enumerate(self.leaves))
+        arrays = flat(x._replace(factor=None) for x in inputs)
+        step = dataclasses.replace(self, leaves=tuple(leaves))
+        return step, [scalars, *arrays, *operands[1 + len(flat(inputs)) :]]
 
     def outputs(self, results: Iterable[T]) -> Iterator[Outputs[T]]:
         rest = iter(results)
@@ -246,11 +265,9 @@ class Step(Operation):
         rows: jax.Array | None = None,
     ) -> Outputs[jax.Array]:
         """`rows` says which rows of the leaf the inputs hold, if not all."""
-        gradient, param, key, skip, state = inputs
-        g = (
-            gradient.astype(arithmetic_dtype(x.dtype for x in (scalars[0], *flat([inputs]))))
-            * scalars[0]
-        )
+        gradient, param, key, skip, factor, state = inputs
+        g = gradient.astype(arithmetic_dtype(x.dtype for x in (scalars[0], *flat([inputs]))))
+        g *= scalars[0] if factor is None else scalars[0] * factor
 
         def noise(stream: int) -> jax.Array:
             assert key is not None
@@ -310,8 +327,9 @@ class Step(Operation):
             )
             state = (alive,) * len(wanted.state)
             param = (alive and smaller.reads_param) if leaf.reads_param else None
-            key, skip = (alive if there else None for there in (leaf.storage.noisy, leaf.guarded))
-            operands += flat([Inputs(alive, param, key, skip, state)])
+            optional = leaf.storage.noisy, leaf.guarded, leaf.has_factor
+            key, skip, factor = (alive if there else None for there in optional)
+            operands += flat([Inputs(alive, param, key, skip, factor, state)])
             results += flat([wanted._replace(state=state)])
             if alive:
                 leaves.append(smaller)

@@ -38,10 +38,10 @@ class TapeSums(Operation):
         return [len(leaf.tape.results) for leaf in self.step.leaves if leaf.tape]
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
-        sums = []
-        for leaf, own in zip(self.step.leaves, self.step.inputs(operands[1:]), strict=True):
+        sums, (step, (scalars, *arrays)) = [], self.step.with_factors_in_scalars(operands)
+        for leaf, own in zip(step.leaves, step.inputs(arrays), strict=True):
             assert leaf.tape
-            factor, *numbers = row_of(operands[0], leaf.row)
+            factor, *numbers = row_of(scalars, leaf.row)
             g = own.gradient.astype(jnp.float32) * factor
             values = Stored.of(leaf.storage, own.param, own.state).values(g, leaf.coder(own.key))
             sums += [x.sum() for x in leaf.tape.run(numbers, g, *values)]
@@ -49,8 +49,9 @@ class TapeSums(Operation):
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
         matrix = jax.ShapeDtypeStruct((len(self._counts), MOST_RESULTS), jnp.float32)
+        step, arrays = self.step.with_factors_in_scalars(operands)
         (sums,) = lowering.call("tape_sums", [matrix])(
-            *operands, **self.step.attributes(operands[0]), cuts=np.zeros(0, np.int64)
+            *arrays, **step.attributes(arrays[0]), cuts=np.zeros(0, np.int64)
         )
         return [sums[row, i] for row, count in enumerate(self._counts) for i in range(count)]
 

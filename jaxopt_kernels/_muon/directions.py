@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxopt_kernels._dense.step import Inputs, LeafPlan, row_of
+from jaxopt_kernels._dense.step import LeafPlan, row_of
 from jaxopt_kernels._muon import forms, rounds
+from jaxopt_kernels._muon.elementwise import Arrays
 from jaxopt_kernels._muon.exchange import Exchange, Stacks
 from jaxopt_kernels._muon.matrices import Kind, Matrices, Stack
 from jaxopt_kernels.reference import rules
@@ -31,16 +32,13 @@ class Directions:
     coefficients: jax.Array
     traced_steps: jax.Array | None = None
 
-    def of(
-        self, scalars: jax.Array, inputs: Mapping[int, Inputs[jax.Array]], terms: ByLeaf
-    ) -> ByLeaf:
+    def of(self, scalars: jax.Array, inputs: Arrays, terms: ByLeaf) -> ByLeaf:
         """`terms` has the part of each matrix that comes from `mu`."""
         kinds = collections.defaultdict[Kind, dict[int, Stack]](dict)
         for i, term in terms.items():
             stack = self.matrices[i].stack(term.shape)
             kinds[stack.kind][i] = stack
-        gradients = {i: x.gradient for i, x in inputs.items()}
-        compute = functools.partial(self._stacks, scalars, gradients, terms, list(kinds.values()))
+        compute = functools.partial(self._stacks, scalars, inputs, terms, list(kinds.values()))
         if skips := [x.skip for x in inputs.values() if x.skip is not None]:
             # The branches give stacks, since XLA would copy equal zeros for each leaf.
             def zeros() -> list[jax.Array]:
@@ -70,14 +68,17 @@ class Directions:
         }
 
     def _stacks(
-        self, scalars: jax.Array, gradients: ByLeaf, terms: ByLeaf, kinds: Sequence[Members]
+        self, scalars: jax.Array, inputs: Arrays, terms: ByLeaf, kinds: Sequence[Members]
     ) -> list[jax.Array]:
         rows = {row: row_of(scalars, row) for row in {self.leaves[i].row for i in terms}}
 
         def matrices_of(i: int) -> jax.Array:
             (factor, rule), total = rules.Muon.of(rows[self.leaves[i].row]), terms[i]
             if self.settings.nesterov:
-                total += rule.gradient_weight * (factor * gradients[i].astype(total.dtype))
+                gradient, more = inputs[i].gradient.astype(total.dtype), inputs[i].factor
+                total += rule.gradient_weight * (
+                    (factor if more is None else factor * more) * gradient
+                )
             return self.matrices[i].stacked(total)
 
         # All leaves have the same `eps` and `scale`, and all of a round the same mesh axes.

@@ -27,7 +27,8 @@ def _of_momentum(leaf: LeafPlan, inputs: Inputs[T]) -> Inputs[T]:
 def _of_weights(leaf: LeafPlan, inputs: Inputs[T]) -> Inputs[T]:
     """The same key serves both halves, since a weight and a slot take different streams of noise."""
     key = inputs.key if leaf.storage.rounding == "stochastic" else None
-    return inputs._replace(key=key, state=inputs.state[len(inputs.state) - leaf.storage.master :])
+    master = inputs.state[len(inputs.state) - leaf.storage.master :]
+    return inputs._replace(key=key, factor=None, state=master)
 
 
 class Elementwise:
@@ -84,7 +85,9 @@ class Elementwise:
     ) -> tuple[Results, Sequence[jax.Array]]:
         plain = self._plain
         leaves = {
-            i: leaf._replace(storage=leaf.storage._replace(scaled=False), windows=())
+            i: leaf._replace(
+                storage=leaf.storage._replace(scaled=False), has_factor=False, windows=()
+            )
             for i, leaf in ((i, plain.leaves[i]) for i in inputs)
         }
         step = dataclasses.replace(plain, rule=rules.Average, slots=0)

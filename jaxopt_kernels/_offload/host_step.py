@@ -162,13 +162,15 @@ class HostStep(OffloadedStep):
             start = index // times * view.evenly_spaced + offset + index % times * count
             cut = {"start_index": start, "axis": 0, "allow_negative_indices": False}
             sources = _filled(old.state, state) if self.in_place else state
-            piece = jax.tree.map(
+            values, weights, slots = jax.tree.map(
                 lambda x: jax.lax.dynamic_slice_in_dim(x, slice_size=count, **cut),
-                Inputs(gradient, param if old.param is None else old.param, None, None, sources),
+                (gradient, param if old.param is None else old.param, sources),
             )
             key = None if inputs.key is None else inputs.key.at[1].add(view.place_of(start))
             plan = leaf._replace(whole_shape=(count, view.whole_width))
-            (new,) = step_leaves([plan], [piece._replace(key=key, skip=inputs.skip)])
+            (new,) = step_leaves(
+                [plan], [inputs._replace(gradient=values, param=weights, key=key, state=slots)]
+            )
             return jax.tree.map(
                 functools.partial(jax.lax.dynamic_update_slice_in_dim, **cut), old, new
             )

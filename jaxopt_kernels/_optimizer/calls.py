@@ -100,7 +100,9 @@ class _Operands:
         """`others` are the call's other operands, which may vary across a `shard_map` too."""
         gradient, param, state = arrays
         skip = self._guard.skip_of(self._gradients.keys[route.index]) if self._guard else None
-        inputs = Inputs(gradient, param if route.plan.reads_param else None, None, skip, state)
+        factor = None if route.factor is None else route.factor.astype(route.dtype)
+        param = param if route.plan.reads_param else None
+        inputs = Inputs(gradient, param, None, skip, factor, state)
         if route.plan.storage.noisy:
             axes = shards.varying_axes_of([*flat([inputs]), *others])
             inputs = inputs._replace(key=self._key_along(tuple(axes)))

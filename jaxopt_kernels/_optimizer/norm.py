@@ -1,7 +1,7 @@
 """The norm of a tree of gradients, from their notes where they have any."""
 
 import collections
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxopt_kernels._common.trees import Leaves, present
 from jaxopt_kernels._dense.global_norm import GlobalNorm, across_shards
+from jaxopt_kernels._dense.leaf_norms import LeafNorms
 from jaxopt_kernels._tables.sorted_rows import sort
 from jaxopt_kernels._tables.sparse_norm import Float16Overflow, SparseNorm
 from jaxopt_kernels._xla import guards, native, notes, primitive, shards
@@ -24,13 +25,7 @@ def global_norm(gradients: Leaves, backend: Backend, axis_name: AxisName) -> jax
     arrays = {index: array for index, array in gradients.arrays().items() if array.size != 0}
     if not arrays:
         return jnp.zeros((), jnp.float32)
-    for index, array in arrays.items():
-        if array.dtype not in KERNEL_DTYPES:
-            require_reference(
-                backend, f"{gradients.name(index)} is {array.dtype}, which has no kernel"
-            )
-            backend = "reference"
-
+    backend = _backend_for(gradients, arrays, backend)
     arrays = _with_known_norms(arrays)
     tables = _sorted(arrays, backend)
     dense = [array for index, array in arrays.items() if index not in tables]
@@ -46,14 +41,60 @@ def global_norm(gradients: Leaves, backend: Backend, axis_name: AxisName) -> jax
     def norm_of(leaves: list[jax.Array]) -> jax.Array:
         return primitive.run(GlobalNorm(backend), *shards.varied_alike([*idle, *leaves]))[0]
 
+    return abs(factor) * _over(axis_name, norm_of, values)
+
+
+def leaf_norms(gradients: Leaves, backend: Backend, axis_name: AxisName) -> dict[int, jax.Array]:
+    """By each leaf's index, unless it is None or empty. None waits for a much later gradient."""
+    arrays = {index: array for index, array in gradients.arrays().items() if array.size != 0}
+    backend, guard = _backend_for(gradients, arrays, backend), guards.current()
+    idle = guard.idle if guard and guard.idle is not None else jnp.array(False)
+    tables = _sorted(arrays, backend)
+    norms = {i: _sparse_norms([table], backend)[0] for i, table in tables.items()}
+    kinds = collections.defaultdict[Hashable, dict[int, notes.Product]](dict)
+    for index in sorted(arrays.keys() - tables.keys()):
+        product = notes.as_product(arrays[index], backend)
+        kinds[shards.varying_axes(product.values)][index] = product
+    for products in kinds.values():
+        operands = shards.varied_alike([idle, *(x.values for x in products.values())])
+        found = primitive.run(LeafNorms(backend), *operands)
+        norms |= {
+            i: notes.Product(x, products[i].factor) for i, x in zip(products, found, strict=True)
+        }
+
+    def whole(part: notes.Product) -> jax.Array:
+        norm = part.values
+        if axis_name is not None:
+            norm = _over(axis_name, lambda norms: norms[0], [norm])
+        return (
+            norm if isinstance(part.factor, float) and part.factor == 1 else abs(part.factor) * norm
+        )
+
+    return {index: whole(norms[index]) for index in arrays}
+
+
+def _backend_for(gradients: Leaves, arrays: dict[int, jax.Array], backend: Backend) -> Backend:
+    for index, array in arrays.items():
+        if array.dtype not in KERNEL_DTYPES:
+            require_reference(
+                backend, f"{gradients.name(index)} is {array.dtype}, which has no kernel"
+            )
+            return "reference"
+    return backend
+
+
+def _over(
+    axis_name: AxisName, norm_of: Callable[[list[jax.Array]], jax.Array], values: list[jax.Array]
+) -> jax.Array:
+    """The norm of the values on all devices along those axes, from `norm_of` some on this one."""
     if axis_name is None:
-        return abs(factor) * norm_of(values)
+        return norm_of(values)
     names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     # Under `vmap`, or with `check_vma=False`, types do not say along which axes a leaf varies. It is
     # then taken to vary along all of them.
     untracked = {name for name in names if not shards.varying_axes(jax.lax.axis_index(name))}
     axes = [{*shards.varying_axes(x), *untracked}.intersection(names) for x in values]
-    return abs(factor) * across_shards(norm_of, values, axes, names)
+    return across_shards(norm_of, values, axes, names)
 
 
 def _with_known_norms(arrays: dict[int, jax.Array]) -> dict[int, jax.Array]:

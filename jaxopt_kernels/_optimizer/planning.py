@@ -1,6 +1,8 @@
 """Stage 2 of an update: decides for each leaf what runs it, and what that reads and writes."""
 
+import collections
 import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -20,6 +22,7 @@ from jaxopt_kernels._xla.records import About
 from jaxopt_kernels.reference.blocks import has_each_element
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
 from jaxopt_kernels.reference.rounding import is_16_bit
+from jaxopt_kernels.reference.rules import Scalar
 from jaxopt_kernels.reference.tape import Tape
 
 
@@ -29,6 +32,7 @@ class Route(NamedTuple):
     index: int  # type: ignore[assignment]
     leaf: Leaf
     values: jax.Array  # The gradient, without any factor that the kernel applies itself.
+    factor: jax.Array | None  # That factor, if it is not in the scalars.
     sparse: notes.Sparse | None  # The rows that `values` is made of, if they are known.
     by_rows: bool
     common_spec: shards.Spec | None  # The sharding to bring its arrays to, if they differ.
@@ -46,12 +50,15 @@ class Plan(NamedTuple):
 def plan(request: Request, rows: Rows, guard: guards.Guard | None) -> Plan:
     definition = request.definition
     products = [notes.as_product(leaf.gradient, leaf.backend) for leaf in request.leaves.values()]
-    scalars = Scalars(request, [product.factor for product in products])
+    apart = _factors_of_one_leaf([product.factor for product in products])
+    scalars = Scalars(
+        request, [x.factor if y is None else 1.0 for x, y in zip(products, apart, strict=True)]
+    )
     shared = About(to_kernel=scalars.no_kernel, to_precision=_obstacle_to_precision(request))
     routes = [
-        _route(request, index, product.values, row, tape, rows, shared, guard is not None)
-        for index, product, row, tape in zip(
-            request.leaves, products, scalars.rows, scalars.tapes, strict=True
+        _route(request, index, product.values, factor, row, tape, rows, shared, guard is not None)
+        for index, product, factor, row, tape in zip(
+            request.leaves, products, apart, scalars.rows, scalars.tapes, strict=True
         )
         if request.leaves[index].gradient.size != 0
     ]
@@ -67,10 +74,17 @@ def plan(request: Request, rows: Rows, guard: guards.Guard | None) -> Plan:
     return Plan(scalars, routes, guard)
 
 
+def _factors_of_one_leaf(factors: Sequence[Scalar]) -> list[jax.Array | None]:
+    """A factor that no other leaf has may be known only once its own gradient is."""
+    uses = collections.Counter(map(id, factors))
+    return [x if primitive.is_staged(x) and uses[id(x)] == 1 < len(uses) else None for x in factors]
+
+
 def _route(
     request: Request,
     index: int,
     values: jax.Array,
+    factor: jax.Array | None,
     row: int,
     tape: Tape | None,
     rows: Rows,
@@ -103,6 +117,7 @@ def _route(
         writes_param=primitive.is_staged(leaf.param),
         update_dtype=leaf.update_dtype if leaf.update_dtype.itemsize <= widest.itemsize else widest,
         guarded=is_guarded,
+        has_factor=factor is not None,
         is_whole_step=leaf.is_whole_step,
         about=leaf.about._replace(
             name=request.gradients.short_names[index],
@@ -115,7 +130,7 @@ def _route(
     )
     by_rows = sparse is not None if rows is Rows.IF_SPARSE else rows is not Rows.DENSE
     return Route(
-        index, leaf, values, sparse, by_rows, common_spec, backend, real_dtype(widest), plan
+        index, leaf, values, factor, sparse, by_rows, common_spec, backend, real_dtype(widest), plan
     )
 
 

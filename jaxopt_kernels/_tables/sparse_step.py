@@ -54,8 +54,9 @@ class SparseStep(Step):
         return shards.as_table(gradient, self.tables[index].type)
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
-        parts, _ = self._parts(operands)
-        scalars = {row: list(operands[0][row]) for row in {leaf.row for leaf in self.leaves}}
+        step, arrays = self.with_factors_in_scalars(operands)
+        parts, _ = step._parts(arrays)
+        scalars = {row: list(arrays[0][row]) for row in {leaf.row for leaf in step.leaves}}
         return [own for part in parts for own in self._stepped(part, scalars[part.leaf.row])]
 
     def _stepped(self, part: Part, scalars: list[jax.Array]) -> list[jax.Array]:
@@ -74,8 +75,9 @@ class SparseStep(Step):
         ]
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
-        parts, awaited = self._parts(operands)
-        call = functools.partial(self._calls, lowering, operands[0], awaited)
+        step, arrays = self.with_factors_in_scalars(operands)
+        parts, awaited = step._parts(arrays)
+        call = functools.partial(step._calls, lowering, arrays[0], awaited)
         parts, finish = column_passes.prepared(self.rule, self.every_row, parts, call)
         return flat(map(finish, range(len(parts)), (outputs for outputs, _ in call(parts))))
 
@@ -106,7 +108,7 @@ class SparseStep(Step):
         arguments, written, records = [scalars], list[int](), []
         has_columns = any(part.table.wholes for part in parts)
         for part in parts:
-            leaf, (values, param, key, skip, state) = part.leaf, part.inputs
+            leaf, (values, param, key, skip, _, state) = part.leaf, part.inputs
             arguments += present((values, *part.entries))
             own = [param, key, skip, *state, part.old().update, part.whole_rows]
             counter = itertools.count(len(arguments))

@@ -35,7 +35,8 @@ def run(name, tx, params, loss):
 def main():
     def clipped(parts):
         partition = optax.partition(dict(enumerate(parts)), list(range(len(parts))))
-        return optax.chain(jk.clip_by_global_norm(1.0, **NATIVE), partition)
+        clips = jk.clip_by_global_norm(1.0, **NATIVE), jk.clip_by_shares(0.5, **NATIVE)
+        return optax.chain(*clips, partition)
 
     def bags(tables):
         ids = {i: IDS.ravel() if i % 2 else IDS for i in range(len(tables))}

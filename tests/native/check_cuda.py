@@ -9,7 +9,12 @@ import sys
 from pathlib import Path
 
 # For each kernel: the fewest 128-bit loads and stores that its main path must have.
-WIDE_ACCESSES = {"dense_kernel": (2, 2), "precise_kernel": (2, 2), "sum_squares_kernel": (4, 0)}
+WIDE_ACCESSES = {
+    "dense_kernel": (2, 2),
+    "precise_kernel": (2, 2),
+    "sum_squares_kernel": (4, 0),
+    "sum_parts_kernel": (4, 0),
+}
 
 
 def check_report(report):

@@ -206,6 +206,7 @@ class Session {
     const std::vector<Buffer> gradients{leaves[0].gradient, leaves[1].gradient};
     const Buffer norm = zeros(Dtype::kFloat32, {});
     call("global_norm", gradients, {norm});
+    call("leaf_norms", gradients, {zeros(Dtype::kFloat32, {2})});
     call("copy_after", {norm, gradients[0]}, {zeros(Dtype::kFloat32, {})});
     call("clear_if", {{ffi::PRED, &yes_, {}}, gradients[0], gradients[1]}, gradients);
   }

@@ -32,7 +32,7 @@ SHAPES = {"table": (32, 130), "head": (3, 5)}  # Only the table is large enough 
 IDS, STEPS = 6, 8
 ALL_RECIPES = RECIPES | SPARSE_RECIPES
 ALL_MODES = MODES | {"float32": (F32, {}), "bfloat16": (BF16, {}), "plain_float16": (F16, {})}
-WRAPPERS = ["clip", "scale", "mean", "sum", "finite", "masked", "partition", "jit"]
+WRAPPERS = ["clip", "shares", "scale", "mean", "sum", "finite", "masked", "partition", "jit"]
 FIELDS = ("mu", "nu", "trace", "sum_of_squares", "linear")
 RESOLUTIONS = {"int8": 2**-4, "uint8": 2**-4, "bfloat16": 2**-7, "float16": 2**-10}
 RESOLUTIONS |= {"int32": 1, "uint32": 1}  # Packed 4-bit codes.
@@ -106,6 +106,8 @@ def transformation(case, directory):
         match wrapper:
             case "clip":
                 tx = optax.chain(jk.clip_by_global_norm(10.0, backend=case.backend), tx)
+            case "shares":
+                tx = optax.chain(jk.clip_by_shares(10.0, backend=case.backend), tx)
             case "scale":
                 tx = optax.chain(jk.scale(0.3), tx)
             case "mean" | "sum":
@@ -124,7 +126,10 @@ def transformation(case, directory):
 
 
 def model_wrappers(case, rounding):
+    sizes = {name: np.prod(shape) for name, shape in SHAPES.items()}
+    shares = {name: size / sum(sizes.values()) for name, size in sizes.items()}
     makers = {
+        "shares": lambda: model.ClipByShares(10.0, rounding, shares),
         "clip": lambda: model.Clip(10.0, rounding),
         "scale": lambda: model.Scale(0.3, rounding),
         "mean": lambda: model.Window(2, True, rounding),

@@ -47,6 +47,31 @@ class Clip:
         return Scale(factor, self.rounding + error / max(norm, self.limit))(gradients)
 
 
+@dataclasses.dataclass
+class ClipByShares:
+    limit: float
+    rounding: float
+    shares: dict
+    doubt: float = 0  # The largest relative error that any norm has had, and so a share's root has.
+
+    def __call__(self, gradients):
+        norms, errors = (
+            {name: np.linalg.norm(g[part]) if g else 0 for name, g in gradients.items()}
+            for part in (0, 1)
+        )
+        self.doubt = max([self.doubt, *(errors[k] / x for k, x in norms.items() if x > 0)])
+        clipped = {}
+        for name, norm in norms.items():
+            limit = self.limit * np.sqrt(self.shares[name])
+            scale = Scale(1.0 if norm <= limit else limit / norm, self.rounding + 3 * self.doubt)
+            clipped |= scale({name: gradients[name]})
+        if (total := sum(x**2 for x in norms.values())) > 0:
+            latest = {name: x**2 / total for name, x in norms.items()}
+            new = {k: max(0.9 * self.shares[k] + 0.1 * x, x / 2) for k, x in latest.items()}
+            self.shares = {name: x / sum(new.values()) for name, x in new.items()}
+        return clipped
+
+
 class IfFinite:
     def __call__(self, gradients):
         return (

@@ -105,6 +105,18 @@ class TestOnAnH100:
             x.size for x in jax.tree.leaves(args[0])
         )
 
+    @pytest.mark.parametrize(
+        ("factory", "mode"), [(jk.adamw, None), (jk.adamw, "int4"), (jk.muon, "int8")]
+    )
+    def test_a_clip_by_shares_frees_the_gradients(self, factory, mode):
+        dtype, keywords = MODES.get(mode, (F32, {}))
+        temporaries = []
+        for clip in (jk.clip_by_shares(1.0), optax.identity()):
+            tx = optax.chain(clip, factory(0.1, **keywords))
+            step, args = models.train_step(tx, "remat", dtype, length=256, width=WIDTH, depth=3)
+            temporaries.append(h100.compiled(donated(step), *args).temporary_bytes)
+        assert temporaries[0] <= temporaries[1] + 0.15 * sum(x.size for x in jax.tree.leaves(args[0]))
+
     def test_on_a_mesh(self):
         mesh = jax.sharding.Mesh(np.array(h100.devices(4)), "x")
 
@@ -119,3 +131,6 @@ class TestOnAnH100:
         got, want = program(jk.adamw(0.1)), program(optax.adamw(0.1))
         assert len(got.calls("dense_step")) > 8
         assert got.temporary_bytes <= want.temporary_bytes
+        clipped = program(optax.chain(jk.clip_by_shares(1.0), jk.adamw(0.1)))
+        assert len(clipped.calls("dense_step")) > 8
+        assert clipped.temporary_bytes <= got.temporary_bytes + 2**20

@@ -93,6 +93,12 @@ def columns():
     return optax.partition(dict(enumerate(parts)), [0, 1]), tables, loss
 
 
+def shares():
+    """Each leaf's own norm."""
+    tx = optax.chain(jk.clip_by_shares(1.0, **NATIVE), jk.sgd(0.1, **NATIVE))
+    return tx, [normal(0, (3, 50)), normal(1, 7)], lambda p: sum(jnp.sum(x**3) for x in p)
+
+
 def members():
     """A step under `vmap`, and one that is scaled by the norms that it measures."""
     inner = jk.lion(0.1, **NATIVE)
@@ -116,7 +122,7 @@ def tapes():
 
 # A handler that is new needs a new name here, since a stored file is never written again.
 PROGRAMS = {"dense": dense, "sparse": sparse, "entries": sparse, "members": members, "tapes": tapes}
-PROGRAMS |= {"tables": tables, "columns": columns}
+PROGRAMS |= {"tables": tables, "columns": columns, "shares": shares}
 # The emulated CUDA handlers take the operands that a GPU's do.
 BACK_ENDS = {"cpu": lambda: jax.default_device(jax.devices("cpu")[0]), "cuda": emulated_cuda}
 STORED = [(name, own) for name in PROGRAMS for own in BACK_ENDS if (name, own) != ("tapes", "cuda")]
