@@ -12,6 +12,7 @@ from jaxopt_kernels._common import arguments as check
 from jaxopt_kernels._common.trees import Leaves
 from jaxopt_kernels._common.types import Tree
 from jaxopt_kernels._xla import shards
+from jaxopt_kernels.reference.rules import Scalar
 
 _FEWEST_COLUMNS = 8  # On a device. A narrower shard wastes most of each cache line that it reads.
 
@@ -24,7 +25,7 @@ class _Layout(NamedTuple):
     column_parts: int
     copies: int
 
-    def elements_received(self, width: int, bags: int, ids: int) -> float:
+    def elements_received(self, width: int, bags: Scalar, ids: Scalar) -> Scalar:
         """By each device in a step, beyond the ids, which every layout gathers."""
         columns = width / self.column_parts
         trade = bags / (self.copies * self.row_parts) * columns * (1 - 1 / self.column_parts)
@@ -45,7 +46,8 @@ def propose_shardings(
     Args:
         tables: A tree of arrays, or of their shapes from `jax.eval_shape`.
         batches: For each table, `(bags, ids)`: how many of each a step has on all devices together,
-            in all the features that read the table. It is a prefix of the tables' tree.
+            in all the features that read the table. It is a prefix of the tables' tree. A leaf
+            with None, such as a dense one, gets None.
         mesh: The devices.
         replicate_below: A table of at least so many bytes is never replicated along any axis.
 
@@ -63,8 +65,10 @@ def propose_shardings(
     counted = leaves.broadcast(jax.tree.map(_Batch.of, batches, is_leaf=_is_pair), "`batches`")
     proposals: list[jax.NamedSharding | None] = [None] * len(counted)
     for index, table in leaves.types():
-        if table.ndim == 0 or counted[index] is None:
-            raise ValueError(f"In the tables, {leaves.name(index)} has no rows, or no batch.")
+        if counted[index] is None:
+            continue
+        if table.ndim == 0:
+            raise ValueError(f"In the tables, {leaves.name(index)} has no rows.")
         is_small = math.prod(table.shape) * jnp.dtype(table.dtype).itemsize < least
         layouts = [x for x in _layouts(table.shape, mesh.shape) if is_small or x.copies == 1]
         if not layouts:
@@ -89,7 +93,7 @@ class _Batch:
     """One leaf to JAX, unlike the pair that it is made from."""
 
     def __init__(self, bags: int, ids: int) -> None:
-        self.bags, self.ids = check.count("batches", bags), check.count("batches", ids)
+        self.bags, self.ids = (check.scalar("batches", x, check.NON_NEGATIVE) for x in (bags, ids))
 
     @classmethod
     def of(cls, pair: Sequence[int]) -> "_Batch":

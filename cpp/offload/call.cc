@@ -1,6 +1,7 @@
 #include "offload/call.h"
 
 #include <algorithm>
+#include <cstdio>
 
 #include "core/tile.h"
 #include "ffi/operands.h"
@@ -157,8 +158,15 @@ void run(const Call& call, Handle& handle, Pools& pools, const StepPiece& step_p
   Store store = call.store;
   const uint32_t shard = call.is_sharded ? handle.words.at(handle.words.size() - 1) : 0;
   if (call.is_sharded) store.directory += std::to_string(shard);
-  store.stream(handle, pools.of_shard(shard).lease(store.budget),
-               {true, call.writes, kBuffers, visit, call.first_leaf, call.end_leaf});
+  try {
+    store.stream(handle, pools.of_shard(shard).lease(store.budget),
+                 {true, call.writes, kBuffers, visit, call.first_leaf, call.end_leaf});
+  } catch (const std::exception& error) {
+    // The other devices may wait for this one in a collective, until XLA ends the process. Python
+    // would then never see the error.
+    if (call.is_sharded) std::fprintf(stderr, "jaxopt_kernels: %s\n", error.what());
+    throw;
+  }
   // The directory may have moved since `init`.
   if (call.end_leaf == call.leaves.size()) handle.set(Handle::kPlaceAt, call.place);
 }

@@ -102,7 +102,8 @@ Generation::Generation(std::string path, const Layout& layout, bool lock)
                                          ", which needs a newer jaxopt_kernels");
   check(is_intact(page, kPage), "has a corrupted header");
   check(header_.fingerprint == layout.fingerprint,
-        "belongs to another optimizer or other parameters; use another directory, or delete it "
+        "belongs to another optimizer or other parameters, or to another split of them; use "
+        "another directory, or delete it "
         "with jk.remove_offloaded");
   check((file_.size() - kPage) / kBlock >= blocks(), "is truncated");
 }

@@ -118,6 +118,8 @@ class DiskStep(OffloadedStep):
         return self._in_passes(functools.partial(_streamed, lowering, by_stored), operands)
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        if self.place.split and len(operands[-1]) != 1:
+            raise ValueError(_NOT_ON_SHARDS)
         if self.backend != "reference" and not self.has_tapes:
             raise NoKernelError(
                 "jk.offload with a directory needs the CPU or CUDA kernels, and cannot be "
@@ -129,8 +131,6 @@ class DiskStep(OffloadedStep):
     def _in_passes(self, run: Pass, operands: Sequence[jax.Array]) -> list[jax.Array]:
         """One pass, or two if some leaves share blocks."""
         scalars, *arrays, handle = operands
-        if self.place.split and len(handle) != 1:
-            raise ValueError(_NOT_ON_SHARDS)
         scales, handles = self._scales_in(operands), []
         inputs = {
             i: given._replace(state=scales.get(leaf.stored, ()))

@@ -1,14 +1,13 @@
 """Makes Orbax refuse a state on disk, of which it would save only the handle.
 
-Orbax chooses how to save a leaf by its class, and a handle is an ordinary array. So this registers
-copies of Orbax's handlers for arrays, which first look for handles.
+Orbax chooses how to save a leaf by its class, and a handle is an ordinary array. Each of its
+interfaces makes its own handlers for arrays. So this wraps the `serialize` method of their classes.
 """
 
-import copy
 import functools
 import importlib
-import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -19,39 +18,47 @@ from jaxopt_kernels._offload.place import id_of
 
 Array = jax.Array | np.ndarray
 
+_MOST_WORDS = 2**16  # No handle has more, so a larger array need not be fetched.
 
+
+@functools.cache
 def install() -> None:
     """This imports Orbax, since a program may do so only when it first saves."""
     try:
         handlers = importlib.import_module("orbax.checkpoint").type_handlers
     except (ImportError, AttributeError):  # It is not installed, or was written for another JAX.
         return
-    log = logging.getLogger("absl")  # Where Orbax would warn that a handler is replaced.
-    for array_class in (jax.Array, np.ndarray):
-        handler = handlers.get_type_handler(array_class)
-        if getattr(handler.serialize, "func", None) is not _serialize:
-            guarded = copy.copy(handler)
-            guarded.serialize = functools.partial(_serialize, handler)
-            log.addFilter(quiet := lambda record: "overriding" not in record.getMessage())
-            handlers.register_type_handler(array_class, guarded, override=True)
-            log.removeFilter(quiet)
+    usual = [handlers.get_type_handler(kind) for kind in (jax.Array, np.ndarray)]
+    for handler in (handlers.ArrayHandler, handlers.NumpyHandler):
+        handler.serialize = _refusing_handles(handler.serialize, usual)
 
 
-async def _serialize(
-    handler: Any, values: Sequence[Array], infos: Sequence[Any], *args: Any, **kwargs: Any
-) -> Any:
-    for value, info in zip(values, infos, strict=True):
-        if "handle" in info.name.split(".")[-3:] and _is_handle(value):
-            raise ValueError(
-                f"{info.name} is the handle of a state on disk. Orbax would save only that, and it "
-                "is out of date two steps later. Leave the optimizer's state out of this tree, and "
-                "save it with jk.save_offloaded."
-            )
-    return await handler.serialize(values, infos, *args, **kwargs)
+def _refusing_handles(serialize: Callable[..., Any], usual: Sequence[object]) -> Callable[..., Any]:
+    @functools.wraps(serialize)
+    async def checked(
+        self: object, values: Sequence[Array], infos: Sequence[Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        for value, info in zip(values, infos, strict=True):
+            if _is_handle(value):
+                error = ValueError(
+                    f"{info.name} is the handle of a state on disk. Orbax would save only that, and "
+                    "it is out of date two steps later. Leave the optimizer's state out of this tree, "
+                    "and save it with jk.save_offloaded."
+                )
+                if self in usual:
+                    raise error
+                # With the `v1` interface, an error at this point would leave threads waiting for
+                # ten minutes. So it goes where that of a failed write would.
+                (write := Future[None]()).set_exception(error)
+                return [write]
+        return await serialize(self, values, infos, *args, **kwargs)
+
+    return checked
 
 
 def _is_handle(array: Array) -> bool:
-    if array.dtype != np.uint32 or array.ndim == 0 or array.shape[-1] < 4 or not array.size:
+    if not (isinstance(array, Array) and array.dtype == np.uint32 and array.size <= _MOST_WORDS):
         return False
-    words = array.addressable_data(0) if isinstance(array, jax.Array) else array
-    return id_of(words) in {place for place, _ in list(catalog.listings)}
+    shards = array.addressable_shards if isinstance(array, jax.Array) else None
+    words = array if shards is None else shards[0].data if shards else np.empty(0)
+    return words.size >= 4 and id_of(words) in {place for place, _ in list(catalog.listings)}

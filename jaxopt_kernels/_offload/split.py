@@ -73,6 +73,10 @@ def of(params: Leaves) -> tuple[Split | None, shards.Mesh]:
     if not meshes:
         return None, None
     (mesh,) = meshes
+    if mesh.auto_axes and mesh.explicit_axes:
+        raise ValueError(
+            "On disk, jk.offload needs a mesh whose axes are all Auto or all Explicit."
+        )
     return Split(tuple(mesh.shape.items()), tuple(x for x in specs if any(x[1]))), mesh
 
 

@@ -13,6 +13,7 @@ from jaxopt_kernels._common.types import Shaped
 from jaxopt_kernels._dense.dense_step import DenseStep
 from jaxopt_kernels._dense.step import Inputs, Step, flat
 from jaxopt_kernels._optimizer.definition import Rows
+from jaxopt_kernels._optimizer.initial import Blank
 from jaxopt_kernels._optimizer.planning import Plan, Route
 from jaxopt_kernels._optimizer.request import Request
 from jaxopt_kernels._tables.sorted_rows import sort
@@ -55,8 +56,12 @@ def _sharded_alike(route: Route) -> Arrays:
     arrays = route.values, route.leaf.param, route.leaf.state
     if (spec := route.common_spec) is None:
         return arrays
-    like = next(x for x in jax.tree.leaves(arrays) if shards.axes_of(x))
-    return jax.tree.map(lambda x: shards.resharded(x, spec, like), arrays)
+    like = next(
+        x for x in jax.tree.leaves(arrays) if not isinstance(x, Blank) and shards.axes_of(x)
+    )
+    return jax.tree.map(
+        lambda x: x if isinstance(x, Blank) else shards.resharded(x, spec, like), arrays
+    )
 
 
 def _of_tables(request: Request, plan: Plan, routes: list[Route], operands: "_Operands") -> Call:

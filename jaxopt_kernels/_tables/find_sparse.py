@@ -52,6 +52,10 @@ def _parts_of(eqn: JaxprEqn, operands: list[Value]) -> tuple[notes.Sparse, ...] 
             return parts if _keeps_rows(array, parts, eqn.params["new_dtype"]) else None
         case "reshard", [Value(_, tuple(parts))]:
             return tuple(_resharded(part, eqn.outvars[0].aval) for part in parts)
+        case "sharding_constraint", [
+            Value(_, tuple(parts))
+        ]:  # As Flax adds for a table's axis names.
+            return parts
         case "add_any", [Value(_, tuple(first)), Value(_, tuple(second))]:
             return first + second
         case "scatter-add", [Value(table, tuple(earlier)), Value(indices), Value(updates)]:

@@ -120,7 +120,8 @@ def _pooled(group: list[Asked], sums: jax.Array, members: jax.Array) -> jax.Arra
         sums *= per_row(shards.resharded(factors, shards.spec_of(sums)[:1], sums), sums)
     if len({own.table.dtype for own in group}) == 1:
         sums = sums.astype(first.table.dtype)
-    row, columns = first.table.shape[1:], shards.spec_of(first.table)[1:]
+    # As the table's, unless `vmap` has taken their mesh axis for its own.
+    row, columns = first.table.shape[1:], shards.spec_of(sums)[1:]
     if group[1:]:
         row, columns = (int(widths.sum()),), ((),)
     shape, axes, out_sharding = (*first.shape, *row), shards.spec_of(sums)[0], None

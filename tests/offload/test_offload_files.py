@@ -223,7 +223,7 @@ def test_names_stay_text_and_one_call_cleans_up(tmp_path):
         (lambda file: file.write_bytes(b""), "not a checkpoint"),
         (lambda file: os.truncate(file, 12), "is truncated"),
         (lambda file: os.truncate(file, file.stat().st_size - 9), "is truncated"),
-        (lambda file: patch(file, 8, b"\2"), "format version 2"),
+        (lambda file: patch(file, 8, b"\3"), "format version 3"),
         (lambda file: patch(file, -40, b"\1"), "corrupted index"),
         (lambda file: patch(file, 16, b"\7"), "corrupted in the array 0/count"),
         (lambda file: patch(file, 900_000, b"\1\2\3"), "corrupted in the array 0/mu/"),

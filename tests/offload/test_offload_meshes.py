@@ -1,6 +1,7 @@
 """On a mesh, each device moves only its own shard of an offloaded state."""
 
 import functools
+import itertools
 import os
 
 import jax
@@ -13,6 +14,7 @@ from jax import P
 from jax.sharding import AxisType
 from meshes import COLLECTIVES, mesh_of, placed
 from offloading import BUDGET, in_memory
+from orbax.checkpoint import v1
 
 import jaxopt_kernels as jk
 
@@ -187,6 +189,34 @@ def test_init_under_jit_needs_an_explicit_mesh(tmp_path):
         jax.jit(step_of(on_disk))(params, jax.jit(on_disk.init)(params), params)
 
 
+def test_zero_1_on_disk_takes_a_split_gradient(tmp_path):
+    tx, on_disk, split, mesh = small(tmp_path, EXPLICIT)
+    with jax.set_mesh(mesh):
+        got, want = (
+            jax.jit(step_of(x))(placed(split, mesh, P()), x.init(split), split)[0]
+            for x in (jk.MultiSteps(on_disk, 1), jk.MultiSteps(tx, 1))
+        )
+    assert_equal(got, want)
+
+
+def test_a_mesh_with_both_kinds_of_axes_is_refused(tmp_path):
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (AUTO, EXPLICIT))
+    with pytest.raises(ValueError, match="all Auto or all Explicit"):
+        jk.offload(adamw(), tmp_path).init(placed(normal(0, (4, 4)), mesh, P("x", "y")))
+
+
+def test_a_device_whose_file_is_damaged_names_it_at_once(tmp_path, capfd):
+    """If a collective followed, XLA would end the process before Python saw the error."""
+    _, tx, params, _ = small(tmp_path)
+    step = jax.jit(step_of(tx))
+    _, state = jax.block_until_ready(step(params, tx.init(params), params))
+    for path in (tmp_path / "scratch" / "4-shards" / "3").glob("state-*"):
+        os.truncate(path, 100)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="4-shards/3"):
+        jax.block_until_ready(step(params, state, params))
+    assert "4-shards/3" in capfd.readouterr().err
+
+
 def test_shards_of_different_steps_are_never_mixed(tmp_path):
     _, tx, params, _ = small(tmp_path)
     step, shard = jax.jit(step_of(tx)), tmp_path / "scratch" / "4-shards" / "2"
@@ -230,16 +260,18 @@ def test_codes_that_share_a_word_stay_on_the_devices(tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.parametrize("is_on_a_mesh", [False, True])
 def test_orbax_refuses_a_handle(is_on_a_mesh, tmp_path):
     _, tx, params, _ = small(tmp_path)
     state = tx.init(params if is_on_a_mesh else jax.device_get(params))
     with ocp.StandardCheckpointer() as checkpointer:
-        for saved in (state, jax.device_get(state)):
-            with pytest.raises(ValueError, match=r"state\.handle.* save it with jk.save_offloaded"):
-                checkpointer.save(tmp_path / "both", {"params": params, "state": saved})
+        forms = state, jax.device_get(state), jax.tree.leaves(state)
+        for i, (save, saved) in enumerate(itertools.product((checkpointer.save, v1.save), forms)):
+            with pytest.raises(ValueError, match=r"state\.\S+ is the handle.* jk.save_offloaded"):
+                save(tmp_path / str(i), {"params": params, "state": saved})
+            assert not (tmp_path / str(i)).exists()
         checkpointer.save(
             tmp_path / "params", {"params": params, "handle": jax.numpy.zeros(9, "uint32")}
         )
-    assert not (tmp_path / "both").exists()
     assert (tmp_path / "params").exists()

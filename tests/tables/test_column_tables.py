@@ -1,5 +1,6 @@
 """Tables that are split by columns, or both ways, run the kernels and trade only their bags."""
 
+import functools
 import json
 
 import jax
@@ -192,6 +193,34 @@ def test_weights_get_their_gradients(kind):
         assert_close(jax.jit(gradients)(*placed(args, mesh, (SPECS, P("x")))), want, atol=1e-5)
 
 
+@pytest.mark.parametrize("lookup", [jk.embedding_lookup, jk.embedding_bag])
+def test_vmap_over_a_batch_that_is_split_as_the_columns_are(lookup):
+    def loss(table, ids):
+        return jnp.sin(jax.vmap(lambda x: lookup(table, x))(ids)).sum()
+
+    args = normal(0, (ROWS, 32)), batch(0, 8)["columns"].reshape(4, 2, 3)
+    want = jax.jit(jax.value_and_grad(loss))(*args)
+    with jax.set_mesh(mesh := mesh_of()):
+        got = jax.jit(jax.value_and_grad(loss))(*placed(args, mesh, (P(None, "x"), P("x"))))
+    assert_close(got, want, atol=1e-5)
+
+
+def test_a_sharding_constraint_on_the_table_keeps_its_gradient_sparse():
+    tx, table, ids = ours("rowwise"), normal(0, (ROWS, 32)), batch(0, 8)["columns"]
+
+    def step(constrained, table):
+        _, gradient = jk.value_and_grad(lambda x: jk.embedding_bag(constrained(x), ids).sum())(
+            table
+        )
+        return step_of(tx)(table, tx.init(table), gradient)
+
+    want = jax.jit(lambda x: step(lambda y: y, x))(table)
+    with jax.set_mesh(mesh := mesh_of(kind=AxisType.Auto)):
+        constrained = functools.partial(jax.lax.with_sharding_constraint, shardings=P(None, "x"))
+        got = jax.jit(functools.partial(step, constrained))(placed(table, mesh, P(None, "x")))
+    assert_close(got, want)
+
+
 def test_a_checkpoint_resumes_under_another_split(tmp_path):
     tx, table = ours("lazy_adam", state_dtype="int8"), normal(0, (512, 128))
     first, second = ([rows_with_zeros(seed, 128)] for seed in (1, 2))
@@ -245,7 +274,7 @@ def assert_the_manuals_formula():
     print(json.dumps(sum(sizes.values()) / own_bags))
 
 
-@pytest.mark.wide
+@pytest.mark.further
 @pytest.mark.parametrize(("devices", "times_its_own_bags"), [(8, 2.5), (2, 2.125), (32, 4)])
 def test_only_the_ids_and_a_number_for_each_grow_with_the_devices(devices, times_its_own_bags):
     code = "import test_column_tables as t; t.assert_the_manuals_formula()"
@@ -267,7 +296,7 @@ def test_only_the_ids_and_a_number_for_each_grow_with_the_devices(devices, times
 )
 def test_the_proposed_sharding(mesh, shape, spec):
     mesh = jax.sharding.AbstractMesh(mesh, ("x", "y")[: len(mesh)])
-    tables = {"a": jax.ShapeDtypeStruct(shape, F32), "b": None}
+    tables = {"a": jax.ShapeDtypeStruct(shape, F32), "b": jax.ShapeDtypeStruct((), F32)}
     proposed = jk.propose_shardings(tables, {"a": (4096, 16384), "b": None}, mesh)
     assert proposed == {"a": jax.NamedSharding(mesh, spec), "b": None}
 

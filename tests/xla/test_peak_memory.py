@@ -115,7 +115,9 @@ class TestOnAnH100:
             tx = optax.chain(clip, factory(0.1, **keywords))
             step, args = models.train_step(tx, "remat", dtype, length=256, width=WIDTH, depth=3)
             temporaries.append(h100.compiled(donated(step), *args).temporary_bytes)
-        assert temporaries[0] <= temporaries[1] + 0.15 * sum(x.size for x in jax.tree.leaves(args[0]))
+        assert temporaries[0] <= temporaries[1] + 0.15 * sum(
+            x.size for x in jax.tree.leaves(args[0])
+        )
 
     def test_on_a_mesh(self):
         mesh = jax.sharding.Mesh(np.array(h100.devices(4)), "x")
