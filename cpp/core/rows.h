@@ -94,9 +94,10 @@ class RowGradient {
       : rows_(rows), run_(run), factor_(factor) {}
 
   JK_INLINE Tile<Team>& at(Span span) {
-    if (span.column != span_.column || span.count != span_.count)
+    if (!is_merged_ || span.column != span_.column || span.count != span_.count)
       merge<Team>(tile_, rows_, run_, span, factor_);
     span_ = span;
+    is_merged_ = true;
     return tile_;
   }
 
@@ -104,7 +105,8 @@ class RowGradient {
   const SortedRows& rows_;
   Run run_;
   float factor_;
-  Span span_{-1, 0};
+  bool is_merged_ = false;
+  Span span_{};
   Tile<Team> tile_;
 };
 

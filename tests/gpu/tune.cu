@@ -158,7 +158,7 @@ void time_rows(int64_t table_rows, int64_t entries, bool skewed) {
   }
   std::sort(rows.begin(), rows.end());
   Arrays arrays;
-  SparseCall call{kRowwiseAdagrad, false, {}, {}};
+  SparseCall call{kRowwiseAdagrad, false, {}, {}, {}};
   const Stream sums = arrays.add((entries / kSegment + 1) * kWidth, Dtype::kFloat32);
   call.gradient = {arrays.constant(rows.data(), entries),
                    arrays.constant(sources.data(), entries),

@@ -89,7 +89,7 @@ class SparseCase {
     }
     if (variant_ >= 24)
       make_precise(leaf, arrays_, kIsRowwise<Rule> ? 0 : Rule::kSlots, width_, variant_ / 3);
-    return {rule, variant_ % 7 == 0, sorted_, leaf};
+    return {rule, variant_ % 7 == 0, sorted_, leaf, {}};
   }
 
  private:

@@ -22,11 +22,15 @@ namespace jk {
 inline namespace JK_TARGET {
 
 JK_INLINE Nibbles narrow_to_nibbles(Bits x) {
+  uint64_t words[(kLanes + 7) / 8] = {};
+  store(words, narrow_to_bytes(x));
   uint64_t all = 0;
-  store(&all, narrow_to_bytes(x));
-  all = (all | all >> 4) & 0x00FF00FF00FF00FFU;
-  all = (all | all >> 8) & 0x0000FFFF0000FFFFU;
-  return static_cast<Nibbles>(all | all >> 16);
+  for (size_t i = 0; i < sizeof words / sizeof *words; ++i) {
+    uint64_t word = (words[i] | words[i] >> 4) & 0x00FF00FF00FF00FFU;
+    word = (word | word >> 8) & 0x0000FFFF0000FFFFU;
+    all |= uint64_t{static_cast<uint32_t>(word | word >> 16)} << (32 * i);
+  }
+  return static_cast<Nibbles>(all);
 }
 
 }  // namespace JK_TARGET
