@@ -54,10 +54,10 @@ def compiled(tx, layout, kind, dtype, memory_kind):
     ("mode", "layout", "kind"),
     [
         ("float32", "FSDP", AxisType.Auto),
-        ("master", "2-D", AxisType.Explicit),
+        ("stochastic", "2-D", AxisType.Explicit),
         ("int8", "2-D", AxisType.Auto),
         ("int4", "FSDP", AxisType.Explicit),
-        ("stochastic", "ZeRO-1", AxisType.Auto),
+        ("master", "ZeRO-1", AxisType.Auto),
         ("float32", "replicated", AxisType.Explicit),
     ],
 )
@@ -72,7 +72,7 @@ def test_a_card_holds_no_more_state_than_the_budget(mode, layout, kind):
     assert state_bytes == got.memory.host_alias_size_in_bytes > 2 * BUDGET
     assert plain.memory.argument_size_in_bytes - got.memory.argument_size_in_bytes >= state_bytes
     assert got.memory.host_temp_size_in_bytes == 0
-    # Under ZeRO-1, a gradient that is an argument costs a copy of its shard, with offload or without.
-    gradients = sum(map(math.prod, SHAPES)) * jnp.dtype(dtype).itemsize // CARDS
-    assert got.temporary_bytes <= BUDGET + gradients * (layout == "ZeRO-1")
+    # Under ZeRO-1, XLA may copy a card's shard out of each replicated gradient and weight.
+    shards = 2 * sum(map(math.prod, SHAPES)) * jnp.dtype(dtype).itemsize // CARDS
+    assert got.temporary_bytes <= BUDGET + shards * (layout == "ZeRO-1") < state_bytes / 2
     assert got.count(COLLECTIVES) <= plain.count(COLLECTIVES)
