@@ -31,7 +31,11 @@ class Network(nn.Module):
         dense = functools.partial(nn.Dense, **dtypes)
         conv = functools.partial(nn.Conv, self.width, (3, 3), **dtypes)
         x = dense(self.width)(x)
-        for _ in range(self.depth):
+        if self.kind == "scan":
+            axes = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
+            layers = nn.scan(lambda block, x: (block(x), None), length=self.depth, **axes)
+            x, _ = layers(nn.remat(Block, prevent_cse=False)(dense), x)
+        for _ in range(self.depth * (self.kind != "scan")):
             if self.kind == "convolutions":
                 x += conv()(nn.relu(nn.GroupNorm(**dtypes)(conv()(x))))
             elif self.kind == "branches":
