@@ -79,10 +79,10 @@ auto bind_norm(Binding&& binding) {
   return std::forward<Binding>(binding).RemainingArgs().template Ret<ffi::BufferR0<ffi::F32>>();
 }
 
-// A copy of a small array. Its other operands only make XLA run it after they are computed.
 // `cuts` is empty, or has the run and gap of kMaxCuts for each of so many leaves.
 void set_cuts(Leaf& leaf, ffi::Span<const int64_t> cuts, size_t index, size_t leaves);
 
+// A copy of a small array. Its other operands only make XLA run it after they are computed.
 void check_copy(const ffi::AnyBuffer& value, const ffi::AnyBuffer& copy);
 
 template <class Binding>

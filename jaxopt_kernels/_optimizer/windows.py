@@ -85,7 +85,8 @@ def undone(absent: Absent, gradients: Leaves, new: Tree, old: State | None) -> T
 def _check_files_obeyed(state: State, absent: Absent) -> None:
     """One leaf's step cannot be undone in the files, so the kernel must have had the guard."""
     for node in jax.tree.leaves(state, lambda node: isinstance(node, OffloadedState)):
-        if isinstance(node, OffloadedState) and not guards.is_guarded(node.handle):
+        handles = jax.tree.leaves(node.handle) if isinstance(node, OffloadedState) else []
+        if not all(map(guards.is_guarded, handles)):
             raise ValueError(
                 f"The gradient of {'/'.join(next(iter(absent)))} is None, in a MultiSteps whose "
                 "optimizer has its state on disk and is inside an inner `jit`. Remove that `jit`, or "

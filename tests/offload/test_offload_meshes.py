@@ -199,6 +199,17 @@ def test_zero_1_on_disk_takes_a_split_gradient(tmp_path):
     assert_equal(got, want)
 
 
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_a_window_on_disk_takes_a_gradient_of_none(kind, tmp_path):
+    tx, on_disk, params, mesh = small(tmp_path, kind)
+    with jax.set_mesh(mesh):
+        got, want = (
+            jax.jit(x.update)(params | {"b": None}, x.init(params), params)[0]
+            for x in (jk.MultiSteps(on_disk, 1), jk.MultiSteps(tx, 1))
+        )
+    assert_equal(got, want)
+
+
 def test_a_mesh_with_both_kinds_of_axes_is_refused(tmp_path):
     mesh = jax.make_mesh((2, 2), ("x", "y"), (AUTO, EXPLICIT))
     with pytest.raises(ValueError, match="all Auto or all Explicit"):
