@@ -67,6 +67,16 @@ JK_INLINE auto is_number(V x) {
   return x == x;  // NOLINT(misc-redundant-expression)
 }
 
+// For a rule's scalar. Subnormals are flushed, so they count as zero. A CPU tests the bits in its
+// integer unit, which is idle, while a comparison of floats would take a turn from the vectors.
+JK_INLINE bool is_zero(float x) {
+#ifdef __CUDA_ARCH__
+  return x == 0.0F;
+#else
+  return (bits_of(x) & kInfinityBits) == 0;
+#endif
+}
+
 template <class V>
 JK_INLINE auto is_finite(V x) {
   return magnitude(x) <= 0x1.FFFFFEp127F;
@@ -87,6 +97,12 @@ JK_INLINE V square_root(V x);
 // for its own vector only if that is fast.
 template <class Bits>
 JK_INLINE bool none_below(Bits /*x*/, uint32_t /*least*/) {
+  return false;
+}
+
+// The same for no lane above `most`, where all are below 2^31.
+template <class Bits>
+JK_INLINE bool none_above(Bits /*x*/, uint32_t /*most*/) {
   return false;
 }
 

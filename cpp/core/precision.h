@@ -11,6 +11,8 @@ inline namespace JK_TARGET {
 
 inline constexpr uint32_t kGolden = 0x9E3779B1U;
 inline constexpr uint32_t kHalfNoise = 0x8000U;
+inline constexpr float kLargestBfloat16 = 0x1.FEp127F;
+inline constexpr float kLargestScale = 0x1p126F;  // Its inverse is the smallest normal float32.
 
 template <class Bits>
 JK_INLINE Bits mix(Bits x) {
@@ -50,10 +52,16 @@ JK_INLINE V with_sign_of(V x, V size) {
   return bit_cast<V>((bits_of(size) & ~kSignBit) | (bits_of(x) & kSignBit));
 }
 
+// As to_float16_grid, for zero or a normal float16's magnitude.
+template <class V>
+JK_INLINE V on_normal_float16_grid(V size, BitsOf<V> noise) {
+  return bit_cast<V>((bits_of(size) + (noise >> 3)) & 0xFFFFE000U);
+}
+
 // As to_float16_grid, for a magnitude within float16's range.
 template <class V>
 JK_INLINE V on_float16_grid(V size, BitsOf<V> noise) {
-  const V normal = bit_cast<V>((bits_of(size) + (noise >> 3)) & 0xFFFFE000U);
+  const V normal = on_normal_float16_grid(size, noise);
   // Zero is right either way, and other subnormals are rare.
   const bool is_usual = none_below(bits_of(size) - 1U, bits_of(kSmallestNormalFloat16) - 1U);
   if (__builtin_expect(is_usual, true)) return normal;
@@ -63,13 +71,19 @@ JK_INLINE V on_float16_grid(V size, BitsOf<V> noise) {
   return size < kSmallestNormalFloat16 ? subnormal : normal;
 }
 
+// As to_bfloat16_grid, for a number within bfloat16's range.
+template <class V>
+JK_INLINE V on_bfloat16_grid(V x, BitsOf<V> noise) {
+  return bit_cast<V>((bits_of(x) + noise) & kHighHalf);
+}
+
 // One of the two values of a 16-bit dtype around x: it adds the noise below the last place, and
 // truncates.
 template <class V>
 JK_INLINE V to_bfloat16_grid(V x, BitsOf<V> noise) {
   // Past the largest value it rounds to nearest, and a NaN not at all.
   const auto beyond = is_number(x) ? splat<BitsOf<V>>(kHalfNoise) : BitsOf<V>{};
-  return bit_cast<V>((bits_of(x) + (magnitude(x) <= 0x1.FEp127F ? noise : beyond)) & kHighHalf);
+  return on_bfloat16_grid(x, magnitude(x) <= kLargestBfloat16 ? noise : beyond);
 }
 
 template <class V>
@@ -106,7 +120,14 @@ struct Float16Code {
 
   template <class V>
   static JK_INLINE V encode(V x, V share, BitsOf<V> noise) {
-    const V code = on_float16_grid(share * kTop, noise);
+    const V exact = share * kTop;
+    const auto checked = x == 0.0F ? ~BitsOf<V>{} : bits_of(exact);
+    if (__builtin_expect(none_below(checked, bits_of(kSmallestNormalFloat16)), true)) {
+      // No code is subnormal, so none has to be raised to the least one.
+      const auto sign = x == 0.0F ? BitsOf<V>{} : bits_of(x) & kSignBit;
+      return bit_cast<V>(bits_of(on_normal_float16_grid(exact, noise)) | sign);
+    }
+    const V code = on_float16_grid(exact, noise);
     const V size = x != 0.0F ? (code > 0x1p-24F ? code : splat<V>(0x1p-24F)) : code;
     return x < 0.0F ? -size : size;
   }
@@ -134,9 +155,10 @@ struct IntegerCode {
     const V point = share * kSpan + 1.0F;
     const auto code = (bits_of(point) - bits_of(1.0F) + (noise << (kShift - 16))) >> kShift;
     if constexpr (kSigned) {
-      return x < 0.0F ? code | kSign : code;
+      return code | (x < 0.0F ? splat<BitsOf<V>>(kSign) : BitsOf<V>{});
     } else {
-      return x != 0.0F ? (code > 1U ? code : splat<BitsOf<V>>(1U)) : code;
+      const BitsOf<V> least = BitsOf<V>(x != 0.0F) & 1U;  // A vector's "true" has all bits set.
+      return code > least ? code : least;
     }
   }
 };

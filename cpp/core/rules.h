@@ -16,7 +16,7 @@ inline namespace JK_TARGET {
 // An infinite parameter that has no decay must not become 0 * inf.
 template <class V>
 JK_INLINE V add_decay(V direction, V p, float weight_decay) {
-  return weight_decay == 0.0F ? direction : direction + weight_decay * p;
+  return is_zero(weight_decay) ? direction : direction + weight_decay * p;
 }
 
 struct Sgd {
@@ -38,7 +38,7 @@ struct Momentum {
   template <class V>
   JK_INLINE V step(V g, V /*p*/, V* state) const {
     const V trace = state[0] = g + momentum * state[0];
-    return -learning_rate * (nesterov != 0.0F ? g + momentum * trace : trace);
+    return -learning_rate * (is_zero(nesterov) ? trace : g + momentum * trace);
   }
 };
 
@@ -52,7 +52,7 @@ struct Adam {
   JK_INLINE V step(V g, V p, V* state) const {
     const V mu = state[0] = one_minus_b1 * g + b1 * state[0];
     const V nu = state[1] = one_minus_b2 * (g * g) + b2 * state[1];
-    const V mu_hat = nesterov != 0.0F ? mu_weight * mu + gradient_weight * g : mu_weight * mu;
+    const V mu_hat = is_zero(nesterov) ? mu_weight * mu : mu_weight * mu + gradient_weight * g;
     const V direction = quotient(mu_hat, square_root(nu_weight * nu + eps_root) + eps);
     return -learning_rate * add_decay(direction, p, weight_decay);
   }
@@ -94,7 +94,7 @@ struct Rmsprop {
 
   template <class V>
   JK_INLINE V step(V g, V /*p*/, V* state) const {
-    const bool has_mu = kSlots == 3 || (kSlots == 2 && centered != 0.0F);
+    const bool has_mu = kSlots == 3 || (kSlots == 2 && !is_zero(centered));
     const V nu = state[0] = one_minus_decay * (g * g) + decay * state[0];
     V variance = correction * nu;
     if (has_mu) {
@@ -106,7 +106,7 @@ struct Rmsprop {
     const V update = -learning_rate * quotient(g, square_root(variance + eps_root) + eps);
     if (kSlots == (has_mu ? 2 : 1)) return update;
     const V trace = state[kSlots - 1] = update + momentum * state[kSlots - 1];
-    return nesterov != 0.0F ? update + momentum * trace : trace;
+    return is_zero(nesterov) ? trace : update + momentum * trace;
   }
 };
 

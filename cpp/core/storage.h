@@ -158,7 +158,7 @@ class PreciseTile {
       largest = others > largest ? others : largest;
       Team::sync();
     }
-    const float scale = largest > 0x1p126F ? 0x1p126F : largest;
+    const float scale = largest > kLargestScale ? kLargestScale : largest;
     inverses_[slot] = 1.0F / (scale > 0.0F ? scale : 1.0F);
     if (Team::leads()) static_cast<float*>(leaf_.scales[slot].out)[place] = scale;
   }

@@ -4,6 +4,7 @@
 #include <array>
 #include <memory>
 #include <numeric>
+#include <type_traits>
 
 #include "core/bags.h"
 
@@ -16,90 +17,108 @@ constexpr int kMostPasses = 3;
 
 struct Entry {
   int32_t row, source;
+};
+
+struct WeightedEntry : Entry {
   float weight;
 };
 
-// Calls visit(entry) for each id that is in a bag and in the table. Returns the largest in any bag.
-template <class Visit>
-int64_t for_each_id(const std::vector<Bags>& features, int64_t table_rows, Visit visit) {
-  int64_t largest = -1;
-  for (const Bags& feature : features) {
-    const Bags bags = feature;  // A copy, which no store can change, stays in registers.
-    for (int64_t bag = 0, position = 0; bag < bags.count; ++bag) {
-      const Positions own = positions_of(bags, bag);
-      // Never backwards, so that no position is taken twice.
-      for (position = std::max(position, own.begin); position < own.end; ++position) {
-        const int64_t id = id_at(bags, position);
-        largest = std::max(largest, id);
-        if (!is_below(id, table_rows)) continue;
-        visit(Entry{static_cast<int32_t>(id), row_of_bag(bags, bag),
-                    bags.weights != nullptr ? bags.weights[position] : 1.0F});
-      }
-    }
-  }
-  return largest;
-}
-
-void put(Entries to, uint32_t place, Entry entry) {
-  to.rows[place] = entry.row;
-  to.sources[place] = entry.source;
-  if (to.weights != nullptr) to.weights[place] = entry.weight;
-}
-
-Entry get(Entries from, int64_t place) {
-  return {from.rows[place], from.sources[place], from.weights != nullptr ? from.weights[place] : 1};
-}
-
-struct Found {
-  int64_t entries, largest_id;
+struct Gathered {
+  int64_t entries = 0;  // In the stretch.
+  int64_t before = 0;   // In the rows before it.
+  int64_t largest_id = -1;
 };
 
-// A radix sort, from the lowest digit. The first pass reads the ids, and the last writes `sorted`.
-template <int kPasses>
-Found radix_sort(const std::vector<Bags>& features, int64_t table_rows, int bits, Entries sorted) {
+// Copies the ids that are in a bag and in the rows [first, first + rows). It writes each id, and
+// then keeps it or not, since a CPU could not guess a branch on that.
+template <class Id, class AnyEntry>
+Gathered gather(const Bags bags, int64_t first, int64_t rows, AnyEntry* to, Gathered so_far) {
+  const Id* ids = static_cast<const Id*>(bags.ids);
+  for (int64_t bag = 0, position = 0; bag < bags.count; ++bag) {
+    const Positions own = positions_of(bags, bag);
+    const int32_t source = row_of_bag(bags, bag);
+    // Never backwards, so that no position is taken twice.
+    for (position = std::max(position, own.begin); position < own.end; ++position) {
+      const auto id = static_cast<uint64_t>(ids[position]);  // A negative one becomes huge.
+      const uint64_t shown = std::is_signed_v<Id> ? id : std::min<uint64_t>(id, INT64_MAX);
+      so_far.largest_id = std::max(so_far.largest_id, static_cast<int64_t>(shown));
+      AnyEntry& entry = to[so_far.entries];
+      entry.row = static_cast<int32_t>(id), entry.source = source;
+      if constexpr (std::is_same_v<AnyEntry, WeightedEntry>)
+        entry.weight = bags.weights != nullptr ? bags.weights[position] : 1.0F;
+      so_far.entries += static_cast<int64_t>(id - first < static_cast<uint64_t>(rows));
+      so_far.before += static_cast<int64_t>(id < static_cast<uint64_t>(first));
+    }
+  }
+  return so_far;
+}
+
+// A radix sort, from the lowest digit of `row - first`. Returns the array that has the result.
+template <int kPasses, class AnyEntry>
+const AnyEntry* radix_sort(AnyEntry* from, AnyEntry* to, int64_t count, int32_t first, int bits) {
   const int digit_bits = (bits + kPasses - 1) / kPasses;
   const int32_t digits = 1 << digit_bits;
-  const auto digit = [=](int32_t row, int pass) {
-    return pass * digits + (row >> (pass * digit_bits) & (digits - 1));
+  const auto digit = [=](const Entry& entry, int pass) {
+    return pass * digits + ((entry.row - first) >> (pass * digit_bits) & (digits - 1));
   };
   std::array<uint32_t, kPasses << kMostDigitBits> places;
   std::fill_n(places.begin(), kPasses * digits, 0);
-  const int64_t largest = for_each_id(features, table_rows, [&](Entry entry) {
-    for (int pass = 0; pass < kPasses; ++pass) ++places[digit(entry.row, pass)];
-  });
-  const int64_t count = std::accumulate(places.begin(), places.begin() + digits, int64_t{0});
-  for (uint32_t* own = places.data(); own < places.data() + kPasses * digits; own += digits)
-    std::exclusive_scan(own, own + digits, own, uint32_t{0});
+  for (int64_t i = 0; i < count; ++i) {
+    for (int pass = 0; pass < kPasses; ++pass) ++places[digit(from[i], pass)];
+  }
+  for (int pass = 0; pass < kPasses; ++pass) {
+    uint32_t* begin = places.data() + int64_t{pass} * digits;
+    if (count == 0 || places[digit(from[0], pass)] == count) continue;  // All have this digit.
+    std::exclusive_scan(begin, begin + digits, begin, uint32_t{0});
+    for (int64_t i = 0; i < count; ++i) to[places[digit(from[i], pass)]++] = from[i];
+    std::swap(from, to);
+  }
+  return from;
+}
 
-  const std::unique_ptr<Entry[]> spare(kPasses > 1 ? new Entry[count] : nullptr);
-  const auto to_spare = [&](Entry entry, int pass) {
-    spare[places[digit(entry.row, pass)]++] = entry;
-  };
-  const auto to_sorted = [&](Entry entry, int pass) {
-    put(sorted, places[digit(entry.row, pass)]++, entry);
-  };
-  for_each_id(features, table_rows,
-              [&](Entry entry) { kPasses == 2 ? to_spare(entry, 0) : to_sorted(entry, 0); });
-  if constexpr (kPasses == kMostPasses) {
-    for (int64_t i = 0; i < count; ++i) to_spare(get(sorted, i), 1);
+template <class AnyEntry>
+int64_t sort_as(const std::vector<Bags>& features, int64_t table_rows, Entries sorted,
+                Stretch stretch) {
+  const int64_t first = table_rows * stretch.number / stretch.count;
+  const int64_t rows = table_rows * (stretch.number + 1) / stretch.count - first;
+  int64_t positions = 0;
+  for (const Bags& bags : features) positions += bags.positions;
+
+  const std::unique_ptr<AnyEntry[]> entries(new AnyEntry[positions]);
+  constexpr std::array kGatherers{gather<int32_t, AnyEntry>, gather<uint32_t, AnyEntry>,
+                                  gather<int64_t, AnyEntry>, gather<uint64_t, AnyEntry>};
+  Gathered found;
+  for (const Bags& bags : features)
+    found = kGatherers[static_cast<int>(bags.id_type)](bags, first, rows, entries.get(), found);
+
+  const std::unique_ptr<AnyEntry[]> spare(new AnyEntry[found.entries]);
+  constexpr std::array kSorts{radix_sort<1, AnyEntry>, radix_sort<2, AnyEntry>,
+                              radix_sort<kMostPasses, AnyEntry>};
+  const int bits = 64 - __builtin_clzll(static_cast<uint64_t>(std::max<int64_t>(rows - 1, 1)));
+  const AnyEntry* result = kSorts[(bits - 1) / kMostDigitBits](
+      entries.get(), spare.get(), found.entries, static_cast<int32_t>(first), bits);
+  for (int64_t i = 0; i < found.entries; ++i) {
+    sorted.rows[found.before + i] = result[i].row;
+    sorted.sources[found.before + i] = result[i].source;
+    if constexpr (std::is_same_v<AnyEntry, WeightedEntry>)
+      sorted.weights[found.before + i] = result[i].weight;
   }
-  if constexpr (kPasses > 1) {
-    for (int64_t i = 0; i < count; ++i) to_sorted(spare[i], kPasses - 1);
+
+  if (stretch.number + 1 == stretch.count) {
+    const int64_t end = found.before + found.entries;
+    std::fill(sorted.rows + end, sorted.rows + positions, static_cast<int32_t>(table_rows));
+    std::fill(sorted.sources + end, sorted.sources + positions, 0);
+    if (sorted.weights != nullptr) std::fill(sorted.weights + end, sorted.weights + positions, 0);
   }
-  return {count, largest};
+  return found.largest_id;
 }
 
 }  // namespace
 
-int64_t sort_ids(const std::vector<Bags>& features, int64_t table_rows, Entries sorted) {
-  constexpr std::array kSorts{radix_sort<1>, radix_sort<2>, radix_sort<kMostPasses>};
-  const int bits = 64 - __builtin_clzll(static_cast<uint64_t>(table_rows - 1) | 1U);
-  const Found found = kSorts[(bits - 1) / kMostDigitBits](features, table_rows, bits, sorted);
-  int64_t positions = 0;
-  for (const Bags& bags : features) positions += bags.positions;
-  for (int64_t place = found.entries; place < positions; ++place)
-    put(sorted, place, {static_cast<int32_t>(table_rows), 0, 0});
-  return found.largest_id;
+int64_t sort_ids(const std::vector<Bags>& features, int64_t table_rows, Entries sorted,
+                 Stretch stretch) {
+  const auto sort = sorted.weights != nullptr ? sort_as<WeightedEntry> : sort_as<Entry>;
+  return sort(features, table_rows, sorted, stretch);
 }
 
 }  // namespace jk

@@ -120,16 +120,31 @@ ffi::Error feature_sums(ffi::ThreadPool pool, ffi::RemainingArgs operands,
   });
 }
 
+// Threads share a table's sort only if it has more than its share of all ids. Each of them reads
+// all of its ids, so more than a few would gain little.
+int64_t stretches_for(int64_t positions, int64_t all_positions, int64_t threads) {
+  constexpr int64_t kLeastPositions = 8192;
+  constexpr int64_t kMostStretches = 4;
+  if (positions < kLeastPositions) return 1;
+  return std::clamp<int64_t>(positions * threads / all_positions, 1, kMostStretches);
+}
+
 ffi::Error table_sort(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                       RecordNumbers numbers) {
   return catching_errors([&] {
     Cursor cursor(operands, results);
     const std::vector<Unsorted> tables = decode_unsorted(cursor, numbers);
     std::vector<Entries> sorted;
-    Ranges ranges;
+    int64_t all_positions = 0;
     for (const Unsorted& own : tables) {
       sorted.push_back(decode_entries(cursor, own.positions, own.weighted));
-      ranges.add(1, own.positions / 4, 1);  // A thread sorts a whole table.
+      all_positions += own.positions;
+    }
+    std::vector<int64_t> stretches;
+    Ranges ranges;
+    for (const Unsorted& own : tables) {
+      stretches.push_back(stretches_for(own.positions, all_positions, pool.num_threads()));
+      ranges.add(stretches.back(), own.positions / 4, 1);
     }
     cursor.finish_results();
     prepare_new_results(results);
@@ -137,7 +152,11 @@ ffi::Error table_sort(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Re
     ranges.run(pool, [&](size_t /*number*/, Range range) {
       const Unsorted& own = tables[range.table];
       try {
-        report_id(sort_ids(own.features, own.table_rows, sorted[range.table]), own.table_rows);
+        for (int64_t number = range.begin; number < range.end; ++number) {
+          const Stretch stretch{number, stretches[range.table]};
+          report_id(sort_ids(own.features, own.table_rows, sorted[range.table], stretch),
+                    own.table_rows);
+        }
       } catch (const std::bad_alloc&) {  // No exception may leave a thread of the pool.
         has_memory = false;
       }

@@ -122,7 +122,7 @@ struct AnyDtype {
 // instructions, which would otherwise hold too few loads to keep the memory busy.
 template <class Access>
 JK_INLINE Pair read_ahead(const Stream& stream, int64_t index) {
-  constexpr int64_t kBytesAhead = 2048;
+  constexpr int64_t kBytesAhead = 1024;
   const int64_t width = Access::width(stream);
   const auto ahead = reinterpret_cast<intptr_t>(stream.in) + index * width + kBytesAhead;
   for (int64_t line = 0; line < kPair * width; line += kCacheLine) {

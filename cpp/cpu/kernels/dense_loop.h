@@ -4,6 +4,7 @@
 #include "core/formats.h"
 #include "cpu/kernels/access.h"
 #include "cpu/kernels/cpu_team.h"
+#include "cpu/kernels/fixed_loop.h"
 #include "cpu/kernels/shared_tile.h"
 
 namespace jk {
@@ -96,35 +97,6 @@ static void step_precisely(const Leaf& leaf, int64_t begin, int64_t end) {
       step_dense_tile<CpuTeam, SharedTile>(rule, factor, leaf, index, count, beside);
     }
   });
-}
-
-// Steps the whole tiles that start in the range, if the leaf has the format. Says where it ended.
-template <class Rule, class Format>
-[[gnu::noinline]] static int64_t step_fixed(const Leaf& given, int64_t begin, int64_t end) {
-  if (!Format::fits(given, Rule::kSlots)) return begin;
-  Leaf leaf = given;
-  uint32_t key[2];
-  Format::template assume<Rule::kSlots>(leaf, key);
-  const auto factor = load_scalars<float>(leaf.scalars);
-  const auto rule = load_scalars<Rule>(leaf.scalars + 1);
-  int64_t index = (begin + kTileWidth - 1) / kTileWidth * kTileWidth;
-  for (; index < end && index + kTileWidth <= leaf.size; index += kTileWidth) {
-    JK_ASSUME(index >= 0);
-    const auto beside = [&](int k) __attribute__((always_inline)) {
-      const auto ask = [&](const Stream& stream) __attribute__((always_inline)) {
-        const int64_t offset = bytes_before(stream.dtype, int64_t{k} * kLanes, kTileWidth);
-        if (stream.in == nullptr || offset % kCacheLine != 0) return;
-        const int64_t ahead =
-            bytes_before(stream.dtype, index + int64_t{4} * kTileWidth, kTileWidth);
-        prefetch_line<Cache::kL1>(reinterpret_cast<intptr_t>(stream.in) + ahead + offset);
-      };
-      ask(leaf.gradient), ask(leaf.param), ask(leaf.remainder);
-      JK_UNROLL_SLOTS
-      for (int slot = 0; slot < Rule::kSlots; ++slot) ask(leaf.state[slot]);
-    };
-    step_dense_tile<FullTeam, PreciseTile>(rule, factor, leaf, index, kTileWidth, beside);
-  }
-  return index;
 }
 
 template <class Rule, class... Formats>

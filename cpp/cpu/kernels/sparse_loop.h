@@ -5,6 +5,7 @@
 #include "core/rows.h"
 #include "cpu/kernels/cpu_team.h"
 #include "cpu/kernels/norm_loop.h"
+#include "cpu/kernels/run_batches.h"
 #include "cpu/kernels/shared_tile.h"
 
 namespace jk {
@@ -22,12 +23,24 @@ JK_INLINE void with_team(int64_t width, Body body) {
   return body(CpuTeam{});
 }
 
+// Makes the CPU look up the row's page: see for_each_batch. Packed codes are left out.
+JK_INLINE void prefetch_row_start(const Stream& stream, int64_t row, int64_t width) {
+  if (stream.in == nullptr || is_packed(stream.dtype)) return;
+  prefetch_line(reinterpret_cast<intptr_t>(stream.in) + row * width * byte_width(stream.dtype));
+}
+
 // `call` comes by value, for the reason given at step_pairs in dense_loop.h.
 template <class Team>
 static int64_t sum_bags_as(Team /*team*/, BagCall call, int64_t begin, int64_t end) {
   if constexpr (Team::kFull) call.width = Team::kVectors * kLanes;
+  constexpr int64_t kBagsAhead = 8;
   int64_t largest = -1;
   for (int64_t bag = begin; bag < end; ++bag) {
+    // Other tables' sums lie between this one's, so the CPU does not see these writes coming.
+    if (bag + kBagsAhead < end) {
+      CpuTeam::prefetch(call.sums + row_of_bag(call.bags, bag + kBagsAhead) * call.stride,
+                        int64_t{4} * tile_count(call.width, 0));
+    }
     const int64_t own = sum_bag<Team>(call, bag);
     if (own > largest) largest = own;
   }
@@ -44,73 +57,101 @@ static void sum_segments(const SortedRows& rows, int64_t begin, int64_t end) {
   for (int64_t segment = begin; segment < end; ++segment) sum_segment<CpuTeam>(rows, segment);
 }
 
-// Walks the runs that start in a range of entries; or, for `every_row`, a range of rows.
-class Runs {
- public:
-  JK_INLINE Runs(const SortedRows& rows, int64_t begin, int64_t end, bool every_row)
-      : s_(rows),
-        end_(end),
-        every_row_(every_row),
-        seen_(begin),
-        run_{begin - 1, 0, every_row ? first_entry_from<CpuTeam>(rows, begin) : begin} {}
-
-  [[nodiscard]] JK_INLINE Run current() const { return run_; }
-
-  // Returns false at the end. Shows look_ahead each row a little before its turn.
-  template <class LookAhead>
-  JK_INLINE bool advance(LookAhead look_ahead) {
-    if (every_row_) {
-      run_ = {run_.row + 1, run_.end, end_of_run<CpuTeam>(s_, run_.row + 1, run_.end)};
-      return run_.row < end_;
-    }
-    do {
-      if (run_.end >= end_) return false;
-      run_ = {s_.rows[run_.end], run_.end, end_of_run<CpuTeam>(s_, s_.rows[run_.end], run_.end)};
-    } while (!starts_run(s_, run_.begin));
-    if (seen_ < run_.end) seen_ = run_.end;
-    for (; seen_ < run_.end + kEntriesAhead && seen_ < end_; ++seen_) {
-      if (starts_run(s_, seen_)) look_ahead(s_.rows[seen_]);
-      if (!is_below(s_.sources[seen_], s_.value_rows)) continue;
-      const int64_t bytes = byte_width(s_.values.dtype);
-      CpuTeam::prefetch(
-          static_cast<const char*>(s_.values.in) + s_.sources[seen_] * s_.stride * bytes,
-          tile_count(s_.width, 0) * bytes);
-    }
-    return true;
-  }
-
- private:
-  static constexpr int64_t kEntriesAhead = 16;
-  const SortedRows& s_;
-  int64_t end_;
-  bool every_row_;
-  int64_t seen_;
-  Run run_;
-};
-
 static double sum_row_squares(const SortedRows& shared, int64_t begin, int64_t end) {
   const SortedRows rows = shared;
   SquareSums sums;
-  for (Runs runs(rows, begin, end, false); runs.advance([](int64_t /*row*/) {});) {
-    for (int64_t column = 0; column < rows.width; column += kTileWidth) {
-      Tile<CpuTeam> tile;
-      const int count = tile_count(rows.width, column);
-      merge<CpuTeam>(tile, rows, runs.current(), {column, count}, 1.0F);
-      sums.add(tile, count);
+  const auto nothing = [](int64_t /*row*/) {};
+  for_each_batch<1>(rows, begin, end, nothing, nothing, [&](const Run* runs, int run_count) {
+    for (const Run* run = runs; run < runs + run_count; ++run) {
+      for (int64_t column = 0; column < rows.width; column += kTileWidth) {
+        Tile<CpuTeam> tile;
+        const int count = tile_count(rows.width, column);
+        merge<CpuTeam>(tile, rows, *run, {column, count}, 1.0F);
+        sums.add(tile, count);
+      }
     }
-  }
+  });
   return sums.total();
 }
 
-template <class Rule, template <class> class Stored, class Team>
-static void step_rows_as(Team /*team*/, SparseCall call, int64_t begin, int64_t end) {
-  if constexpr (Team::kFull) call.gradient.width = Team::kVectors * kLanes;
+// for_each_batch, with the prefetches that a step needs.
+template <class Rule, int kRunsInBatch, class Visit>
+JK_INLINE void for_each_batch_to_step(const SparseCall& call, int64_t begin, int64_t end,
+                                      Visit visit) {
+  const SortedRows& s = call.gradient;
+  const auto find_page = [&](int64_t row) {
+    prefetch_row_start(call.leaf.param, row, s.width);
+    for (int slot = 0; slot < Rule::kSlots; ++slot)
+      prefetch_row_start(call.leaf.state[slot], row, kIsRowwise<Rule> ? 1 : s.width);
+  };
+  const auto prefetch = [&](int64_t row) { prefetch_stored_row<CpuTeam, Rule>(call, row); };
+  for_each_batch<kRunsInBatch>(s, begin, end, find_page, prefetch, visit);
+}
+
+// As step_rowwise in core/rows.h, for plain rows of exactly the team's width. A row's rate needs a
+// sum, a root and a division, one after the other. Taking several rows through each of those
+// together gives the CPU other work while it waits.
+template <class Rule, class Team>
+static void step_rowwise_batches(Team /*team*/, SparseCall call, int64_t begin, int64_t end) {
+  constexpr int kWidth = Team::kVectors * kLanes;
+  // With more, a batch's prefetches overflow the CPU's queue of misses, and the arithmetic waits.
+  constexpr int kRunsInBatch = 4;
+  call.gradient.width = kWidth;
+  const Leaf& leaf = call.leaf;
+  const auto factor = load_scalars<float>(leaf.scalars);
+  const auto rule = load_scalars<Rule>(leaf.scalars + 1);
+  const auto step = [&](const Run* runs, int run_count) __attribute__((always_inline)) {
+    Tile<Team> gradients[kRunsInBatch];
+    int64_t rows[kRunsInBatch];
+    float rates[kRunsInBatch];
+    int count = 0;
+    for (const Run* run = runs; run < runs + run_count; ++run) {
+      Tile<Team> g;
+      merge<Team>(g, call.gradient, *run, {0, kWidth}, factor);
+      if (!Team::any(g, kWidth)) continue;
+      Tile<Team> p;
+      read_tile<Team>(p, leaf.param, run->row * kWidth, kWidth);
+      Floats sums[Team::kSums] = {};
+      for (int k = 0; k < Team::kVectors; ++k) {
+        sums[k % Team::kSums] += rule.measure(g[k], p[k]);
+        gradients[count][k] = g[k];
+      }
+      rates[count] = Team::total(sums) / static_cast<float>(kWidth);
+      rows[count++] = run->row;
+    }
+    for (int i = 0; i < count; ++i) {
+      float accumulator = *source<float>(leaf.state[0], rows[i]);
+      rates[i] = rule.advance(rates[i], accumulator);
+      *destination<float>(leaf.state[0], rows[i]) = accumulator;
+    }
+    for (int i = 0; i < count; ++i) {
+      const PlainTile<Team> stored(leaf, rows[i] * kWidth, kWidth);
+      Tile<Team> p;
+      Tile<Team> update;
+      stored.read_param(p);
+      for (int k = 0; k < Team::kVectors; ++k) update[k] = rule.step(gradients[i][k], p[k], rates[i]);
+      stored.apply(p, update);
+    }
+  };
+  for_each_batch_to_step<Rule, kRunsInBatch>(call, begin, end, step);
+}
+
+template <class Rule, template <class> class Stored>
+static void step_any_rows(SparseCall call, int64_t begin, int64_t end) {
   const SortedRows& s = call.gradient;
   const auto factor = load_scalars<float>(call.leaf.scalars);
   const auto rule = load_scalars<Rule>(call.leaf.scalars + 1);
-  const auto look_ahead = [&](int64_t row) { prefetch_stored_row<CpuTeam, Rule>(call, row); };
-  for (Runs runs(s, begin, end, call.every_row); runs.advance(look_ahead);)
-    step_row<Team, Stored>(rule, factor, call, runs.current());
+  const auto step = [&](const Run* runs, int count) __attribute__((noinline)) {
+    for (int i = 0; i < count; ++i) step_row<CpuTeam, Stored>(rule, factor, call, runs[i]);
+  };
+  if (!call.every_row) {
+    for_each_batch_to_step<Rule, 1>(call, begin, end, step);
+    return;
+  }
+  for (Run run{begin, 0, first_entry_from<CpuTeam>(s, begin)}; run.row < end; ++run.row) {
+    run = {run.row, run.end, end_of_run<CpuTeam>(s, run.row, run.end)};
+    step(&run, 1);
+  }
 }
 
 // The range is of entries, or of the table's rows if the call steps every row.
@@ -118,16 +159,17 @@ template <class Rule>
 static void step_rows(const SparseCall& call, int64_t begin, int64_t end) {
   if (is_set(call.leaf.skip)) return;
   if (call.leaf.precise) {
-    step_rows_as<Rule, SharedTile>(CpuTeam{}, call, begin, end);
+    step_any_rows<Rule, SharedTile>(call, begin, end);
     return;
   }
   // The other rules have whole rows of state, and wait on memory in any case.
-  if constexpr (kIsRowwise<Rule>) {
-    with_team(call.gradient.width,
-              [&](auto team) { step_rows_as<Rule, PlainTile>(team, call, begin, end); });
-  } else {
-    step_rows_as<Rule, PlainTile>(CpuTeam{}, call, begin, end);
-  }
+  with_team(kIsRowwise<Rule> && !call.every_row ? call.gradient.width : 0, [&](auto team) {
+    if constexpr (kIsRowwise<Rule> && decltype(team)::kFull) {
+      step_rowwise_batches<Rule>(team, call, begin, end);
+    } else {
+      step_any_rows<Rule, PlainTile>(call, begin, end);
+    }
+  });
 }
 
 }  // namespace JK_TARGET

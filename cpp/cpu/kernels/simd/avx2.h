@@ -18,6 +18,12 @@ JK_INLINE bool none_below(Bits x, uint32_t least) {
   return _mm256_movemask_epi8(bit_cast<__m256i>(x < least)) == 0;
 }
 
+template <>
+JK_INLINE bool none_above(Bits x, uint32_t most) {
+  const auto is_above = bit_cast<IntsOf<Floats>>(x) > static_cast<int32_t>(most);
+  return _mm256_movemask_epi8(bit_cast<__m256i>(is_above)) == 0;
+}
+
 JK_INLINE Bits widen(Halves x) {
   return bit_cast<Bits>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(x)));
 }

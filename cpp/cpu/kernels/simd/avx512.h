@@ -25,6 +25,11 @@ JK_INLINE bool none_below(Bits x, uint32_t least) {
   return _mm512_cmplt_epu32_mask(bit_cast<__m512i>(x), bit_cast<__m512i>(splat<Bits>(least))) == 0;
 }
 
+template <>
+JK_INLINE bool none_above(Bits x, uint32_t most) {
+  return _mm512_cmpgt_epu32_mask(bit_cast<__m512i>(x), bit_cast<__m512i>(splat<Bits>(most))) == 0;
+}
+
 JK_INLINE Nibbles narrow_to_nibbles(Bits x) {
   const auto pairs = bit_cast<Pairs>(x);
   const __m128i bytes = _mm512_maskz_cvtepi64_epi8(0xFF, bit_cast<__m512i>(pairs | pairs >> 28));
