@@ -1,6 +1,8 @@
 """Times the contenders in turn, prints medians and ratios, and writes them as JSON and a chart."""
 
 import argparse
+import collections
+import contextlib
 import os
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import jax
 
 from benchmarks import (
     dense,
+    earlier,
     fused,
     gpu,
     habits,
@@ -15,6 +18,7 @@ from benchmarks import (
     muon,
     offload,
     precision,
+    reinforcement,
     report,
     sparse,
 )
@@ -32,6 +36,7 @@ CPU_SUITES = {
     "muon": muon.on_a_cpu,
     "compile": dense.compilation,
     "train": dense.train_steps,
+    "ppo": reinforcement.ppo,
     "precision": precision.modes,
     "sparse": sparse.tables,
     "tables": many_tables.steps,
@@ -62,6 +67,10 @@ def main() -> None:
         default=Path("build/benchmarks"),
         help="the folder for results.json and chart.png (default: %(default)s)",
     )
+    parser.add_argument(
+        "--beside", metavar="COMMIT", help="also time ours as it was at this commit, in each case"
+    )
+    parser.add_argument("--serve", type=int, help=argparse.SUPPRESS)  # See earlier.py.
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"there is no suite named {unknown.pop()!r}")
@@ -73,15 +82,22 @@ def main() -> None:
     if unsuited := set(args.suites) - set(suitable):
         parser.error(f"the suite {unsuited.pop()!r} does not run on a {jax.default_backend()}")
 
+    if args.serve is not None:
+        with earlier.serving(args.serve):
+            collections.deque(suitable[args.suites[0]](args.rounds), maxlen=0)
+        return
+
     args.output.mkdir(parents=True, exist_ok=True)
+    package = args.beside and earlier.installed(args.beside, args.output)
     describe_machine()
     print("\nOur median, then each other's median and its ratio to ours.")
     results: dict[str, list[Result]] = {}
     for suite in args.suites or suitable:
-        for result in suitable[suite](args.rounds):
-            print(result, flush=True)
-            results.setdefault(suite, []).append(result)
-            report.write_json(args.output / "results.json", results, args.rounds)
+        with earlier.beside(package, suite, args.rounds) if package else contextlib.nullcontext():
+            for result in suitable[suite](args.rounds):
+                print(result, flush=True)
+                results.setdefault(suite, []).append(result)
+                report.write_json(args.output / "results.json", results, args.rounds)
     report.draw_chart(args.output / "chart.png", results)
 
 

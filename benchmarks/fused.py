@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,28 @@ from benchmarks import dense, workloads
 from benchmarks.timing import OURS, Contender, Result, looping, race
 
 RATE = 1e-3
+
+
+def cautious_adam() -> optax.GradientTransformation:
+    """Keeps the elements of a step that agree with the gradient (Liang et al., 2024)."""
+    adam = optax.scale_by_adam()
+
+    def agreeing(direction: jax.Array, gradient: jax.Array) -> jax.Array:
+        mask = (direction * gradient > 0).astype(gradient.dtype)
+        return direction * mask / jnp.maximum(mask.mean(), 1e-3)
+
+    def update(gradients: Any, state: Any, params: Any = None) -> Any:
+        directions, state = adam.update(gradients, state)
+        return jax.tree.map(agreeing, directions, gradients), state
+
+    return optax.chain(optax.GradientTransformation(adam.init, update), optax.scale(-RATE))
+
+
 HEADLINE = {
     "AdamW from scale_by_adam": dense.adamw(optax),
     "The same after a clip": dense.clipped_adamw(optax),
     "adabelief": optax.adabelief(RATE),
+    "cautious Adam": cautious_adam(),
     "lamb": optax.lamb(RATE),
     "lars": optax.lars(RATE),
     "schedule_free_adamw": optax.contrib.schedule_free_adamw(RATE),

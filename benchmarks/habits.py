@@ -63,6 +63,11 @@ def _in_a_while_loop(step: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(once, donate_argnums=0)
 
 
+def _donating_only_the_state(step: Callable[..., Any]) -> Callable[..., Any]:
+    jitted = jax.jit(lambda params, state, g: step((params, state, None), g), donate_argnums=1)
+    return lambda carry, gradients: jitted(*carry[:2], gradients)
+
+
 def _before(after: optax.GradientTransformation) -> Habit:
     return Habit(lambda own: optax.chain(adamw(own), after))
 
@@ -85,6 +90,7 @@ HABITS = {
     "schedule_free around": Habit(lambda own: optax.contrib.schedule_free(adamw(own), 1e-3)),
     "Inside a while_loop": Habit(transform=_in_a_while_loop),
     "No donation": Habit(transform=jax.jit),
+    "Only the state donated": Habit(transform=_donating_only_the_state),
     "Eager": Habit(transform=lambda step: step),
     "Logging the gradients' norm": Habit(logs=("gradients",)),
     "Logging the updates' norm": Habit(logs=("updates",)),

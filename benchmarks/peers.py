@@ -21,10 +21,13 @@ _TORCH = {"Adam": ("AdamW", {}), "SGD": ("SGD", {"momentum": 0.9}), "Adagrad": (
 _DEEPSPEED = {"Adam": "DeepSpeedCPUAdam", "Lion": "DeepSpeedCPULion"}
 
 skipped: list[str] = []
+is_wanted = True  # False in a process that times only ours.
 
 
 @functools.cache
 def installed(name: str) -> Any:
+    if not is_wanted:
+        return None
     if importlib.util.find_spec(name) is None:
         print(f"({name} is not installed, and is skipped)")
         skipped.append(name)

@@ -1,9 +1,10 @@
 """Times contenders in turn, so that a drift in the machine's speed reaches all alike."""
 
+import contextlib
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -50,7 +51,7 @@ def seconds(contender: Contender) -> float:
     return result if isinstance(result, Elapsed) else time.perf_counter() - start
 
 
-def race(case: str, contenders: Mapping[str, Contender], rounds: int, warmups: int = 3) -> Result:
+def in_turn(case: str, contenders: Mapping[str, Contender], rounds: int, warmups: int) -> Result:
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(warmups + rounds):
         for name, contender in contenders.items():
@@ -61,6 +62,23 @@ def race(case: str, contenders: Mapping[str, Contender], rounds: int, warmups: i
         busy = {name: _device_milliseconds(contender) for name, contender in contenders.items()}
     # Without CUPTI, the profiler sees nothing.
     return Result(case, medians, device_milliseconds=busy if all(busy.values()) else {})
+
+
+_ways_to_race: list[Callable[..., Result]] = [in_turn]
+
+
+def race(case: str, contenders: Mapping[str, Contender], rounds: int, warmups: int = 3) -> Result:
+    return _ways_to_race[-1](case, contenders, rounds, warmups)
+
+
+@contextlib.contextmanager
+def racing_with(way: Callable[..., Result]) -> Iterator[None]:
+    """For a while, `race` calls this in the place of `in_turn`."""
+    _ways_to_race.append(way)
+    try:
+        yield
+    finally:
+        _ways_to_race.pop()
 
 
 def _device_milliseconds(contender: Contender) -> float:

@@ -37,7 +37,7 @@ set(JK_VECTOR_SETS "${vector_sets}" CACHE STRING "The instruction sets to build,
 # For each set: its floats in a vector, then its compiler flags.
 set(baseline 4)
 set(neon 4)
-set(avx2 8 -mavx2 -mf16c)
+set(avx2 8 -mavx2 -mf16c -mfma)
 set(avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 set(avx512_bf16 ${avx512} -mavx512bf16)
 set(generic16 16 -Wno-psabi)

@@ -49,7 +49,8 @@ std::vector<InstructionSet> detect() {
   if (has_avx512()) sets.push_back({"avx512", &avx512::kKernels});
 #endif
 #ifdef JK_HAS_AVX2
-  if (__builtin_cpu_supports("avx2") && has_f16c()) sets.push_back({"avx2", &avx2::kKernels});
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c())
+    sets.push_back({"avx2", &avx2::kKernels});
 #endif
 #ifdef JK_HAS_NEON
   sets.push_back({"neon", &neon::kKernels});

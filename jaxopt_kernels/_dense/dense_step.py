@@ -33,7 +33,7 @@ from jaxopt_kernels._xla.operation import (
     Placing,
     Run,
 )
-from jaxopt_kernels._xla.ordering import CopyAfter, copy_after
+from jaxopt_kernels._xla.ordering import CopyAfter, copy_after, filler_for_inner_loop
 from jaxopt_kernels._xla.surroundings import Surroundings
 from jaxopt_kernels.reference.norm import global_norm
 from jaxopt_kernels.reference.rules import Lion
@@ -236,9 +236,14 @@ class DenseStep(Step):
             for index in present((own.param if leaf.writes_param else None, *own.state))
         ]
 
-    def ordered(self, around: Surroundings, *operands: jax.Array) -> Sequence[jax.Array]:
+    def ordered(
+        self, platform: str, around: Surroundings, *operands: jax.Array
+    ) -> Sequence[jax.Array]:
         """XLA would copy a parameter whose old norm is logged, unless the step waits for that."""
         summaries = around.summaries(self._overwritten(len(operands)), operands)
+        if platform == "cpu":
+            sizes = [arrays.gradient.size for arrays in self.inputs(operands[1:])]
+            summaries += filler_for_inner_loop(operands[0], sizes, around.loops)
         return copy_after(operands[0], summaries, self.backend), *operands[1:]
 
     def loses_to_reference(

@@ -235,6 +235,14 @@ class Step(Operation):
             if leaf.is_whole_step
         ]
 
+    def successors(self) -> Iterator[tuple[int, int]]:
+        places = zip(self.inputs(itertools.count(1)), self.outputs(itertools.count()), strict=True)
+        for operands, results in places:
+            pairs = zip(
+                (operands.param, *operands.state), (results.param, *results.state), strict=True
+            )
+            yield from ((old, new) for old, new in pairs if old is not None and new is not None)
+
     def state_bytes(self, leaf: LeafPlan, state: Sequence[ArrayType]) -> int:
         return bytes_in(state)
 

@@ -71,8 +71,10 @@ class MuonStep(DenseStep):
     def jvp(self, primals: Sequence[jax.Array], tangents: Tangents) -> Derivative | None:
         return self.template.jvp(primals, tangents)
 
-    def ordered(self, around: Surroundings, *operands: jax.Array) -> Sequence[jax.Array]:
-        return self._plain.ordered(around, *operands)
+    def ordered(
+        self, platform: str, around: Surroundings, *operands: jax.Array
+    ) -> Sequence[jax.Array]:
+        return self._plain.ordered(platform, around, *operands)
 
     def loses_to_reference(
         self, platform: str, types: Sequence[ArrayType], around: Surroundings

@@ -37,7 +37,9 @@ class OffloadedStep(DenseStep):
     ) -> DenseStep:
         return self
 
-    def ordered(self, around: Surroundings, *operands: jax.Array) -> Sequence[jax.Array]:
+    def ordered(
+        self, platform: str, around: Surroundings, *operands: jax.Array
+    ) -> Sequence[jax.Array]:
         return operands
 
     def batched(self, batch: Batch) -> NoReturn:

@@ -2,7 +2,7 @@
 
 import collections
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -33,6 +33,7 @@ def _attributes(function: Any, key: str) -> list[dict[str, Any]]:
 
 
 _read: weakref.WeakKeyDictionary[Module, "Arguments"] = weakref.WeakKeyDictionary()
+_paired: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
 class Arguments:
@@ -113,6 +114,46 @@ def _spec(sharding: Any) -> Spec:
     return tuple(tuple(sdy.AxisRefAttr(axis).name for axis in own.axes) for own in dimensions)
 
 
+def donate_to_successors(module: Module, successors: Mapping[int, int]) -> None:
+    """Gives each donated argument's memory to the result that is its new value, where that is known.
+
+    JAX pairs donated arguments with results of the same type in the order in which they come. So if
+    only the state is donated, Adam's first moment may be paired with the new parameters, and XLA
+    then copies whatever a kernel steps in place. Results that JAX does not tell apart can trade
+    their arguments, which changes no value.
+    """
+    if not successors or module in _paired:
+        return
+    _paired.add(module)
+    main = _main(module)
+    arguments, outputs = _attributes(main, "arg_attrs"), list(main.type.results)
+    results = _attributes(main, "res_attrs") or [{}] * len(outputs)
+    before = {i: named[_ALIAS].value for i, named in enumerate(arguments) if _ALIAS in named}
+    given, donors = dict(before), {result: argument for argument, result in before.items()}
+
+    def kind(result: int) -> tuple[Any, dict[str, Any]]:
+        return outputs[result], results[result] | {"jax.result_info": None}
+
+    for argument, result in successors.items() if given else ():
+        argument, wanted = argument % len(arguments), result % len(outputs)
+        if (present := given.get(argument, wanted)) == wanted or kind(present) != kind(wanted):
+            continue
+        del donors[present]
+        if (other := donors.get(wanted)) is not None:
+            given[other], donors[present] = present, other
+        given[argument], donors[wanted] = wanted, argument
+    if given != before:
+        for argument, result in given.items():
+            named = arguments[argument]
+            named[_ALIAS] = mlir.ir.IntegerAttr.get(named[_ALIAS].type, result)
+        _set_argument_attributes(main, arguments)
+
+
+def _set_argument_attributes(function: Any, arguments: Sequence[dict[str, Any]]) -> None:
+    listed = list(map(mlir.ir.DictAttr.get, arguments))
+    function.attributes["arg_attrs"] = mlir.ir.ArrayAttr.get(listed)
+
+
 def donate_within_each_memory(module: Module) -> None:
     """Pairs donated arguments anew where JAX has paired one with a result in another memory.
 
@@ -141,6 +182,4 @@ def donate_within_each_memory(module: Module) -> None:
                 free.remove(alias)
                 break
     if crossed:
-        main.attributes["arg_attrs"] = mlir.ir.ArrayAttr.get(
-            list(map(mlir.ir.DictAttr.get, arguments))
-        )
+        _set_argument_attributes(main, arguments)

@@ -57,6 +57,7 @@ def lower(ctx: Context, *operands: entry.Value, operation: Operation) -> Sequenc
     results: Iterator[entry.Value] = iter(())
     if any(made):
         around.locate(kept)
+        entry.donate_to_successors(ctx.module_context.module, around.stepped_arguments())
         results = iter(_lowered(_part(ctx, kept, made), _chosen(operands, kept), operation, around))
     # Only dead code reads the other results.
     dropped = _part(ctx, (), [not is_made for is_made in made])
@@ -144,7 +145,7 @@ class _Site:
             return self._in_parts(whole, operation, placed, overwritable)
         whole = functools.partial(self._whole, platform=platform)
         function = self._in_parts(whole, operation, placed, overwritable)
-        return lambda *arrays: function(*operation.ordered(self.around, *arrays))
+        return lambda *arrays: function(*operation.ordered(platform, self.around, *arrays))
 
     def _in_parts(
         self,

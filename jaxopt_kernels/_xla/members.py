@@ -26,9 +26,9 @@ class Members(Operation):
     inner: Operation
 
     # These need nothing of the arrays' shapes, so the inner operation answers.
-    runs_on, check_devices, warn, ordered, whole_steps = (
+    runs_on, check_devices, warn, ordered, successors, whole_steps = (
         property(operator.attrgetter(f"inner.{name}"))
-        for name in ("runs_on", "check_devices", "warn", "ordered", "whole_steps")
+        for name in ("runs_on", "check_devices", "warn", "ordered", "successors", "whole_steps")
     )
     # A device has whole members, and JAX's transformations work on the batch as a whole.
     splitting_results, on_shards = Operation.splitting_results, Operation.on_shards

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, Self, get_args
 
 import jax
@@ -201,9 +201,15 @@ class Operation(abc.ABC):
         """The same operation, with the order of its parts fitted to the program around it."""
         return self
 
-    def ordered(self, around: Surroundings, *operands: jax.Array) -> Sequence[jax.Array]:
+    def ordered(
+        self, platform: str, around: Surroundings, *operands: jax.Array
+    ) -> Sequence[jax.Array]:
         """Operands that make the kernel wait for whatever else reads those that it overwrites."""
         return operands
+
+    def successors(self) -> Iterable[tuple[int, int]]:
+        """The places of each operand and of the result that is its new value, in the same memory."""
+        return ()
 
     def warn(self, around: Surroundings) -> None:
         """Warns of what can be seen only in the whole program."""

@@ -1,6 +1,7 @@
 """Makes one computation wait for others, so that XLA need not copy what they still read."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._xla import primitive
 from jaxopt_kernels._xla.operation import Backend, Lowering, Operation, Placing
+
+_SMALL_STEP = 2**17  # The elements that one thread steps alone: kElements in cpp/cpu/chunks.h.
 
 
 class CopyAfter(Operation):
@@ -34,3 +37,16 @@ def copy_after(value: jax.Array, awaited: Sequence[jax.Array], backend: Backend)
     """`value`, once `awaited` is computed. Outside `jit` there is nothing to wait for."""
     staged = [x for x in awaited if primitive.is_staged(x) and jnp.issubdtype(x.dtype, jnp.number)]
     return primitive.run(CopyAfter(backend), value, *staged)[0] if staged else value
+
+
+def filler_for_inner_loop(scalars: jax.Array, sizes: Sequence[Any], loops: int) -> list[jax.Array]:
+    """A dozen tiny operations for a small step to wait for, if it is inside three loops or more.
+
+    On a CPU, XLA hands operations to a second thread when more than eight are ready at once, until
+    four of a program's loops and threads are waiting on each other. Optax's step has that many
+    operations, so that deep in loops it uses up the four, and the rest of the program stays on one
+    thread. Our step is one operation. Without these, XLA would go on handing the program's other
+    tiny operations, such as a simulator's in reinforcement learning, to a thread that mostly spins.
+    """
+    is_small = all(isinstance(size, int) for size in sizes) and sum(sizes) <= _SMALL_STEP
+    return [scalars + number for number in range(1, 13)] if is_small and loops >= 3 else []

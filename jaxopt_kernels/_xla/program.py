@@ -36,9 +36,11 @@ class Program(Graph):
         self.places: dict[Var, list[int]] = {}
         # For each node, the innermost equation around it that is not a plain call.
         self.scopes: list[JaxprEqn | None] = []
+        self.loops_around: list[int] = []  # For each node, how many loops it is inside.
         # For each value that a loop carries: what it is before a round, after it, and after the loop.
         self.carries: list[tuple[Value, Value, Value]] = []
         self._scope: JaxprEqn | None = None
+        self._loops = 0
         self._findings: dict[object, Any] = {}
         super().__init__(jaxpr)
         self.arguments = {value: i - len(self.inputs) for i, value in enumerate(self.inputs)}
@@ -86,8 +88,11 @@ class Program(Graph):
         else:
             results = [Value(var.aval) for var in eqn.outvars]
             bodies = eqn.params[BODIES[name]] if name in BODIES else ()
+            is_loop = name in ("scan", "while")
+            self._loops += is_loop
             for inner in bodies if isinstance(bodies, tuple) else [bodies]:
                 self._enter(eqn, jaxprs.live(inner), operands, results)
+            self._loops -= is_loop
         self._scope = outer
         if not body:
             for var in eqn.outvars if "operation" in eqn.params else ():
@@ -121,6 +126,7 @@ class Program(Graph):
         self.makers.update(dict.fromkeys(node.outputs, len(self.nodes)))
         self.nodes.append(node)
         self.scopes.append(self._scope)
+        self.loops_around.append(self._loops)
 
 
 def _rank(value: Value) -> int:

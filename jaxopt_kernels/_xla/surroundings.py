@@ -71,6 +71,18 @@ class Surroundings:
                 self.operands = [values.get(id(atom)) or Value(atom.aval) for atom in atoms]
                 return
 
+    @property
+    def loops(self) -> int:
+        """How many loops the operation is inside."""
+        return self.program.loops_around[self._place] if self.program else 0
+
+    def stepped_arguments(self) -> dict[int, int]:
+        """The program's arguments that our operations step in place, and the result that each becomes.
+
+        Both are counted back from -1.
+        """
+        return self.program.once(_stepped_arguments) if self.program and self._is_outermost else {}
+
     def is_unchanged_argument(self, operand: int) -> bool:
         """Whether it is surely an argument of the program, or is carried by a loop from one."""
         return self.origin(operand, patience=0).argument is not None and not self._is_shared
@@ -157,6 +169,17 @@ class Surroundings:
                 sources += node.inputs
         places = (place for value in sources for place in program.readers[value])
         return [program.nodes[place].eqn for place in places if place != self._place]
+
+
+def _stepped_arguments(program: Program) -> dict[int, int]:
+    held = dict(program.arguments)  # Which argument's memory each value should be in.
+    for node in program.nodes:
+        operation = node.eqn.params.get("operation") if node.name == "jaxopt_kernels" else None
+        for old, new in operation.successors() if operation else ():
+            if node.inputs[old] in held:
+                held[node.outputs[new]] = held[node.inputs[old]]
+    results = enumerate(program.outputs, -len(program.outputs))
+    return {held[x]: place for place, x in results if x in held and x not in program.arguments}
 
 
 def _is_plain(node: Node) -> bool:

@@ -21,6 +21,7 @@ from helpers import (
     run_python,
     step_of,
     train,
+    train_rows,
 )
 from targets import EMULATED, INSTRUCTION_SETS, running_on
 
@@ -42,8 +43,15 @@ def workload(recipe):
     return lambda: jax.block_until_ready(train(tx, params, gradients, transform=lambda _: step))
 
 
+def long_batch_of_rows():
+    """So many ids that several threads share their sort. A few are padding."""
+    ids = np.random.default_rng(0).zipf(1.1, 40_000) * 7919 % 5003 - 2
+    rows = ids.astype(np.int32), normal(1, (len(ids), 32))
+    return train_rows(jk.rowwise_adagrad(0.1, backend="native"), normal(0, (5001, 32)), [rows])
+
+
 def digest():
-    leaves = jax.tree.leaves(workload("adamw")())
+    leaves = jax.tree.leaves((workload("adamw")(), long_batch_of_rows()))
     return hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in leaves)).hexdigest()
 
 
@@ -90,6 +98,42 @@ def test_a_gpu_gives_the_bits_of_a_cpu(recipe, dtype, keywords, gpu):
         got = late_steps(recipe, dtype, keywords)
     with running_on("baseline"):
         assert_equal(got, late_steps(recipe, dtype, keywords))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("recipe", ["adamw", "lion"])
+@pytest.mark.parametrize("mode", ["int8", "int4", "stochastic", "master", "float16"])
+def test_the_usual_formats_own_loops_on_extreme_values(mode, recipe):
+    """Wide vectors have loops that skip what only these values need. The baseline has none."""
+    tx = ours(recipe, **MODES[mode][1], **({"rounding": "stochastic"} if mode == "float16" else {}))
+    largest = float(jnp.finfo(BF16).max)
+    extremes = [np.nan, np.inf, -np.inf, largest, -largest, 2.0**67, 2.0**-60, 2.0**-126, 0, -0.0]
+
+    def values(seed):
+        rng = np.random.default_rng(seed)
+        usual = rng.normal(size=(96, 128)) * 2.0 ** rng.integers(-70, 60, (96, 1))
+        # From rows with no extreme to rows with nothing else.
+        is_extreme = rng.random(usual.shape) < np.linspace(0, 1, 96)[:, None] ** 8
+        return jnp.asarray(np.where(is_extreme, rng.choice(extremes, usual.shape), usual), BF16)
+
+    step = jax.jit(step_of(optax.chain(jk.scale(1.0 if recipe == "adamw" else 64.0), tx)))
+
+    def run():
+        params = values(0)
+        state = optax.EmptyState(), tx.init(params)
+        for seed in (1, 2, 3):
+            params, state = step(params, state, values(seed))
+        # What is left over of a master that is NaN depends on that NaN's payload.
+        remainders = optax.tree.get(state, "remainders")
+        if isinstance(remainders, jax.Array):
+            state = optax.tree.set(state, remainders=jnp.where(params == params, remainders, 0))
+        return jax.block_until_ready((params, state))
+
+    with running_on("baseline"):
+        want = run()
+    for name in INSTRUCTION_SETS:
+        with running_on(name):
+            assert_equal(run(), want)
 
 
 @pytest.mark.gpu

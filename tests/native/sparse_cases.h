@@ -50,7 +50,9 @@ class SparseCase {
     sources_.resize(positions);
     members_.resize(count);
     float* weights = bags_.weights != nullptr ? floats(positions) : nullptr;
-    sort_ids({bags_}, kRows, {rows_.data(), sources_.data(), weights});
+    for (int stretch = variant % 4; stretch >= 0; --stretch)
+      sort_ids({bags_}, kRows, {rows_.data(), sources_.data(), weights},
+               {stretch, variant % 4 + 1});
     const Stream values{arrays.random(count * width_, dtype_, false, true), nullptr, dtype_};
     sorted_ = {rows_.data(), sources_.data(),
                weights,      positions,

@@ -1,11 +1,15 @@
 """What the benchmark command reports. Nothing here is timed."""
 
 import json
+import shutil
 
+import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
-from benchmarks import device_time, peers, report
+import jaxopt_kernels as jk
+from benchmarks import device_time, earlier, peers, reinforcement, report
 from benchmarks.timing import OURS, Elapsed, Result, race
 
 
@@ -45,3 +49,22 @@ def test_the_profile_can_be_read():
 
     assert device_time.busy_seconds(work, "/host:CPU", "") > 0
     assert device_time.busy_seconds(work, "/device:none") == 0
+
+
+@pytest.mark.slow
+def test_another_copy_of_the_package_is_timed_in_turn(tmp_path):
+    package = tmp_path / "abc1234"
+    for folder in reversed(jk.__path__):  # The native modules may be installed elsewhere.
+        shutil.copytree(folder, package / "jaxopt_kernels", dirs_exist_ok=True)
+    with earlier.beside(package, "ppo", rounds=1):
+        result = race("PPO, elapsed time", {OURS: lambda: Elapsed(1)}, rounds=1, warmups=0)
+    assert result.milliseconds.keys() == {OURS, "abc1234"}
+    assert result.milliseconds["abc1234"] > 0
+    assert race("After it", {OURS: lambda: Elapsed(1)}, rounds=1).milliseconds == {OURS: 1000}
+
+
+@pytest.mark.slow
+def test_the_ppo_benchmark_learns_to_balance():
+    tx = optax.chain(jk.clip_by_global_norm(0.5), jk.adam(reinforcement.RATE, eps=1e-5))
+    falls = reinforcement.training(tx)(jax.random.key(0))
+    assert falls[-10:].mean() < falls[0] / 4

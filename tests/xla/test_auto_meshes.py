@@ -77,6 +77,27 @@ class TestOnH100s:
         assert_no_dearer(got, want)
         assert got.copies(WIDTH**2 // 4) == []
 
+    @pytest.mark.parametrize("layout", ["2-D", "ZeRO-1"])
+    def test_three_layers_placed_by_in_shardings(self, layout):
+        def loss(layers, x):
+            for layer in layers:
+                x = jnp.tanh(x @ layer["w1"] + layer["b1"])
+            return jnp.mean(x**2)
+
+        def program(tx):
+            layers = [{name: setups.network()[name] for name in ("w1", "b1")}] * 3
+            args = layers, tx.init(layers), normal(9, (setups.BATCH, WIDTH))
+
+            def step(layers, state, x):
+                return step_of(tx)(layers, state, jax.grad(loss)(layers, x))
+
+            where = setups.shardings(layout, args, h100.devices(4))
+            return h100.GpuProgram(setups.lowered(step, args, where, by_arguments=False))
+
+        got = program(clipped(jk))
+        assert_no_dearer(got, program(clipped(optax)))
+        assert got.copies(WIDTH**2 // 4) == []
+
     def test_zero_1_on_an_explicit_mesh(self):
         runs = both("ZeRO-1", "plain", True, h100.devices(4), h100.GpuProgram, AxisType.Explicit)
         assert_no_dearer(*(program for program, *_ in runs))

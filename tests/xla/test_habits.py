@@ -310,3 +310,23 @@ def test_vmap_over_whole_runs_is_one_call_in_place(depth):
         == 1
     )
     assert_close(got[0](*got[1:]), want[0](*want[1:]))
+
+
+def test_a_small_step_deep_inside_loops_has_filler_and_the_same_bits():
+    tx = jk.adamw(0.1)
+    args = leaves(0), tx.init(leaves(0)), leaves(1)
+
+    def looped(step):
+        def once(params, state, gradients):
+            def body(carry, _):
+                return step(*carry, gradients), None
+
+            return jax.lax.scan(body, (params, state), length=2)[0]
+
+        return once
+
+    shallow = looped(looped(step_of(tx)))
+    assert not Program(jax.jit(shallow), *args).calls("copy_after")
+    deep = Program(jax.jit(looped(shallow)), *args)
+    assert len(deep.calls("copy_after")) == 1
+    assert_equal(deep.compiled(*args), train(tx, args[0], [args[2]] * 8))

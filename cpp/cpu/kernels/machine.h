@@ -2,23 +2,11 @@
 #pragma once
 
 #include "core/tape.h"
-#include "cpu/kernels/cpu_team.h"
+#include "cpu/kernels/instructions.h"
 
 namespace jk {
 inline namespace JK_TARGET {
 namespace {  // NOLINT(misc-anonymous-namespace-in-header): see cpu_team.h.
-
-// Where a value is for each tile: in one of the machine's own, or in a float32 array.
-struct Place {
-  intptr_t start;
-  int64_t stride;  // In bytes for each element of the leaf: 0 for the machine's own.
-
-  [[nodiscard]] JK_INLINE intptr_t at(int64_t index) const { return start + index * stride; }
-};
-
-JK_INLINE Floats vector_at(intptr_t tile, int k) {
-  return load<Floats>(reinterpret_cast<const Floats*>(tile) + k);
-}
 
 class Machine {
  public:
@@ -51,13 +39,7 @@ class Machine {
       places_[input] = {reinterpret_cast<intptr_t>(own.in), sizeof(float)};
       copied_ &= ~(1U << input);
     }
-    const auto factor = [&](int value) { return value == kOne ? 1.0F : values_[value][0][0]; };
-    for (int i = 0; i < tape_.length; ++i) {
-      const Instruction own = tape_.instructions[i];
-      Linked& to = linked_[i];
-      to.x = places_[own.x], to.y = places_[own.y], to.condition = places_[own.condition];
-      to.a = factor(own.a), to.b = factor(own.b), to.operation = own.operation;
-    }
+    link_instructions();
   }
 
   // Whether the caller must put this input into its tile before `run`.
@@ -74,20 +56,47 @@ class Machine {
 #pragma GCC unroll 1
       for (; line < end; ++line) prefetch_line<Cache::kL1>(line->at(index));
     };
-    const int length = tape_.length;
+    const int length = length_;
     for (int i = 0; i < length; ++i) {
-      prefetch_until(linked_[i].lines_end);
-      execute(linked_[i], index, values_[kFirstResult + i]);
+      prefetch_until(lines_ends_[i]);
+      linked_[i].run(linked_[i], index);
     }
   }
 
  private:
-  struct Linked {
-    Place x, y, condition;
-    const Place* lines_end;  // Of those that are prefetched before it.
-    float a, b;
-    Operation operation;
-  };
+  static bool is_number_value(int value) { return value >= kFirstNumber && value < kFirstResult; }
+
+  [[nodiscard]] Operand operand(int value, int factor) const {
+    const float scale = factor == kOne ? 1.0F : values_[factor][0][0];
+    if (is_number_value(value)) return {Form::kNumber, places_[value], scale};
+    return {factor == kOne ? Form::kPlain : Form::kScaled, places_[value], scale};
+  }
+
+  // A selection by a scalar, as in Optax's clip, goes the same way for a whole leaf. It becomes a
+  // selection between equals, so that nothing computes the other side.
+  [[nodiscard]] Instruction decided(Instruction given) const {
+    if (given.operation != Operation::kSelect || !is_number_value(given.condition)) return given;
+    if (values_[given.condition][0][0] == 0.0F) given.x = given.y, given.a = given.b;
+    given.y = given.x, given.b = given.a;
+    return given;
+  }
+
+  void link_instructions() {
+    bool is_needed[kValues] = {};
+    for (int i = 0; i < tape_.result_count; ++i) is_needed[tape_.results[i]] = true;
+    for (int i = tape_.length - 1; i >= 0; --i) {
+      if (!is_needed[kFirstResult + i]) continue;
+      const Instruction next = decided(tape_.instructions[i]);
+      is_needed[next.x] = is_needed[next.y] = is_needed[next.condition] = true;
+    }
+    length_ = 0;
+    for (int i = 0; i < tape_.length; ++i) {
+      if (!is_needed[kFirstResult + i]) continue;
+      const Instruction next = decided(tape_.instructions[i]);
+      linked_[length_++] = linked(next.operation, operand(next.x, next.a), operand(next.y, next.b),
+                                  places_[next.condition], values_[kFirstResult + i]);
+    }
+  }
 
   [[nodiscard]] const Stream& stream(int input) const {
     return input == 0 ? leaf_.gradient : input == 1 ? leaf_.param : leaf_.state[input - kFirstSlot];
@@ -116,50 +125,16 @@ class Machine {
         lines_[lines++] = {start + (ahead + element) * bytes, bytes};
       }
     }
-    for (int i = 0; i < tape_.length; ++i)
-      linked_[i].lines_end = lines_ + (i + 1) * lines / tape_.length;
-  }
-
-  static JK_INLINE void execute(const Linked& own, int64_t index, Floats* __restrict to) {
-    const float a = own.a;
-    const float b = own.b;
-    const intptr_t first = own.x.at(index);
-    const intptr_t second = own.y.at(index);
-    const auto each = [&](auto operation) {
-#pragma GCC unroll 8
-      for (int k = 0; k < FullTeam::kVectors; ++k)
-        to[k] = operation(a * vector_at(first, k), b * vector_at(second, k), k);
-    };
-    using V = Floats;
-    const V yes = splat<V>(1.0F);
-    switch (own.operation) {
-      case Operation::kAdd: return each([](V x, V y, int) { return x + y; });
-      case Operation::kSubtract: return each([](V x, V y, int) { return x - y; });
-      case Operation::kMultiply: return each([](V x, V y, int) { return x * y; });
-      case Operation::kDivide: return each([](V x, V y, int) { return x / y; });
-      // As in XLA, a NaN on either side is the result.
-      case Operation::kMax:
-        return each([](V x, V y, int) { return is_number(x) ? (x > y ? x : y) : x; });
-      case Operation::kMin:
-        return each([](V x, V y, int) { return is_number(x) ? (x < y ? x : y) : x; });
-      case Operation::kLess: return each([&](V x, V y, int) { return x < y ? yes : V{}; });
-      case Operation::kLessOrEqual: return each([&](V x, V y, int) { return x <= y ? yes : V{}; });
-      case Operation::kEqual: return each([&](V x, V y, int) { return x == y ? yes : V{}; });
-      case Operation::kSelect: {
-        const intptr_t condition = own.condition.at(index);
-        return each([&](V x, V y, int k) { return vector_at(condition, k) != 0.0F ? x : y; });
-      }
-      case Operation::kAbs: return each([](V x, V, int) { return magnitude(x); });
-      case Operation::kSign: return each([](V x, V, int) { return sign(x); });
-      case Operation::kSqrt: return each([](V x, V, int) { return square_root(x); });
-    }
+    for (int i = 0; i < length_; ++i) lines_ends_[i] = lines_ + (i + 1) * lines / length_;
   }
 
   Tile<FullTeam> values_[kValues];
   const Tape& tape_;
   const Leaf& leaf_;
   Place places_[kValues];
-  Linked linked_[kMaxInstructions];
+  Linked linked_[kMaxInstructions];  // The instructions that are needed.
+  int length_ = 0;
+  const Place* lines_ends_[kMaxInstructions];  // Of the lines that are prefetched before each.
   Place lines_[int64_t{kFirstNumber + 1} * kTileWidth * 4 / kCacheLine];
   uint32_t reads_;
   uint32_t copied_ = 0;

@@ -14,10 +14,11 @@ inline constexpr int64_t kNormSums = 32;
 // In float64 a float32's square is exact, and neither overflows nor underflows.
 class SquareSums {
  public:
+  template <class Access>
   JK_INLINE void add(const Stream& values, int64_t index) {
 #pragma GCC unroll 4
     for (int64_t pair = 0; pair < kNormSums / kPair; ++pair) {
-      const Pair x = read_ahead<AnyDtype>(values, index + pair * kPair);
+      const Pair x = read_ahead<Access>(values, index + pair * kPair);
       add(2 * pair, x.first);
       add(2 * pair + 1, x.second);
     }
@@ -39,10 +40,8 @@ class SquareSums {
 
  private:
   JK_INLINE void add(int64_t vector, Floats x) {
-    const Doubles low = to_doubles<0>(x);
-    const Doubles high = to_doubles<1>(x);
-    sums_[2 * vector] += low * low;
-    sums_[2 * vector + 1] += high * high;
+    sums_[2 * vector] = add_square(sums_[2 * vector], to_doubles<0>(x));
+    sums_[2 * vector + 1] = add_square(sums_[2 * vector + 1], to_doubles<1>(x));
   }
 
   Doubles sums_[2 * kNormSums / kLanes] = {};
@@ -52,7 +51,11 @@ static double sum_squares(const Values& leaf, int64_t begin, int64_t end) {
   const Stream values = leaf.stream;
   const int64_t tail = (end - begin) % kNormSums;
   SquareSums sums;
-  for (int64_t i = begin; i < end - tail; i += kNormSums) sums.add(values, i);
+  if (values.dtype == Dtype::kFloat32) {
+    for (int64_t i = begin; i < end - tail; i += kNormSums) sums.add<AllFloat32>(values, i);
+  } else {
+    for (int64_t i = begin; i < end - tail; i += kNormSums) sums.add<AnyDtype>(values, i);
+  }
   if (tail > 0) {
     Tile<CpuTeam> tile;
     read_tile<CpuTeam>(tile, values, end - tail, static_cast<int>(tail));

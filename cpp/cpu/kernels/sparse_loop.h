@@ -34,8 +34,19 @@ template <class Team>
 static int64_t sum_bags_as(Team /*team*/, BagCall call, int64_t begin, int64_t end) {
   if constexpr (Team::kFull) call.width = Team::kVectors * kLanes;
   constexpr int64_t kBagsAhead = 8;
+  constexpr int64_t kIdsAhead = 32;
+  int64_t asked = 0;  // The pages of the ids before this position have been asked for.
   int64_t largest = -1;
   for (int64_t bag = begin; bag < end; ++bag) {
+    const int64_t position = positions_of(call.bags, bag).begin;
+    if (asked < position + kIdsAhead) {
+      // In one tight loop, for the reason given at for_each_batch.
+      for (asked = asked > position ? asked : position;
+           asked < position + 2 * kIdsAhead && asked < call.bags.positions; ++asked) {
+        const int64_t id = id_at(call.bags, asked);
+        if (is_below(id, call.table_rows)) prefetch_row_start(call.table, id, call.width);
+      }
+    }
     // Other tables' sums lie between this one's, so the CPU does not see these writes coming.
     if (bag + kBagsAhead < end) {
       CpuTeam::prefetch(call.sums + row_of_bag(call.bags, bag + kBagsAhead) * call.stride,
@@ -129,7 +140,8 @@ static void step_rowwise_batches(Team /*team*/, SparseCall call, int64_t begin, 
       Tile<Team> p;
       Tile<Team> update;
       stored.read_param(p);
-      for (int k = 0; k < Team::kVectors; ++k) update[k] = rule.step(gradients[i][k], p[k], rates[i]);
+      for (int k = 0; k < Team::kVectors; ++k)
+        update[k] = rule.step(gradients[i][k], p[k], rates[i]);
       stored.apply(p, update);
     }
   };

@@ -1,4 +1,4 @@
-// The primitives on AVX2 with F16C.
+// The primitives on AVX2 with F16C and FMA.
 #pragma once
 
 #include <immintrin.h>
@@ -52,6 +52,8 @@ template <int kHalf>
 JK_INLINE Doubles to_doubles(Floats x) {
   return _mm256_cvtps_pd(_mm256_extractf128_ps(x, kHalf));
 }
+
+JK_INLINE Doubles add_square(Doubles sum, Doubles x) { return _mm256_fmadd_pd(x, x, sum); }
 
 }  // namespace JK_TARGET
 }  // namespace jk

@@ -59,6 +59,8 @@ JK_INLINE Doubles to_doubles(Floats x) {
   return _mm512_maskz_cvtps_pd(0xFF, _mm512_extractf32x8_ps(x, kHalf));
 }
 
+JK_INLINE Doubles add_square(Doubles sum, Doubles x) { return _mm512_fmadd_pd(x, x, sum); }
+
 template <class T>
 JK_INLINE T load_first(const void* from, int64_t bytes) {
   const __m512i wide = _mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, from);

@@ -25,5 +25,7 @@ JK_INLINE Doubles to_doubles(Floats x) {
   return vcvt_f64_f32(kHalf == 0 ? vget_low_f32(x) : vget_high_f32(x));
 }
 
+JK_INLINE Doubles add_square(Doubles sum, Doubles x) { return vfmaq_f64(sum, x, x); }
+
 }  // namespace JK_TARGET
 }  // namespace jk

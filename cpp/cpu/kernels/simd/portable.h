@@ -27,5 +27,7 @@ JK_INLINE Doubles to_doubles(Floats x) {
   return wide;
 }
 
+JK_INLINE Doubles add_square(Doubles sum, Doubles x) { return sum + x * x; }
+
 }  // namespace JK_TARGET
 }  // namespace jk

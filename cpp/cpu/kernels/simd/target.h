@@ -5,6 +5,7 @@
 //   narrow_to_nibbles                the same for 4 bits, or else the one below
 //   widen_float16, narrow_float16    to nearest, ties to even
 //   to_doubles<half>                 the low or high half of the lanes
+//   add_square                       of a widened float32, which is exact, so it may be fused
 #pragma once
 
 #if defined(JK_AVX512) || defined(JK_AVX512_BF16)
