@@ -133,6 +133,28 @@ class TestOnAnH100:
         got, want = program(jk.adamw(0.1)), program(optax.adamw(0.1))
         assert len(got.calls("dense_step")) > 8
         assert got.temporary_bytes <= want.temporary_bytes
-        clipped = program(optax.chain(jk.clip_by_shares(1.0), jk.adamw(0.1)))
-        assert len(clipped.calls("dense_step")) > 8
-        assert clipped.temporary_bytes <= got.temporary_bytes + 2**20
+
+    def test_a_clip_by_shares_frees_the_gradients_on_a_mesh(self):
+        mesh = jax.sharding.Mesh(np.array(h100.devices(4)), "x")
+        # By default, XLA spends spare memory on overlapping the collectives with other work.
+        no_overlap = {
+            "xla_gpu_enable_latency_hiding_scheduler": False,
+            "xla_gpu_enable_analytical_sol_latency_estimator": False,
+        }
+
+        def placed(x):
+            spec = jax.P(None, "x") if x.ndim == 2 else jax.P()
+            return x.update(sharding=jax.NamedSharding(mesh, spec))
+
+        def temporaries(clip):
+            """In bytes for each parameter on a device."""
+            tx = optax.chain(clip, jk.adamw(0.1))
+            step, args = models.train_step(tx, "remat", F32, width=WIDTH, depth=3)
+            program = h100.GpuProgram(
+                donated(step).lower(*jax.tree.map(placed, args)), **no_overlap
+            )
+            return program.temporary_bytes / (optax.tree.size(args[0]) / mesh.size)
+
+        by_shares = temporaries(jk.clip_by_shares(1.0))
+        assert by_shares <= temporaries(optax.identity()) + 0.15
+        assert by_shares <= temporaries(jk.clip_by_global_norm(1.0)) - 2
