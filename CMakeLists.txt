@@ -38,4 +38,5 @@ if(JK_WITH_CUDA)
   add_python_module(_cuda cuda/module.cc cuda/dense_handlers.cc cuda/sparse_handlers.cc
     cuda/offload_handlers.cc)
   target_link_libraries(_cuda PRIVATE cuda_kernels)
+  target_compile_definitions(_cuda PRIVATE JK_CUDA_ARCHITECTURES="${JK_CUDA_ARCHITECTURES}")
 endif()

@@ -25,12 +25,6 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-std::vector<int> compiled_capabilities() {
-  std::vector<int> capabilities{__CUDA_ARCH_LIST__};
-  for (int& capability : capabilities) capability /= 10;
-  return capabilities;
-}
-
 void enqueue_clear(cudaStream_t stream, const bool* flag, const std::vector<Values>& leaves) {
   const auto place = [](const Values& leaf) {
     return Placement{pieces(leaf.size, kChunk), Grouping::kUnaligned};

@@ -37,9 +37,6 @@ int64_t count_leaf_partials(const std::vector<Values>& leaves);
 void enqueue_leaf_norms(cudaStream_t stream, const bool* skip, const std::vector<Values>& leaves,
                         double* partials, float* norms);
 
-// The compute capabilities that the kernels were compiled for, as 10 * major + minor.
-std::vector<int> compiled_capabilities();
-
 void enqueue_clear(cudaStream_t stream, const bool* flag, const std::vector<Values>& leaves);
 
 // XLA sorts the entries of many tables at once, as if they were one table. In that one, each has a

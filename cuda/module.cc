@@ -34,8 +34,7 @@ std::vector<int> compute_capabilities() {
 NB_MODULE(_cuda, module) {
   jk::export_handlers(module);
   module.attr("TOOLKIT_VERSION") = CUDART_VERSION;
-  module.attr("CAPABILITIES") = jk::cuda::compiled_capabilities();
-  module.attr("HAS_PTX") = JK_HAS_PTX != 0;
+  module.attr("ARCHITECTURES") = JK_CUDA_ARCHITECTURES;
   module.def("driver_version", driver_version);
   module.def("compute_capabilities", compute_capabilities);
 }

@@ -28,6 +28,7 @@ from jaxopt_kernels.embedding import (
     sparse_gradient,
 )
 from jaxopt_kernels.explanation import Finding, Group, Report, SlotFormat, explain
+from jaxopt_kernels.explanation_scope import explaining
 from jaxopt_kernels.export import export_checks
 from jaxopt_kernels.fusing import fuse
 from jaxopt_kernels.gradients import value_and_grad
@@ -50,7 +51,7 @@ from jaxopt_kernels.sparse import (
 from jaxopt_kernels.starting import start_from
 from jaxopt_kernels.updates import apply_updates
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AccumulatedRows",
@@ -81,6 +82,7 @@ __all__ = [
     "embedding_bags",
     "embedding_lookup",
     "explain",
+    "explaining",
     "export_checks",
     "extend",
     "ftrl",

@@ -1,6 +1,8 @@
 """`python -m jaxopt_kernels`: what is installed, and what it runs on."""
 
+import argparse
 import platform
+import sys
 from types import ModuleType
 
 import jax
@@ -8,6 +10,7 @@ import jaxlib.version
 import optax
 
 import jaxopt_kernels
+from jaxopt_kernels._check.report import check_all_devices
 from jaxopt_kernels._xla import native
 
 
@@ -34,5 +37,21 @@ def main() -> None:
         print(f"{name:<16} {value}")
 
 
-if __name__ == "__main__":
+def _command_line() -> None:
+    parser = argparse.ArgumentParser(prog="python -m jaxopt_kernels", description=__doc__)
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="also compare every kernel with the reference and time a few, on each kind of device; "
+        "it takes about a minute, and exits with 1 on any mismatch",
+    )
+    args = parser.parse_args()
+    if args.check and (platforms := jax.config.jax_platforms) and "cpu" not in platforms:
+        jax.config.update("jax_platforms", f"{platforms},cpu")  # A GPU is held to the CPU's bits.
     main()
+    if args.check and not check_all_devices():
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    _command_line()

@@ -127,7 +127,7 @@ class MultiSteps(optax.MultiSteps):
             values = gradients.unflatten([window.get(index) for index in range(len(olds))])
             return self.inner_opt.update(values, state.inner_opt_state, params, **extra_args)
 
-        with guards.guarding(rejected) as taking:
+        with guards.guarding("MultiSteps", rejected) as taking:
             exact = self._rounded_totals(gradients, arrays, olds, state)
             for index, gradient in arrays.items():
                 if index in exact:
@@ -138,7 +138,9 @@ class MultiSteps(optax.MultiSteps):
                     )
         with (
             guards.resumed(taking),
-            guards.guarding(state.mini_step != k - 1, idle=True, absent=absent) as stepping,
+            guards.guarding(
+                "MultiSteps", state.mini_step != k - 1, idle=True, absent=absent
+            ) as stepping,
         ):
 
             def window(dtypes: dict[int, np.dtype]) -> dict[int, jax.Array]:

@@ -18,13 +18,22 @@ from jaxopt_kernels._xla.records import LeafRecord, Record, listed
 _SMALLEST_COPY = 1024  # Elements. XLA copies counts and other small arrays as a matter of course.
 
 _NOT_DONATED = (
-    "not donated, so every step writes new arrays; list the parameters and the state in the "
-    "outermost jit's `donate_argnums`, and return their new values"
+    "not donated, so every step writes new arrays; list the {} in the outermost jit's "
+    "`donate_argnums`, and return the new values"
 )
 _COPIED = (
     "XLA copies the whole array, to keep its old value for a later reader or to pass it through a "
-    "branch; outside the loss, read the new parameters and state and not the old, and use "
-    "jk.apply_if_finite and jk.MultiSteps for Optax's"
+    "branch; outside the loss, read the new parameters and state and not the old"
+)
+# Optax's wrappers are a usual cause of these three. Ours take their place without that cost.
+_MENDED_BY_WRAPPERS = (NOT_ADDED, OLD_VALUES_READ, _COPIED)
+_WRAPPERS = {
+    "MultiSteps": "to accumulate gradients, use jk.MultiSteps",
+    "apply_if_finite": "to skip steps that are not finite, use jk.apply_if_finite",
+}
+_NOT_KNOWN = (
+    "This is without the compiled program, so it leaves out the peak of memory, any copy that XLA "
+    "adds, and a dense gradient that is built for another reader."
 )
 _ALSO_READ = (
     "the updates are read as well as applied, so the kernel must write them; to log their "
@@ -119,7 +128,8 @@ class SlotFormat:
 class Report:
     """What `explain` returns. It is `ok`, and true, if it has groups and no findings.
 
-    Its `memory` is the step's peak, and its `slots` are the formats that `fuse` chose.
+    Its `memory` is the step's peak, and its `slots` are the formats that `fuse` chose. A report
+    from `explaining` has `saw_compiled_program` false, and then all of its `memory` is zero.
 
     >>> report = jk.explain(jax.jit(jnp.sin), 1.0)
     >>> report.ok, report
@@ -130,6 +140,7 @@ class Report:
     findings: tuple[Finding, ...]
     memory: Memory = dataclasses.field(default_factory=Memory, compare=False)
     slots: tuple[SlotFormat, ...] = ()
+    saw_compiled_program: bool = True
 
     @property
     def ok(self) -> bool:
@@ -139,16 +150,17 @@ class Report:
         return self.ok
 
     def __repr__(self) -> str:
-        summary = (
-            self.memory if self.groups else "No optimizer of jaxopt_kernels runs in this program."
-        )
+        summary = self.memory if self.saw_compiled_program else textwrap.fill(_NOT_KNOWN, 100)
+        if not self.groups:
+            summary = "No optimizer of jaxopt_kernels runs in this program."
         return "\n".join(map(str, (*self.groups, *self.slots, summary, *self.findings)))
 
 
 def explain(fn: Any, /, *args: Tree, **kwargs: Tree) -> Report:
     """Compiles a step of `jax.jit` or `nnx.jit` for these arguments, and reports on that program.
 
-    The step does not run, and nothing is donated. Print the report, or assert on it.
+    The step does not run, and nothing is donated. Print the report, or assert on it. If a library
+    hides the `jit` from you, use `explaining`.
 
     Args:
         fn: The jitted step, as you call it.
@@ -168,7 +180,8 @@ def explain(fn: Any, /, *args: Tree, **kwargs: Tree) -> Report:
     """
     if not hasattr(fn, "lower"):
         raise TypeError(
-            f"`fn` must be the step as you call it, from `jax.jit` or `nnx.jit`, but is {fn!r}."
+            f"`fn` must be the step as you call it, from `jax.jit` or `nnx.jit`, but is {fn!r}. "
+            "If a library compiles the step for you, run it inside `with jk.explaining():`."
         )
     lowered = fn.lower(*args, **kwargs)
     lowered = getattr(lowered, "lowered", lowered)  # NNX and Equinox wrap JAX's.
@@ -182,36 +195,54 @@ def explain(fn: Any, /, *args: Tree, **kwargs: Tree) -> Report:
         if math.prod(copy.shape) >= _SMALLEST_COPY
         and (copy.feeds or any(program.may_be(copy.shape, leaf.shape) for leaf in leaves))
     ]
+    return _report(found, copies, program, memory_of(compiled, found))
+
+
+def report_without_program(found: Sequence[Record]) -> Report:
+    """What the operations know of themselves, where the compiled program cannot be had."""
+    return _report(found, (), None, Memory())
+
+
+def _report(
+    found: Sequence[Record], copies: Sequence[Copy], program: Program | None, memory: Memory
+) -> Report:
+    leaves = [leaf for record in found for leaf in record.leaves]
+    used = {name for leaf in leaves for name in leaf.about.wrappers}
+    unused_wrappers = [advice for name, advice in _WRAPPERS.items() if name not in used]
     findings = collections.defaultdict(list)
     for kind, obstacle, subject in _obstacles(found, copies, program):
         cause, _, mend = obstacle.partition("; ")
-        findings[kind, cause, mend].append(subject)
+        mends = [mend, *unused_wrappers] if obstacle in _MENDED_BY_WRAPPERS else [mend]
+        findings[kind, cause, "; ".join(mends)].append(subject)
     slots = collections.defaultdict(list)
     for leaf in leaves:
         for slot in leaf.about.slots:
             slots[slot].append(leaf.about.name)
     return Report(
         tuple(_groups(found, copies, program)),
-        tuple(Finding(*key, tuple(dict.fromkeys(own))) for key, own in findings.items()),
-        memory_of(compiled, found),
+        tuple(Finding(*key, tuple(dict.fromkeys(names))) for key, names in findings.items()),
+        memory,
         tuple(SlotFormat(*slot, tuple(names)) for slot, names in slots.items()),
+        saw_compiled_program=program is not None,
     )
 
 
-def _groups(found: Sequence[Record], copies: Sequence[Copy], program: Program) -> Iterator[Group]:
+def _groups(
+    found: Sequence[Record], copies: Sequence[Copy], program: Program | None
+) -> Iterator[Group]:
     groups = collections.defaultdict(list)
     copied = {copy.shape for copy in copies}
     for record in found:
         for leaf in record.leaves:
             one_pass = (leaf.writes_param or record.platform is None) and not record.slower
+            may_be_copied = program is not None and (
+                not program.shows(record) or any(program.may_be(x, leaf.shape) for x in copied)
+            )
             key = (
                 leaf.about.rule or record.name,
                 record.platform or "reference",
                 native.cpu.active_instruction_set() if record.platform == "cpu" else None,
-                one_pass
-                and leaf.donated
-                and program.shows(record)
-                and not any(program.may_be(own, leaf.shape) for own in copied),
+                one_pass and not (leaf.undonated or may_be_copied),
                 record.sparse and not leaf.about.to_sparsity,
                 record.state_in,
             )
@@ -222,7 +253,7 @@ def _groups(found: Sequence[Record], copies: Sequence[Copy], program: Program) -
 
 
 def _obstacles(
-    found: Sequence[Record], copies: Sequence[Copy], program: Program
+    found: Sequence[Record], copies: Sequence[Copy], program: Program | None
 ) -> Iterator[tuple[str, str, str]]:
     """Each finding's kind, its "cause; mend", and one subject."""
     for record in found:
@@ -235,20 +266,27 @@ def _obstacles(
                 "no effect": leaf.about.to_precision,
                 "dense gradient": leaf.about.to_sparsity or _also_dense(record, leaf, program),
                 "copy": record.slower if record.slower == OLD_VALUES_READ else None,
-                "donation": None if leaf.donated or record.obstacle else _NOT_DONATED,
+                "donation": _NOT_DONATED.format(" and the ".join(leaf.undonated))
+                if leaf.undonated and not record.obstacle
+                else None,
                 "second pass": _second_pass(record, leaf),
                 "rounding": leaf.rounding,
-                "unknown": None if program.shows(record) else _UNREADABLE,
+                "unknown": _UNREADABLE if program and not program.shows(record) else None,
             }
             yield from ((kind, text, leaf.about.name) for kind, text in own.items() if text)
+    parts = {part for record in found for leaf in record.leaves for part in leaf.undonated}
+    undonated = sorted(parts) or ["parameters", "state"]
     for copy in copies:
         subject = copy.argument or f"an array of shape {copy.shape}"
-        yield ("copy", _COPIED, subject) if copy.donated else ("donation", _NOT_DONATED, subject)
+        if copy.donated:
+            yield "copy", _COPIED, subject
+        else:
+            yield "donation", _NOT_DONATED.format(" and the ".join(undonated)), subject
 
 
-def _also_dense(record: Record, leaf: LeafRecord, program: Program) -> str | None:
+def _also_dense(record: Record, leaf: LeafRecord, program: Program | None) -> str | None:
     is_sparse = record.sparse and record.platform and math.prod(leaf.shape) >= _SMALLEST_COPY
-    return ALSO_BUILT_DENSE if is_sparse and program.scatters_into(leaf.shape) else None
+    return ALSO_BUILT_DENSE if is_sparse and program and program.scatters_into(leaf.shape) else None
 
 
 def _second_pass(record: Record, leaf: LeafRecord) -> str | None:

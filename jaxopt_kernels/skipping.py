@@ -62,7 +62,9 @@ def apply_if_finite(
         total = jnp.where(
             finite, state.total_notfinite, optax.safe_increment(state.total_notfinite)
         )
-        with guards.guarding(~finite & (in_a_row <= max_consecutive_errors)) as guard:
+        with guards.guarding(
+            "apply_if_finite", ~finite & (in_a_row <= max_consecutive_errors)
+        ) as guard:
             updates, inner_state = inner.update(updates, state.inner_state, params, **extra_args)
             revision.settle(updates)
         inner_state = guard.state(inner_state, state.inner_state)

@@ -8,7 +8,7 @@
 namespace jk {
 
 // Raised whenever the Python package and the native modules stop fitting each other.
-inline constexpr int kInterfaceVersion = 9;
+inline constexpr int kInterfaceVersion = 10;
 
 struct NamedHandler {
   const char* name;

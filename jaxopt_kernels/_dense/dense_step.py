@@ -42,13 +42,11 @@ from jaxopt_kernels.reference.storage import Storage
 # Where XLA's fusion of the reference is faster than a kernel. Each reads "cause; mend".
 NOT_ADDED = (
     "the updates are not added, as they are, to the `params` that `update` got, so they are applied "
-    "in a second pass; make this optimizer the last transformation, and use jk.MultiSteps and "
-    "jk.apply_if_finite for Optax's"
+    "in a second pass; make this optimizer the last transformation"
 )
 OLD_VALUES_READ = (
     "the old parameters or state are needed beside the new, so nothing can be overwritten; outside "
-    "the loss, read only the new ones, and use jk.apply_if_finite and jk.MultiSteps for a `where` "
-    "and for Optax's"
+    "the loss, read only the new ones"
 )
 MEASURED_ON_A_GPU = (
     "a GPU's kernel cannot take the norm of the updates or new parameters in its own pass; log "

@@ -254,7 +254,8 @@ class Step(Operation):
                 state_bytes=self.state_bytes(leaf, own.state),
                 writes_param=leaf.writes_param,
                 writes_update=leaf.update_dtype is not None,
-                donated=all(free.state) and not (leaf.writes_param and not free.param),
+                undonated=("parameters",) * (leaf.writes_param and not free.param)
+                + ("state",) * (not all(free.state)),
                 param=None if own.param is None else Kept.of(own.param),
                 state=tuple(map(Kept.of, own.state)),
             )

@@ -56,7 +56,7 @@ def plan(request: Request, rows: Rows, guard: guards.Guard | None) -> Plan:
     )
     shared = About(to_kernel=scalars.no_kernel, to_precision=_obstacle_to_precision(request))
     routes = [
-        _route(request, index, product.values, factor, row, tape, rows, shared, guard is not None)
+        _route(request, index, product.values, factor, row, tape, rows, shared, guard)
         for index, product, factor, row, tape in zip(
             request.leaves, products, apart, scalars.rows, scalars.tapes, strict=True
         )
@@ -89,7 +89,7 @@ def _route(
     tape: Tape | None,
     rows: Rows,
     shared: About,
-    is_guarded: bool,
+    guard: guards.Guard | None,
 ) -> Route:
     """`shared` has the obstacles that are the same for all leaves."""
     leaf, no_kernel = request.leaves[index], shared.to_kernel
@@ -116,10 +116,11 @@ def _route(
         rule_needs_param=leaf.rule_reads_param or leaf.is_whole_step,
         writes_param=primitive.is_staged(leaf.param),
         update_dtype=leaf.update_dtype if leaf.update_dtype.itemsize <= widest.itemsize else widest,
-        guarded=is_guarded,
+        guarded=guard is not None,
         has_factor=factor is not None,
         is_whole_step=leaf.is_whole_step,
         about=leaf.about._replace(
+            wrappers=guard.wrappers if guard else (),
             name=request.gradients.short_names[index],
             to_kernel=to_kernel,
             to_fusion=_obstacle_to_one_pass(leaf),

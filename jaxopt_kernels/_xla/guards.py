@@ -32,6 +32,7 @@ class Guard:
     stateless_results: dict[object, jax.Array]
     # By a leaf's key: true if its gradient is zeros that stand for None. See _optimizer/windows.py.
     absent: dict[Key, jax.Array]
+    wrappers: tuple[str, ...]  # The names of this wrapper and those around it, for `explain`.
 
     def skip_of(self, key: Key) -> jax.Array:
         return self.skip | self.absent[key] if key in self.absent else self.skip
@@ -104,7 +105,7 @@ def resumed(guard: Guard | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def guarding(
-    skip: jax.Array, *, idle: bool = False, absent: dict[Key, jax.Array] | None = None
+    wrapper: str, skip: jax.Array, *, idle: bool = False, absent: dict[Key, jax.Array] | None = None
 ) -> Iterator[Guard]:
     outer = current()
     skip = skip | outer.skip if outer else skip
@@ -115,6 +116,7 @@ def guarding(
         get_opaque_trace_state(),
         outer.stateless_results if outer else {},
         absent if absent is not None else outer.absent if outer else {},
+        (*(outer.wrappers if outer else ()), wrapper),
     )
     with resumed(guard):
         yield guard

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -16,7 +17,7 @@ from packaging.version import Version
 from jaxopt_kernels._common.types import Shaped, Tree
 
 # As kInterfaceVersion in cpp/ffi/handlers.h.
-INTERFACE_VERSION = 9
+INTERFACE_VERSION = 10
 INSTRUCTION_SET_VARIABLE = "JAXOPT_KERNELS_ISA"
 PLAIN_VARIABLE = "JAXOPT_KERNELS_PLAIN"
 
@@ -76,9 +77,13 @@ def _load_cuda() -> ModuleType | None:
     return module
 
 
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
+
+
 cpu = _load_cpu()
 cuda = _load_cuda()
-is_plain = os.environ.get(PLAIN_VARIABLE, "").lower() not in ("", "0", "false", "no", "off")
+is_plain = is_switched_on(PLAIN_VARIABLE)
 
 
 def takes_shortcuts(backend: str) -> bool:
@@ -110,15 +115,29 @@ def cuda_problem() -> str | None:
             f"needs {dotted(needed)}; update the driver, or reinstall with an nvcc that it supports"
         )
     for capability in cuda.compute_capabilities():
-        # Machine code runs on later GPUs of its own generation, and PTX on any later GPU.
-        oldest = 0 if cuda.HAS_PTX else capability // 10 * 10
-        if not any(oldest <= built <= capability for built in cuda.CAPABILITIES):
+        if not any(_serves(built, capability) for built in cuda.ARCHITECTURES.split(",")):
             return (
                 f"a GPU has compute capability {capability / 10}, which the kernels were not built "
                 "for; from 7.5 on, reinstall without CUDAARCHS, or else hide it with "
                 "CUDA_VISIBLE_DEVICES"
             )
     return None
+
+
+def _serves(architecture: str, capability: int) -> bool:
+    """Whether code built for an architecture, such as "80-real", runs on a GPU of this capability.
+
+    Machine code ("-real") runs on later GPUs of the same generation, and PTX on any later GPU. Code
+    for a family, such as "100f", stays within the generation even as PTX, and code with one GPU's
+    own features, such as "90a", runs only on that GPU.
+    """
+    if not (parts := re.fullmatch(r"(\d+)([af]?)(-real|-virtual)?", architecture)):
+        return False
+    built, variant, form = int(parts[1]), parts[2], parts[3]
+    if variant == "a":
+        return capability == built
+    stays_in_generation = variant == "f" or form == "-real"
+    return built <= capability and (built // 10 == capability // 10 or not stays_in_generation)
 
 
 def missing_kernels(platform: str) -> str | None:

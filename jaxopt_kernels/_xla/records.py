@@ -6,7 +6,7 @@ lowered under a name, which stays in the program and leads to its record here.
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +29,7 @@ class About(NamedTuple):
     passes: int = 1
     rule: str | None = None  # If it is not the one after which its record is named.
     slots: tuple[tuple[str, str, str], ...] = ()  # Of `fuse`: each one's field, format and reason.
+    wrappers: tuple[str, ...] = ()  # The names of our wrappers that can call off its step.
 
 
 class Kept(NamedTuple):
@@ -48,7 +49,7 @@ class LeafRecord(NamedTuple):
     state_bytes: int
     writes_param: bool = False
     writes_update: bool = False
-    donated: bool = True
+    undonated: tuple[str, ...] = ()  # Any of "parameters" and "state".
     param: Kept | None = None
     state: tuple[Kept, ...] = ()
     rounding: str | None = None  # What goes wrong with its whole steps, as "cause; mend".
@@ -66,12 +67,15 @@ class Record(NamedTuple):
 
 
 _records: dict[str, Record] = {}
+watchers: list[Callable[[Record], None]] = []  # Each is shown every record as it is made.
 
 
 def naming(record: Record) -> Any:
     """Names what is lowered inside it after the record. A context manager, or a decorator."""
     tag = "jk_" + hashlib.sha256(repr(record).encode()).hexdigest()[:12]
     _records[tag] = record
+    for watcher in list(watchers):
+        watcher(record)
     return jax.named_scope(tag)
 
 

@@ -7,7 +7,7 @@ import re
 from helpers import ROOT
 
 PACKAGE = ROOT / "jaxopt_kernels"
-# Public modules, and the thin ones that older programs import, are above all of these.
+# Public modules, `_check`, and the thin modules that older programs import are above all of these.
 FOLDERS = [
     "_fusion",
     "_muon",
@@ -48,7 +48,7 @@ def depth(module):
 
 
 def test_every_folder_has_its_place():
-    assert {path.parent.name for path in PACKAGE.glob("*/*.py")} == set(FOLDERS)
+    assert {path.parent.name for path in PACKAGE.glob("*/*.py")} == {*FOLDERS, "_check"}
     assert {path.name for path in (ROOT / "cpp").iterdir()} == set(NATIVE_FOLDERS)
 
 

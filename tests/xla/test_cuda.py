@@ -17,11 +17,10 @@ from jaxopt_kernels._xla import native
 pytestmark = pytest.mark.version_sensitive
 
 
-def stand_in_module(driver=13000, capabilities=(90,), toolkit=13020, built=(75, 80), ptx=True):
+def stand_in_module(driver=13000, capabilities=(90,), toolkit=13020, built="75-real,80"):
     return types.SimpleNamespace(
         TOOLKIT_VERSION=toolkit,
-        CAPABILITIES=built,
-        HAS_PTX=ptx,
+        ARCHITECTURES=built,
         driver_version=lambda: driver,
         compute_capabilities=lambda: capabilities,
     )
@@ -58,8 +57,9 @@ def test_a_train_step_lowers_to_calls_in_place(driver, monkeypatch):
         (None, "built without CUDA; reinstall.*JAXOPT_KERNELS_CUDA=pip"),
         (stand_in_module(driver=12080), "supports CUDA 12.8.*needs 13.0; update the driver"),
         (stand_in_module(driver=12000, toolkit=12080), "supports CUDA 12.0.*needs 12.1"),
-        (stand_in_module(built=(80,), ptx=False), "compute capability 9.0"),
-        (stand_in_module(built=(100,)), "compute capability 9.0"),
+        (stand_in_module(built="80-real"), "compute capability 9.0"),
+        (stand_in_module(built="100"), "compute capability 9.0"),
+        (stand_in_module(capabilities=(100,), built="90a"), "compute capability 10.0"),
         (stand_in_module(capabilities=(90, 70)), "compute capability 7.0"),
     ],
 )
@@ -73,6 +73,22 @@ def test_without_usable_kernels_it_warns_once_and_runs_the_reference(module, mes
     assert re.search(message, str(warning.message))
     with pytest.raises(jk.NoKernelError, match=message):
         lowered_train_step("native")
+
+
+@pytest.mark.parametrize(
+    ("built", "served"),
+    [
+        ("80", [80, 86, 90, 100, 103, 120]),
+        ("80-real", [80, 86]),
+        ("75-real,90", [75, 90, 100, 103, 120]),
+        ("90a,100a-virtual", [90, 100]),
+        ("100f", [100, 103]),
+    ],
+)
+def test_the_gpus_that_a_build_serves(built, served, monkeypatch):
+    for capability in (70, 75, 80, 86, 90, 100, 103, 120):
+        monkeypatch.setattr(native, "cuda", stand_in_module(capabilities=[capability], built=built))
+        assert (native.cuda_problem() is None) == (capability in served)
 
 
 @pytest.mark.skipif(native.cuda is None, reason="built without CUDA")

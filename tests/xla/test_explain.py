@@ -2,13 +2,14 @@
 
 import re
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
 from flax.training.train_state import TrainState
-from helpers import BF16, Program, assert_equal, row_step_of, step_of
+from helpers import BF16, Program, assert_equal, row_step_of, run_python, step_of
 from jax.sharding import AxisType
 from meshes import mesh_of, placed
 
@@ -258,3 +259,60 @@ def test_a_program_that_cannot_be_read_is_not_called_in_place(pattern, monkeypat
     report = jk.explain(*args)
     assert [finding.kind for finding in report.findings] == ["unknown"]
     assert not report.groups[0].in_place
+
+
+def test_advice_leaves_out_the_wrappers_that_the_step_uses():
+    tx = optax.chain(jk.adamw(0.1), optax.clip(1.0))
+    mend = finding(explained(jk.MultiSteps(tx, 2)), "second pass").mend
+    assert "jk.MultiSteps" not in mend
+    assert "jk.apply_if_finite" in mend
+    mend = finding(explained(jk.MultiSteps(jk.apply_if_finite(tx, 2), 2)), "second pass").mend
+    assert "jk." not in mend
+
+
+@pytest.mark.parametrize(("donated", "missing"), [((1,), "parameters"), ((0,), "state")])
+def test_advice_names_only_what_is_not_donated(donated, missing):
+    report = explained(jk.adamw(0.1), donated=donated)
+    assert kinds(report) == {"donation"}
+    assert f"list the {missing} in the" in finding(report, "donation").mend
+
+
+class TestWithoutTheJit:
+    @pytest.mark.parametrize(("donate", "found"), [("all", set()), ("none", {"donation"})])
+    def test_a_step_that_equinox_has_compiled_already(self, donate, found):
+        tx = optax.chain(jk.clip_by_global_norm(1.0), jk.adamw(0.1))
+        step = eqx.filter_jit(step_of(tx), donate=donate)
+
+        def run():
+            return step(params_of(), tx.init(params_of()), params_of())
+
+        want = run()
+        for _ in range(2):
+            with jk.explaining() as report:
+                assert_equal(run(), want)
+            assert kinds(report()) == found
+            assert report().groups == explained(tx, donated=(0, 1) * (donate == "all")).groups
+        assert not report().saw_compiled_program
+        assert "leaves out the peak of memory" in str(report())
+
+    def test_it_sees_nothing_after_its_block(self):
+        with jk.explaining() as report:
+            pass
+        explained(jk.lion(0.1))
+        assert not report().groups
+
+    def test_leaves_that_fuse_leaves_to_xla(self):
+        tx, params = jk.fuse(optax.sm3(0.1)), params_of()
+        with jk.explaining() as report:
+            jax.jit(step_of(tx))(params, tx.init(params), params)
+        assert "w" in finding(report(), "left to XLA").subjects
+
+    def test_the_environment_variable(self):
+        code = """if True:
+            import jax, jaxopt_kernels as jk
+            tx, params = jk.lion(0.1), {"w": jax.numpy.ones(8)}
+            for _ in range(2):
+                jax.jit(lambda *args: tx.update(*args))(params, tx.init(params), params)
+        """
+        errors = run_python("-c", code, JAXOPT_KERNELS_EXPLAIN="1").stderr
+        assert errors.count("lion on ") == errors.count("donation: w") == 1

@@ -153,7 +153,9 @@ class TestOnAnH100:
             program = h100.GpuProgram(
                 donated(step).lower(*jax.tree.map(placed, args)), **no_overlap
             )
-            return program.temporary_bytes / (sum(x.size for x in jax.tree.leaves(args[0])) / mesh.size)
+            return program.temporary_bytes / (
+                sum(x.size for x in jax.tree.leaves(args[0])) / mesh.size
+            )
 
         by_shares = temporaries(jk.clip_by_shares(1.0))
         assert by_shares <= temporaries(optax.identity()) + 0.15

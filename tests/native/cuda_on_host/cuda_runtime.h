@@ -11,7 +11,6 @@
 #include <functional>
 
 #define __CUDA_RUNTIME_H__  // nvcc includes this file before any other, and so must the tests.
-#define __CUDA_ARCH_LIST__ 900
 #define __builtin_assume(condition)
 #define __global__
 #define __host__

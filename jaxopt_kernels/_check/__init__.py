@@ -1,0 +1,1 @@
+"""`python -m jaxopt_kernels --check`: what the kernels do on this machine."""
