@@ -1,4 +1,4 @@
-"""Decodes and encodes one slot that XLA steps, without gathering a leaf that is split by columns."""
+"""Decodes and encodes a slot that XLA steps, without gathering a leaf that is split by columns."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,7 +16,11 @@ from jaxopt_kernels.reference import blocks
 
 @dataclasses.dataclass(frozen=True)
 class _Coding(Operation):
-    """Operands: an array like the leaf, its codes and its scales; and to encode that array, noise."""
+    """Encodes or decodes one slot of scaled state.
+
+    The operands are an array shaped like the leaf, the slot's codes and its scales. Encoding takes
+    the values from that first array, and takes noise as a fourth operand.
+    """
 
     encodes: bool
 
@@ -47,13 +51,15 @@ class _Coding(Operation):
             operands,
             blocks.Shard(windows.first_column(types[0])),
         )
-        own = {0: [windows.Window.needed(types[0], array) for array in types[1:3]]}
-        codes, scales = shared_blocks.opened(own, {0: [codes, scales]})[0]
+        needed_windows = {0: [windows.Window.needed(types[0], array) for array in types[1:3]]}
+        codes, scales = shared_blocks.opened(needed_windows, {0: [codes, scales]})[0]
         if not self.encodes:
             return [shard.decode(codes, scales, values)]
         found = shard.encode(values, codes, scales, *noise)[1]
-        scales = shared_blocks.agreed(own, {0: [codes, found]})[0][1]
-        return shared_blocks.closed(own, {0: list(shard.encode(values, codes, scales, *noise))})[0]
+        scales = shared_blocks.agreed(needed_windows, {0: [codes, found]})[0][1]
+        return shared_blocks.closed(
+            needed_windows, {0: list(shard.encode(values, codes, scales, *noise))}
+        )[0]
 
 
 class OnShards(blocks.Coder):

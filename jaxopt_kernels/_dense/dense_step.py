@@ -39,7 +39,8 @@ from jaxopt_kernels.reference.norm import global_norm
 from jaxopt_kernels.reference.rules import Lion
 from jaxopt_kernels.reference.storage import Storage
 
-# Where XLA's fusion of the reference is faster than a kernel. Each reads "cause; mend".
+# The cases in which XLA's fusion of the reference is faster than a kernel. Each message gives the
+# cause, then a semicolon, then what the user can do about it.
 NOT_ADDED = (
     "the updates are not added, as they are, to the `params` that `update` got, so they are applied "
     "in a second pass; make this optimizer the last transformation"
@@ -67,7 +68,10 @@ def obstacle_to_splitting(leaf: ArrayType, storage: Storage) -> str | None:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class DenseStep(Step):
-    """After a `Step`'s results come the vectors of norms that `measures` asks for."""
+    """A step of whole leaves.
+
+    Its results are those of any `Step`, followed by the vectors of norms that `measures` asks for.
+    """
 
     # Whether it gives the norm of each leaf's update, and of each leaf's new parameter.
     measures: tuple[bool, bool] = dataclasses.field(default=(False, False), kw_only=True)
@@ -92,16 +96,18 @@ class DenseStep(Step):
         last: list[int] = []
 
         def call(
-            leaves: Mapping[int, LeafPlan], own: Mapping[int, Inputs[jax.Array]]
+            leaves: Mapping[int, LeafPlan], call_inputs: Mapping[int, Inputs[jax.Array]]
         ) -> dict[int, Outputs[jax.Array]]:
-            return {i: self.reference_leaf(x, rows[x.row], own[i]) for i, x in leaves.items()}
+            return {
+                i: self.reference_leaf(x, rows[x.row], call_inputs[i]) for i, x in leaves.items()
+            }
 
         for part, awaited in self._calls():
             if any(leaf.turn for leaf in self.leaves):
-                own, done = jax.lax.optimization_barrier(
+                ready, done = jax.lax.optimization_barrier(
                     ({i: inputs[i] for i in (*part, *awaited)}, {i: outputs[i] for i in last})
                 )
-                inputs, outputs = inputs | own, outputs | done
+                inputs, outputs = inputs | ready, outputs | done
             outputs |= shared_blocks.stepped(call, {i: self.leaves[i] for i in part}, inputs)
             last = part
         return flat(outputs[i] for i in sorted(outputs))
@@ -111,7 +117,7 @@ class DenseStep(Step):
             lowering.platform != "cpu" or any(x.windows for x in self.leaves)
         ):
             return self._measured_afterwards(
-                lambda step, *own: step.kernel(lowering, *own), operands
+                lambda step, *step_operands: step.kernel(lowering, *step_operands), operands
             )
         scalars, *arrays = operands
         inputs = dict(enumerate(self.inputs(arrays)))
@@ -122,15 +128,15 @@ class DenseStep(Step):
             more["measures"] = np.array(self.measures, np.int32)
 
         def call(
-            leaves: Mapping[int, LeafPlan], own: Mapping[int, Inputs[jax.Array]]
+            leaves: Mapping[int, LeafPlan], call_inputs: Mapping[int, Inputs[jax.Array]]
         ) -> dict[int, Outputs[jax.Array]]:
             step = dataclasses.replace(self, leaves=tuple(leaves.values()))
             results = step.call(
                 lowering,
                 "measured_step" if any(self.measures) else "dense_step",
-                [scalars, *flat(own[i] for i in leaves)],
+                [scalars, *flat(call_inputs[i] for i in leaves)],
                 [Overwritable.NO, *flat(overwritable[i] for i in leaves)],
-                cuts=step.cuts([own[i].gradient.shape for i in leaves]),
+                cuts=step.cuts([call_inputs[i].gradient.shape for i in leaves]),
                 **more,
             )
             norms.append(results[len(results) - sum(self.measures) :])
@@ -138,18 +144,24 @@ class DenseStep(Step):
 
         for part, awaited in self._calls():
             if awaited:
-                # In the order in which they should be made. Without a result of the call before,
-                # XLA may make all gradients before it runs any call.
+                # This call must wait for some arrays, which are listed in the order in which XLA
+                # should make them. First comes a result of the previous call. Without that, XLA may
+                # make all the gradients before it runs any call.
                 before = flat(list(outputs.values())[-1:])[:1]
-                # Nor should what devices send each other of shared blocks pile up.
+                # The call also waits for the new state of the previous call's leaves that share
+                # blocks between devices. Otherwise the arrays that the devices exchange for those
+                # blocks would pile up in memory.
                 before += [x for i in last if self.leaves[i].windows for x in outputs[i].state]
-                # XLA merges matrix products that share an operand. If it also fuses a slice of
-                # the merged gradient into our call, it makes all such gradients before any step.
+                # XLA merges matrix products that share an operand, so several gradients can be
+                # slices of one array. If it also fuses such a slice into our call, it makes all
+                # such gradients before any step. The barrier prevents that fusion.
                 gradients = jax.lax.optimization_barrier([inputs[i].gradient for i in awaited])
                 for i, gradient in zip(awaited, gradients, strict=True):
                     inputs[i] = inputs[i]._replace(gradient=gradient)
                 scalars = self.after(lowering, operands[0], [*before, *gradients])
-                # Work on these must wait too: their windows, and the norms that give their factors.
+                # Some leaves need work before the call: fetching the windows on their shared
+                # blocks, or taking the norm that gives their factor. That work must wait too, so
+                # the inputs of these leaves pass through one barrier with the delayed scalars.
                 if late := {
                     i: inputs[i]
                     for i in part
@@ -165,21 +177,28 @@ class DenseStep(Step):
         ]
 
     def _calls(self) -> Iterator[tuple[list[int], list[int]]]:
-        """Each call's leaves, and the leaves for whose gradients it is the first to wait."""
+        """Yields the indices of each call's leaves, and of the leaves whose gradients it waits for.
+
+        A turn with many leaves takes several calls. Only the first of them lists any gradients, and
+        a step that is a single call lists none.
+        """
         places = {leaf.about.name: i for i, leaf in enumerate(self.leaves)}
         numbers = sorted({leaf.turn for leaf in self.leaves})
         for number in numbers:
-            own = [i for i, leaf in enumerate(self.leaves) if leaf.turn == number]
-            others = (places[name] for i in own for name in self.leaves[i].awaits if name in places)
-            awaited = sorted({i for i in others if self.leaves[i].turn > number}) + own
-            must_wait = len(numbers) > 1 or len(own) > LEAVES_PER_CALL
-            for start in range(0, len(own), LEAVES_PER_CALL):
-                yield own[start : start + LEAVES_PER_CALL], awaited * (must_wait and start == 0)
+            in_turn = [i for i, leaf in enumerate(self.leaves) if leaf.turn == number]
+            others = (
+                places[name] for i in in_turn for name in self.leaves[i].awaits if name in places
+            )
+            awaited = sorted({i for i in others if self.leaves[i].turn > number}) + in_turn
+            must_wait = len(numbers) > 1 or len(in_turn) > LEAVES_PER_CALL
+            for start in range(0, len(in_turn), LEAVES_PER_CALL):
+                yield in_turn[start : start + LEAVES_PER_CALL], awaited * (must_wait and start == 0)
 
     def scheduled(
         self, types: Sequence[ArrayType], around: Surroundings, runs_kernel: bool
     ) -> Operation:
-        # XLA orders the reference well, unless that takes several fusions for a leaf.
+        # XLA finds a good order for the reference by itself, so that needs no turns. The exception
+        # is scaled state, where the reference takes several fusions for each leaf.
         if not (runs_kernel or (self.needs_shards and native.takes_shortcuts(self.backend))):
             return self
         sizes = [arrays.gradient.size for arrays in self.inputs(types[1:])]
@@ -196,20 +215,20 @@ class DenseStep(Step):
             return self
         leaves = (
             leaf._replace(
-                turn=own.number, awaits=tuple(self.leaves[i].about.name for i in own.awaits)
+                turn=turn.number, awaits=tuple(self.leaves[i].about.name for i in turn.awaits)
             )
-            for leaf, own in zip(self.leaves, found, strict=True)
+            for leaf, turn in zip(self.leaves, found, strict=True)
         )
         return dataclasses.replace(self, leaves=tuple(leaves))
 
     def _measured_afterwards(self, run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
         """Runs a step that writes whatever is to be measured, and leaves the norms to XLA."""
 
-        def writing_update(leaf: LeafPlan, own: Inputs[jax.Array]) -> LeafPlan:
-            """In the dtype that cpp/cpu/measure.h takes."""
-            dtypes = {x.dtype for x in present((own.gradient, own.param))}
+        def writing_update(leaf: LeafPlan, arrays: Inputs[jax.Array]) -> LeafPlan:
+            """Makes the leaf write its update, in the dtype in which cpp/cpu/measure.h takes it."""
+            dtypes = {x.dtype for x in present((arrays.gradient, arrays.param))}
             is_narrow = dtypes == {np.dtype(jnp.bfloat16)} and leaf.storage == Storage()
-            dtype = own.gradient.dtype if is_narrow else operands[0].dtype
+            dtype = arrays.gradient.dtype if is_narrow else operands[0].dtype
             return leaf._replace(update_dtype=dtype) if leaf.update_dtype is None else leaf
 
         leaves = map(writing_update, self.leaves, self.inputs(operands[1:]))
@@ -217,27 +236,31 @@ class DenseStep(Step):
             self, leaves=tuple(leaves) if self.measures[0] else self.leaves, measures=(False, False)
         )
         outputs = list(step.outputs(run(step, *operands)))
-        columns = [own.update for own in outputs], [own.param for own in outputs]
+        columns = [output.update for output in outputs], [output.param for output in outputs]
         return flat(
-            own._replace(update=None) if leaf.update_dtype is None else own
-            for leaf, own in zip(self.leaves, outputs, strict=True)
+            output._replace(update=None) if leaf.update_dtype is None else output
+            for leaf, output in zip(self.leaves, outputs, strict=True)
         ) + [
             jnp.stack([global_norm([x]) for x in present(column)]).astype(operands[0].dtype)
             for column in itertools.compress(columns, self.measures)
         ]
 
     def _overwritten(self, count: int) -> list[int]:
-        """Which of so many operands the kernel may overwrite."""
+        """The indices of the operands that the kernel may overwrite, out of `count` operands."""
         return [
             index
-            for leaf, own in zip(self.leaves, self.inputs(range(1, count)), strict=True)
-            for index in present((own.param if leaf.writes_param else None, *own.state))
+            for leaf, indices in zip(self.leaves, self.inputs(range(1, count)), strict=True)
+            for index in present((indices.param if leaf.writes_param else None, *indices.state))
         ]
 
     def ordered(
         self, platform: str, around: Surroundings, *operands: jax.Array
     ) -> Sequence[jax.Array]:
-        """XLA would copy a parameter whose old norm is logged, unless the step waits for that."""
+        """Makes the step wait for summaries of the arrays that it overwrites.
+
+        If a program logs the norm of an old parameter, for example, XLA copies that parameter
+        unless the step is ordered after the norm.
+        """
         summaries = around.summaries(self._overwritten(len(operands)), operands)
         if platform == "cpu":
             sizes = [arrays.gradient.size for arrays in self.inputs(operands[1:])]
@@ -250,34 +273,36 @@ class DenseStep(Step):
         if any(leaf.storage != Storage() for leaf in self.leaves):
             return None
         # On a CPU, XLA is several times slower than a kernel at 16 bits, and at Lion's sign.
-        is_wide = all(own.dtype.itemsize != 2 for own in types)
+        is_wide = all(operand.dtype.itemsize != 2 for operand in types)
         if platform == "cpu" and (not is_wide or self.rule is Lion):
             return None
-        half = sum(own.gradient.size for own in self.inputs(types[1:])) / 2
+        half = sum(arrays.gradient.size for arrays in self.inputs(types[1:])) / 2
         if not isinstance(half, float):  # An exported shape is symbolic.
             return None
         if sum(types[i].size for i in around.read_later(self._overwritten(len(types)))) > half:
             return OLD_VALUES_READ
         pairs = zip(self.leaves, self.inputs(types[1:]), strict=True)
-        unapplied = [own for leaf, own in pairs if leaf.is_changed_later]
-        if sum(own.gradient.size for own in unapplied) > half:
+        unapplied = [arrays for leaf, arrays in pairs if leaf.is_changed_later]
+        if sum(arrays.gradient.size for arrays in unapplied) > half:
             return NOT_ADDED
         return MEASURED_ON_A_GPU if platform != "cpu" and any(self.measures) else None
 
     def after(self, lowering: Lowering, scalars: jax.Array, awaited: list[jax.Array]) -> jax.Array:
-        """The scalars for a step of several calls, through which a call waits for these arrays.
+        """Returns a copy of the scalars that is ready only once the `awaited` arrays are.
 
-        XLA would otherwise copy the weights that the rest of the backward pass still reads.
+        In a step of several calls, a call takes this copy in order to wait for those arrays. XLA
+        would otherwise copy the weights that the rest of the backward pass still reads.
         """
         if lowering.platform == "cpu":
             # XLA runs a program that it rates at under 1,000 operations on the caller's thread, and
             # rates a custom call at none. This filler sends the step to another thread, so that
             # JAX's bookkeeping for so many leaves overlaps with the kernels.
             filler = jnp.arange(1024, dtype=jnp.float32) * 2
+            # The order is reversed because a CPU's scheduler starts with the last operand.
             awaited = [
                 filler,
                 *reversed(awaited),
-            ]  # A CPU's scheduler starts with the last operand.
+            ]
         return CopyAfter(self.backend).kernel(lowering, scalars, *awaited)[0]
 
     def call(
@@ -326,14 +351,14 @@ class DenseStep(Step):
         )
         leaves = flat(
             new
-            if own.skip is None or new.update is None
-            else new._replace(update=jnp.where(own.skip, 0, new.update))
-            for own, new in zip(inputs, self.outputs(results), strict=True)
+            if old.skip is None or new.update is None
+            else new._replace(update=jnp.where(old.skip, 0, new.update))
+            for old, new in zip(inputs, self.outputs(results), strict=True)
         )
         return [*leaves, *results[len(leaves) : len(types)]]
 
     def attributes(self, scalars: jax.Array) -> dict[str, Any]:
-        """Those of `decode_dense` in cpp/ffi/operands.h, but for `cuts`."""
+        """The attributes that `decode_dense` in cpp/ffi/operands.h reads, except for `cuts`."""
         tapes = [as_text(x.tape, self.slots, scalars.shape[1] - 1) for x in self.leaves if x.tape]
         return {
             "rule": f"tape/{';'.join(tapes)}"
@@ -364,7 +389,11 @@ class DenseStep(Step):
     def splitting_results(self, *types: ArrayType) -> Sequence[bool]:
         results = self.outputs(range(len(self.result_types(*types))))
         pairs = zip(results, self._splitting_leaves(types), strict=True)
-        return () if any(self.measures) else [splits for own, splits in pairs for _ in flat([own])]
+        return (
+            ()
+            if any(self.measures)
+            else [splits for indices, splits in pairs for _ in flat([indices])]
+        )
 
     def _splitting_leaves(self, types: Sequence[ArrayType]) -> list[bool]:
         return [
@@ -392,7 +421,7 @@ class DenseStep(Step):
     def on_shards(
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
     ) -> Sequence[jax.Array]:
-        wholes = [own.gradient for own in self.inputs(types[1:])]
+        wholes = [arrays.gradient for arrays in self.inputs(types[1:])]
         step, arrays = self.with_windows(types).as_shards(wholes, operands)
         results = list(run(step, *arrays))
         count = len(results) - sum(self.measures)
@@ -407,9 +436,10 @@ class DenseStep(Step):
     ) -> tuple[Self, list[bool], list[bool]]:
         count = len(used) - sum(self.measures)
         rest = iter(used[count:])
-        of_updates, of_params = (own and next(rest) for own in self.measures)
+        of_updates, of_params = (is_measured and next(rest) for is_measured in self.measures)
         leaves = flat(
-            own._replace(param=True) if of_params else own for own in self.outputs(used[:count])
+            wanted._replace(param=True) if of_params else wanted
+            for wanted in self.outputs(used[:count])
         )
         step, operands, results = super().pruned(
             leaves, operand_count, all_alive or of_updates or of_params

@@ -1,4 +1,4 @@
-"""Finds the values of a graph that are elementwise functions of one leaf's arrays, and their sums."""
+"""Finds the values of a graph that are elementwise in one leaf's arrays, and their sums."""
 
 import dataclasses
 import functools
@@ -15,18 +15,22 @@ from jaxopt_kernels.reference.tape import MOST_INSTRUCTIONS
 
 
 class Number(NamedTuple):
-    """The same for every element: a constant, or a value that XLA computes."""
+    """A term that is the same for every element: a constant, or a scalar that XLA computes."""
 
     source: float | Value
-    is_negative_zero: bool = False  # Python takes -0.0 for 0.0, but a division does not.
+    # Python's -0.0 equals 0.0, but dividing by them gives different results. This field keeps the
+    # two apart when numbers are compared or hashed.
+    is_negative_zero: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Expression:
-    operation: str  # One of a tape's, or "input".
+    operation: str  # The name of one of a tape's operations, or "input".
     operands: tuple["Term", ...]
-    leaf: int | None  # None if it takes only numbers.
-    inputs: int  # A bit for each that it needs: the leaf's gradient, parameter and slots.
+    leaf: int | None  # The index of its leaf, or None if it depends only on numbers.
+    # A bit mask of the leaf's arrays that it depends on: bit 0 is the gradient, bit 1 is the
+    # parameter, and the higher bits are the slots.
+    inputs: int
     depth: int = 0
 
 
@@ -35,13 +39,13 @@ _ZERO, _ONE = Number(0.0), Number(1.0)
 
 
 def _of(operation: str, *operands: Term) -> Expression:
-    inner = [own for own in operands if isinstance(own, Expression)]
+    inner = [operand for operand in operands if isinstance(operand, Expression)]
     return Expression(
         operation,
         operands,
-        next((own.leaf for own in inner if own.leaf is not None), None),
-        functools.reduce(operator.or_, (own.inputs for own in inner), 0),
-        1 + max((own.depth for own in inner), default=0),
+        next((operand.leaf for operand in inner if operand.leaf is not None), None),
+        functools.reduce(operator.or_, (operand.inputs for operand in inner), 0),
+        1 + max((operand.depth for operand in inner), default=0),
     )
 
 
@@ -73,7 +77,8 @@ _PRIMITIVES: dict[str, Callable[..., Term]] = {
     "clamp": lambda low, x, high: _of("min", _of("max", x, low), high),
 }
 ELEMENTWISE = frozenset({*_SAME, *_PRIMITIVES, "select_n", "integer_pow"})
-# The parameters that are read below, or that cannot change a value. Any other must be None.
+# The parameters of primitives that this module reads, or that cannot change a value. A primitive
+# with any other parameter is taken only if that is None or `_has_plain_parameters` allows it.
 _KNOWN_PARAMETERS = frozenset(
     {"shape", "new_sizes", "new_dtype", "weak_type", "sharding", "out_sharding"}
     | {"y", "axes", "dimension_numbers", "preferred_element_type"}
@@ -85,21 +90,27 @@ class Expressions:
     def __init__(
         self, graph: Graph, inputs: Mapping[Value, tuple[int, int]], exact: bool = True
     ) -> None:
-        """`inputs` gives the leaf of each array, and which of that leaf's inputs it is.
+        """Finds a term for each value of the graph that has one.
 
-        Unless it is `exact`, rounding and derivatives are ignored, as they may be for a sign.
+        `inputs` maps each array to the index of its leaf and its place among that leaf's inputs. If
+        `exact` is false, casts to 16 bits and `stop_gradient` are ignored. That is good enough for
+        a caller that only asks about a value's sign.
         """
         self.terms: dict[Value, Term] = {
             value: Expression("input", (), leaf, 1 << place)
             for value, (leaf, place) in inputs.items()
             if _fits(value) and math.prod(value.type.shape) > 1
         }
-        # Each is its term, rounded to 16 bits. A tape can round only as it stores a result.
+        # The values that equal their term rounded to 16 bits. They are kept apart from `terms`
+        # because a tape can round only when it stores a result.
         self.rounded: dict[Value, Term] = {}
         self.sums: dict[Value, Expression] = {}  # Each is the sum of its expression's elements.
-        self.obstacles: dict[Value, str] = {}  # For another array, the first primitive in its way.
+        # For each array that has no term: the first primitive on the way to it that a tape cannot
+        # compute.
+        self.obstacles: dict[Value, str] = {}
         self._exact = exact
-        self._addends: dict[Value, frozenset[Value]] = {}  # Of each 16-bit sum.
+        # For each sum of 16-bit arrays: the arrays that were added up to make it.
+        self._addends: dict[Value, frozenset[Value]] = {}
         for node in graph.nodes:
             self._read(node)
 
@@ -134,7 +145,10 @@ class Expressions:
         return Number(number := float(value.constant), str(number) == "-0.0")
 
     def _measures_rounding(self, node: Node) -> bool:
-        """As `(p + y) - p` does in 16 bits. A tape computes in float32, and would find none."""
+        """Whether the node recovers a rounding error, as `(p + y) - p` does in 16 bits.
+
+        A tape computes in float32, so it would not see that error, and would give another result.
+        """
         arrays = [x for x in node.inputs if not x.is_single and x.type.dtype.itemsize == 2]
         if node.name not in (*_COMPARES_OR_ADDS, "neg") or not arrays:
             return False
@@ -153,9 +167,12 @@ def _has_plain_parameters(node: Node) -> bool:
     def is_plain(name: str, value: Any) -> bool:
         if value is None or name in _KNOWN_PARAMETERS:
             return True
-        if name == "broadcast_dimensions":  # In any other order, it transposes.
+        # Dimensions that are out of order make the broadcast a transposition too.
+        if name == "broadcast_dimensions":
             return list(value) == sorted(value)
-        if name == "precision":  # Not an algorithm that rounds its operands.
+        # A tuple holds plain precisions. Anything else is an algorithm, which may round the
+        # operands.
+        if name == "precision":
             return isinstance(value, tuple)
         return (node.name, name) == ("squeeze", "dimensions")
 
@@ -195,44 +212,48 @@ def _summand(node: Node, terms: list[Term]) -> Expression | None:
 
 
 def is_non_negative(term: Term, inputs: int) -> bool:
-    """Whether it cannot be negative, provided that the inputs of these bits are not."""
+    """Whether the term cannot be negative, if the inputs in the bit mask `inputs` cannot."""
 
     @functools.cache
-    def holds(own: Term) -> bool:
-        if isinstance(own, Number):
-            return isinstance(own.source, float) and own.source >= 0
-        match own.operation, own.operands:
+    def holds(subterm: Term) -> bool:
+        if isinstance(subterm, Number):
+            return isinstance(subterm.source, float) and subterm.source >= 0
+        match subterm.operation, subterm.operands:
             case "input", _:
-                return bool(own.inputs & inputs)
+                return bool(subterm.inputs & inputs)
             case "mul", (x, y) if x is y:
                 return True
             case "max", operands:
                 return any(map(holds, operands))
             case "add" | "mul" | "div" | "min" | "select" | "sign", operands:
                 return all(map(holds, operands[:2]))
-        return own.operation != "sub"
+        return subterm.operation != "sub"
 
     return holds(term)
 
 
 def without_condition(term: Expression) -> tuple[Value, Term, Term] | None:
-    """A scalar by which it selects whole arrays, and what it is if that is false and if true."""
+    """Splits a term that uses a scalar condition to select between whole arrays.
+
+    Returns the condition, the term if it is false, and the term if it is true. For example, `2 *
+    where(c, x, y)` gives `(c, 2 * y, 2 * x)`. Returns None if it finds no such condition.
+    """
 
     @functools.cache
-    def condition_in(own: Term) -> Number | None:
-        if isinstance(own, Number):
+    def condition_in(subterm: Term) -> Number | None:
+        if isinstance(subterm, Number):
             return None
-        if own.operation == "select" and isinstance(last := own.operands[2], Number):
+        if subterm.operation == "select" and isinstance(last := subterm.operands[2], Number):
             return last
-        return next(filter(None, map(condition_in, own.operands)), None)
+        return next(filter(None, map(condition_in, subterm.operands)), None)
 
     @functools.cache
-    def given(own: Term, truth: bool) -> Term:
-        if isinstance(own, Number) or own.operation == "input":
-            return own
-        if own.operation == "select" and own.operands[2] == condition:
-            return given(own.operands[not truth], truth)
-        return _of(own.operation, *(given(x, truth) for x in own.operands))
+    def given(subterm: Term, truth: bool) -> Term:
+        if isinstance(subterm, Number) or subterm.operation == "input":
+            return subterm
+        if subterm.operation == "select" and subterm.operands[2] == condition:
+            return given(subterm.operands[not truth], truth)
+        return _of(subterm.operation, *(given(x, truth) for x in subterm.operands))
 
     condition = condition_in(term)
     if condition is None or not isinstance(condition.source, Value):

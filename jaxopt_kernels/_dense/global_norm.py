@@ -27,28 +27,38 @@ def across_shards(
     axes: Sequence[Collection[Hashable]],
     order: Sequence[Hashable],
 ) -> jax.Array:
-    """Inside `shard_map`: the norm of leaves that are each split over their `axes`, in one sum."""
+    """Inside `shard_map`: the norm of all the leaves over all devices, with a single `psum`.
+
+    `axes` has, for each leaf, the mesh axes over which it is split. `norm_of` gives the norm of
+    some leaves on this device.
+    """
     groups = collections.defaultdict(list)
-    for leaf, own in zip(leaves, axes, strict=True):
-        groups[frozenset(own)].append(leaf)
-    used = tuple(axis for axis in order if any(axis in own for own in groups))
+    for leaf, leaf_axes in zip(leaves, axes, strict=True):
+        groups[frozenset(leaf_axes)].append(leaf)
+    used = tuple(axis for axis in order if any(axis in group_axes for group_axes in groups))
     if not used:
         return norm_of(list(leaves))
     norms = []
-    for own, group in groups.items():
+    for group_axes, group in groups.items():
         # Along the other axes these leaves are replicated, and only the first replica counts.
-        replica = sum(jax.lax.axis_index(axis) for axis in used if axis not in own)
+        replica = sum(jax.lax.axis_index(axis) for axis in used if axis not in group_axes)
         norms.append(jnp.where(replica == 0, norm_of(group), 0))
     return norm.root(*jax.lax.psum(norm.sums_of_squares(norms), used))
 
 
 def summed_once(sums: jax.Array, wholes: Sequence[ArrayType], order: Sequence[str]) -> jax.Array:
-    """Inside `shard_map`: each whole leaf's sum, from those of its shards along the last axis."""
+    """Inside `shard_map`: adds up the shards' sums to give the sum over each whole leaf.
+
+    The last axis of `sums` has an entry for each leaf in `wholes`. Along a mesh axis over which a
+    leaf is replicated, only the first replica counts.
+    """
     axes = list(map(shards.axes_of, wholes))
-    used = tuple(axis for axis in order if any(axis in own for own in axes))
+    used = tuple(axis for axis in order if any(axis in leaf_axes for leaf_axes in axes))
     if not used:
         return sums
-    replica = sum(jax.lax.axis_index(a) * jnp.array([a not in own for own in axes]) for a in used)
+    replica = sum(
+        jax.lax.axis_index(a) * jnp.array([a not in leaf_axes for leaf_axes in axes]) for a in used
+    )
     return jax.lax.psum(jnp.where(replica == 0, sums, 0), used)
 
 

@@ -23,7 +23,7 @@ _DENSE: list[tuple[str, int, int]] = native.cpu.dense_rules()  # Name, slots and
 
 
 def register(rule: RuleClass, name: str) -> None:
-    scalars = {own: count for own, _, count in _DENSE}
+    scalars = {kernel_name: count for kernel_name, _, count in _DENSE}
     if name not in scalars:
         raise ValueError(
             f"There is no kernel named {name!r}, only {', '.join(scalars)}. Add its rule to "
@@ -42,4 +42,5 @@ def is_compiled(rule: RuleClass, slots: int) -> bool:
     if rule is rules.Muon:  # It runs on the kernels of `Momentum` and `Average`.
         return True
     counts = [count for name, count, _ in _DENSE if name == names.get(rule)]
-    return rule in names and (not counts or slots in counts)  # A sparse rule has no dense form.
+    # A sparse rule has no entry in `_DENSE`, so there is no number of slots to check for it.
+    return rule in names and (not counts or slots in counts)

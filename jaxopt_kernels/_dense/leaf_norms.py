@@ -21,9 +21,14 @@ _PART = 2**15  # As kPart in cuda/norm.cu.
 
 @dataclasses.dataclass(frozen=True)
 class LeafNorms(GlobalNorm):
-    """Operands: a flag, and leaves that are not empty. Results: their norms, or 0 if the flag is set."""
+    """The norm of each leaf.
 
-    turns: tuple[int, ...] = ()  # Each leaf's, if they are read in turns. See _xla/turns.py.
+    The operands are a flag and the leaves, none of which may be empty. The results are the leaves'
+    norms, or zeros if the flag is set.
+    """
+
+    # The number of each leaf's turn, or empty if all are read at once. See _xla/turns.py.
+    turns: tuple[int, ...] = ()
 
     is_norm = False
 
@@ -66,7 +71,11 @@ class LeafNorms(GlobalNorm):
         norms_of: Callable[[list[int], jax.Array, list[jax.Array]], jax.Array],
         operands: Sequence[jax.Array],
     ) -> list[jax.Array]:
-        """Each turn waits for the one before, or XLA would merge their sums over the devices."""
+        """Takes the norms one turn at a time.
+
+        Each turn waits for the norms of the turn before it. Otherwise XLA would merge the
+        collectives in which the turns add up their sums over the devices.
+        """
         (skip, *leaves), groups = operands, collections.defaultdict(list)
         for index, turn in enumerate(self.turns or [0] * len(leaves)):
             groups[turn].append(index)
@@ -74,7 +83,8 @@ class LeafNorms(GlobalNorm):
         for _, indices in sorted(groups.items()):
             some = [leaves[i] for i in indices]
             if self.turns:
-                # As in a step: XLA must not fuse a slice of merged gradients into the call.
+                # The barrier keeps XLA from fusing a slice of merged gradients into the call. See
+                # `DenseStep.kernel` for why that matters.
                 some = jax.lax.optimization_barrier(some)
             flag = run(CopyAfter(self.backend), skip, *before)[0] if before else skip
             before = [norms_of(indices, flag, some)]

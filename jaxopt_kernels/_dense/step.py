@@ -36,7 +36,8 @@ class Inputs(NamedTuple, Generic[T]):
     param: T | None
     key: T | None  # For noise: the step's key, and the first element's index in the whole leaf.
     skip: T | None  # If true, the parameter and state stay as they are, and the update is zero.
-    # One more for the gradient. It is not in the scalars, for which every leaf would have to wait.
+    # A further factor for this leaf's gradient. It is kept out of the matrix of scalars, because
+    # every leaf reads that matrix and would have to wait until this factor is known.
     factor: T | None
     state: tuple[T, ...]
 
@@ -52,12 +53,16 @@ def flat(leaves: Iterable[Inputs[T] | Outputs[T]]) -> list[T]:
 
 
 def of_elements(inputs: Inputs[T]) -> list[T]:
-    """Those that hold the leaf's values, codes or scales, and so are split with it."""
+    """The inputs that hold the leaf's values, codes or scales, and so are sharded with the leaf."""
     return flat([inputs._replace(key=None, skip=None, factor=None)])
 
 
 def row_of(scalars: jax.Array, row: int) -> list[jax.Array]:
-    """One slice for each, which XLA traces back to the scalar, so that no matrix is ever made."""
+    """The scalars in one row of the matrix.
+
+    Each is taken by a separate slice. XLA traces such a slice back to the scalar that went into the
+    matrix, so the matrix itself is never made.
+    """
     columns = range(scalars.shape[1])
     return [jax.lax.slice(scalars, (row, i), (row + 1, i + 1)).reshape(()) for i in columns]
 
@@ -69,10 +74,14 @@ def bytes_in(arrays: Iterable[ArrayType]) -> int:
 def spec_of_leaf(
     placing: Placing, types: Sequence[ArrayType], leaves: Sequence[Sequence[int]]
 ) -> list[shards.Spec]:
-    """On an Auto mesh, from each leaf's operands: its state's first, and its gradient last.
+    """On an Auto mesh, chooses the spec with which each leaf is stepped.
 
-    A leaf is stepped where its state is, which under ZeRO-1 is not where its parameter is. But
-    packed codes may be split by rows only because their words do not divide as the columns do.
+    `leaves` lists the indices of each leaf's operands, with its state first and its gradient last.
+    A leaf is stepped where its state is, which under ZeRO-1 is not where its parameter is.
+
+    Packed codes are an exception. They may be split by rows alone merely because their words do not
+    divide among the devices as the leaf's columns do. So if the spec of the other arrays would put
+    the codes where they are, that spec is used.
     """
     whole = [[i for i in found if has_each_element(types[i], types[found[-1]])] for found in leaves]
     specs = placing.specs(whole)
@@ -97,18 +106,24 @@ class LeafPlan(NamedTuple):
     has_factor: bool = False  # Whether it takes a `factor`.
     is_whole_step: bool = False  # Whether its update is the difference of two 16-bit values.
     factors: int = 0  # How many later scalings a revision has folded into it.
-    # The whole leaf's shape, if the arrays are shards of it: the noise goes by a place in the whole.
+    # The shape of the whole leaf, if the arrays are shards of it. An element's noise depends on its
+    # position in the whole leaf, and not in the shard.
     whole_shape: tuple[int, ...] | None = None
     about: About = About()
-    stored: int = 0  # If its state is in files: which of the leaves there it is.
+    stored: int = 0  # If the state is in files: this leaf's index among the leaves in them.
     tape: Tape | None = None  # What a kernel runs, if none is compiled for the rule.
     turn: int = 0  # See _xla/turns.py.
-    awaits: tuple[str, ...] = ()  # The leaves whose gradients come before its turn.
-    # For each array of its state, if it is a shard that shares blocks: see shared_blocks.py.
+    # The names of the leaves whose gradients must be made before this leaf's turn.
+    awaits: tuple[str, ...] = ()
+    # If the leaf's shards share blocks of scaled state: the window of each array of its state. See
+    # shared_blocks.py.
     windows: tuple[Window | None, ...] = ()
-    is_opened: bool = False  # Whether a caller has made those windows, and runs the passes.
-    slots: int | None = None  # If it has another rule than the step's, with so many slots.
-    finds_scales: bool = False  # Whether this is the first of such a shard's two passes.
+    # Whether a caller has already fetched those windows, and runs the two passes itself.
+    is_opened: bool = False
+    # The leaf's number of slots, if it follows another rule than the step's.
+    slots: int | None = None
+    # Whether this is the first of the two passes, which only finds the new scales.
+    finds_scales: bool = False
 
     @property
     def reads_param(self) -> bool:
@@ -134,7 +149,7 @@ class LeafPlan(NamedTuple):
         )
 
     def only_reading(self) -> "LeafPlan":
-        """With the same operands, and neither the parameter nor the update among its results."""
+        """A plan that takes the same operands, but writes neither the parameter nor the update."""
         return self._replace(
             writes_param=False, update_dtype=None, rule_needs_param=self.reads_param
         )
@@ -147,7 +162,7 @@ class LeafPlan(NamedTuple):
 class Step(Operation):
     """Operands: a matrix of scalars, then each leaf's `Inputs`. Results: each leaf's `Outputs`.
 
-    A row of the matrix holds a factor for the gradient, the fields of the rule, and a tape's numbers.
+    A row of the matrix holds a factor for the gradient, the rule's fields, and a tape's numbers.
     """
 
     rule: RuleClass
@@ -158,7 +173,8 @@ class Step(Operation):
 
     traits: ClassVar[dict[str, Any]] = {}  # Fields of its `Record`, which a subclass may set.
 
-    # If not, it may still read a gradient after it has written the state.
+    # Whether the step is done with a gradient once it has written the new state. If not, it may
+    # still read the gradient afterwards.
     ends_with_state: ClassVar[bool] = True
 
     def __repr__(self) -> str:
@@ -170,7 +186,7 @@ class Step(Operation):
         return False
 
     def update_type(self, index: int, gradient: ArrayType) -> ArrayType:
-        """Of that leaf, but for its dtype."""
+        """The type of the update of the leaf at `index`. The caller sets the dtype."""
         return gradient
 
     def state_count(self, leaf: LeafPlan) -> int:
@@ -190,7 +206,11 @@ class Step(Operation):
     def with_factors_in_scalars(
         self, operands: Sequence[jax.Array]
     ) -> tuple[Self, Sequence[jax.Array]]:
-        """A kernel takes no `factor` operands. So if there are any, each leaf gets a row for itself."""
+        """Moves the leaves' `factor` operands into the scalars, since a kernel does not take them.
+
+        If any leaf has a factor, every leaf gets a separate row of the matrix, and the row's first
+        entry is multiplied by that leaf's factor. Returns the new step and its operands.
+        """
         if not any(leaf.has_factor for leaf in self.leaves):
             return self, operands
         inputs = list(self.inputs(operands[1:]))
@@ -250,16 +270,16 @@ class Step(Operation):
         leaves = (
             LeafRecord(
                 about=leaf.about,
-                shape=self.update_type(index, own.gradient).shape,
-                state_bytes=self.state_bytes(leaf, own.state),
+                shape=self.update_type(index, arrays.gradient).shape,
+                state_bytes=self.state_bytes(leaf, arrays.state),
                 writes_param=leaf.writes_param,
                 writes_update=leaf.update_dtype is not None,
                 undonated=("parameters",) * (leaf.writes_param and not free.param)
                 + ("state",) * (not all(free.state)),
-                param=None if own.param is None else Kept.of(own.param),
-                state=tuple(map(Kept.of, own.state)),
+                param=None if arrays.param is None else Kept.of(arrays.param),
+                state=tuple(map(Kept.of, arrays.state)),
             )
-            for index, (leaf, own, free) in enumerate(
+            for index, (leaf, arrays, free) in enumerate(
                 zip(self.leaves, self.inputs(types[1:]), self.inputs(overwritable[1:]), strict=True)
             )
         )
@@ -273,7 +293,7 @@ class Step(Operation):
         inputs: Inputs[jax.Array],
         rows: jax.Array | None = None,
     ) -> Outputs[jax.Array]:
-        """`rows` says which rows of the leaf the inputs hold, if not all."""
+        """Steps one leaf in jnp. If the inputs hold only some of its rows, `rows` says which."""
         gradient, param, key, skip, factor, state = inputs
         g = gradient.astype(arithmetic_dtype(x.dtype for x in (scalars[0], *flat([inputs]))))
         g *= scalars[0] if factor is None else scalars[0] * factor
@@ -314,12 +334,17 @@ class Step(Operation):
     def as_shards(
         self, wholes: Sequence[ArrayType], operands: Sequence[jax.Array]
     ) -> tuple[Self, list[jax.Array]]:
-        """Inside `shard_map`: the step and operands that draw the noise of the whole leaves."""
+        """Inside `shard_map`: adapts the step and its operands to this device's shards.
+
+        Each element then gets the same noise as it would if its leaf were not split.
+        """
         leaves, inputs = list(self.leaves), list(self.inputs(operands[1:]))
-        for index, (whole, own) in enumerate(zip(wholes, inputs, strict=True)):
-            if own.key is not None:
+        for index, (whole, leaf_inputs) in enumerate(zip(wholes, inputs, strict=True)):
+            if leaf_inputs.key is not None:
                 leaves[index] = leaves[index]._replace(whole_shape=whole.shape)
-                inputs[index] = own._replace(key=own.key.at[1].add(shards.first_element(whole)))
+                inputs[index] = leaf_inputs._replace(
+                    key=leaf_inputs.key.at[1].add(shards.first_element(whole))
+                )
         arrays = [operands[0], *flat(inputs)]
         return dataclasses.replace(self, leaves=tuple(leaves)), [*arrays, *operands[len(arrays) :]]
 

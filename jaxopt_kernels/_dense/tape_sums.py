@@ -1,4 +1,7 @@
-"""Sums over whole leaves of what their tapes give, in one read and with nothing stored between."""
+"""Runs each leaf's tape, and sums each of the tape's results over the whole leaf.
+
+The leaf is read once, and the elementwise results are never stored.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -28,10 +31,10 @@ class TapeSums(Operation):
 
     def result_types(self, *operands: ArrayType) -> list[ArrayType]:
         mesh = shards.explicit_mesh(operands) or operands[0].sharding.mesh
-        own = operands[1].update(
+        sum_type = operands[1].update(
             shape=(), dtype=jnp.float32, sharding=jax.NamedSharding(mesh, jax.P())
         )
-        return [own] * sum(self._counts)
+        return [sum_type] * sum(self._counts)
 
     @property
     def _counts(self) -> list[int]:
@@ -39,11 +42,13 @@ class TapeSums(Operation):
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
         sums, (step, (scalars, *arrays)) = [], self.step.with_factors_in_scalars(operands)
-        for leaf, own in zip(step.leaves, step.inputs(arrays), strict=True):
+        for leaf, inputs in zip(step.leaves, step.inputs(arrays), strict=True):
             assert leaf.tape
             factor, *numbers = row_of(scalars, leaf.row)
-            g = own.gradient.astype(jnp.float32) * factor
-            values = Stored.of(leaf.storage, own.param, own.state).values(g, leaf.coder(own.key))
+            g = inputs.gradient.astype(jnp.float32) * factor
+            values = Stored.of(leaf.storage, inputs.param, inputs.state).values(
+                g, leaf.coder(inputs.key)
+            )
             sums += [x.sum() for x in leaf.tape.run(numbers, g, *values)]
         return sums
 
@@ -71,7 +76,7 @@ class TapeSums(Operation):
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
     ) -> list[jax.Array]:
         leaves = zip(self.step.inputs(types[1:]), self._counts, strict=True)
-        wholes = [own.gradient for own, count in leaves for _ in range(count)]
+        wholes = [arrays.gradient for arrays, count in leaves for _ in range(count)]
         step = self.step.with_windows(types)
         inputs = shared_blocks.inputs_of(
             dict(enumerate(step.leaves)), dict(enumerate(step.inputs(operands[1:])))
@@ -85,6 +90,6 @@ class TapeSums(Operation):
 
 
 def of(step: Step) -> TapeSums:
-    """For the operands of a step whose tapes give what is to be summed."""
+    """The operation that sums the results of the step's tapes. It takes the step's operands."""
     leaves = tuple(leaf.only_reading() for leaf in step.leaves)
     return TapeSums(step.backend, DenseStep(step.backend, step.rule, step.slots, leaves))

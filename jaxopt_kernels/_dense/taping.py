@@ -23,11 +23,15 @@ class Recording(NamedTuple):
 
     @property
     def needs(self) -> list[Value]:
-        return [own.source for own in self.numbers if isinstance(own.source, Value)]
+        return [number.source for number in self.numbers if isinstance(number.source, Value)]
 
 
 def recorded(results: Sequence[Term], first_number: int = 0) -> Recording | None:
-    """None if it is too large for a kernel. The scalars before `first_number` are not the tape's."""
+    """Records a tape that computes the results, or returns None if it is too large for a kernel.
+
+    The tape's numbers start at index `first_number` of the scalars. Those before it are reserved
+    for something else, such as the fields of a rule.
+    """
     numbers: dict[Number, int] = {}
     instructions: dict[tuple[str, tuple[int, ...]], int] = {}
 
@@ -57,13 +61,17 @@ def scalar_of(number: Number, known: Known) -> Scalar:
 
 
 @functools.cache
-def as_text(own: Tape, slots: int, numbers: int) -> str:
-    """As cpp/ffi/tapes.h reads it. A product with a number becomes a factor of what takes it."""
+def as_text(source: Tape, slots: int, numbers: int) -> str:
+    """The tape as the text that cpp/ffi/tapes.h reads.
+
+    In that form every operand can have a scalar factor, so a product with a number is folded into
+    the instruction that uses it. For example, `b * m + g` becomes a single addition.
+    """
     emitted: list[int] = []
 
     def with_factor(value: int) -> tuple[int, int]:
         name, operands = (
-            own.instructions[value - FIRST_RESULT] if value >= FIRST_RESULT else ("", ())
+            source.instructions[value - FIRST_RESULT] if value >= FIRST_RESULT else ("", ())
         )
         for other, factor in (operands, operands[::-1]) if name == "mul" else ():
             if FIRST_NUMBER <= factor < FIRST_RESULT:
@@ -74,19 +82,22 @@ def as_text(own: Tape, slots: int, numbers: int) -> str:
     def place_of(value: int) -> int:
         if value < FIRST_RESULT:
             return value
-        name, (x, *rest) = own.instructions[value - FIRST_RESULT]
+        name, (x, *rest) = source.instructions[value - FIRST_RESULT]
         first = with_factor(x)
         second = with_factor(rest[0]) if rest else first
         condition = place_of(rest[1]) if len(rest) == 2 else first[0]
         emitted.extend((list(tape.OPERATIONS).index(name), *first, *second, condition))
         return FIRST_RESULT + len(emitted) // 6 - 1
 
-    results = list(map(place_of, own.results))
+    results = list(map(place_of, source.results))
     return ",".join(map(str, (slots, numbers, len(results), *results, *emitted)))
 
 
 class RuleTape(NamedTuple):
-    """A jnp rule as a tape, whose numbers follow from the rule's scalars."""
+    """A jnp rule recorded as a tape, with the graph that computes the tape's numbers.
+
+    The graph derives those numbers from the rule's scalars: `1 - b1` from `b1`, for example.
+    """
 
     recording: Recording
     graph: Graph
@@ -94,7 +105,9 @@ class RuleTape(NamedTuple):
     def numbers(self, scalars: jax.Array) -> jax.Array:
         known = dict(zip(self.graph.inputs, scalars, strict=False))
         graph.run(self.graph.leading_to(self.recording.needs), known)
-        return jnp.array([scalar_of(own, known) for own in self.recording.numbers], jnp.float32)
+        return jnp.array(
+            [scalar_of(number, known) for number in self.recording.numbers], jnp.float32
+        )
 
 
 @functools.lru_cache(maxsize=64)
@@ -105,14 +118,18 @@ def of_rule(rule: RuleClass, slots: int) -> RuleTape | str:
     count = len(rule._fields)
     scalars = [jax.ShapeDtypeStruct((), jnp.float32)] * count
     arrays = [jax.ShapeDtypeStruct((101,), jnp.float32)] * (2 + slots)
-    own = Graph(jax.make_jaxpr(lambda first, *rest: rule(*first).step(*rest))(scalars, *arrays))
-    found = Expressions(own, {value: (0, place) for place, value in enumerate(own.inputs[count:])})
-    if missing := [value for value in own.outputs if value not in found.terms]:
+    rule_graph = Graph(
+        jax.make_jaxpr(lambda first, *rest: rule(*first).step(*rest))(scalars, *arrays)
+    )
+    found = Expressions(
+        rule_graph, {value: (0, place) for place, value in enumerate(rule_graph.inputs[count:])}
+    )
+    if missing := [value for value in rule_graph.outputs if value not in found.terms]:
         return f"uses `{found.obstacles.get(missing[0], 'an array of its own')}`"
-    recording = recorded([found.terms[value] for value in own.outputs], count)
+    recording = recorded([found.terms[value] for value in rule_graph.outputs], count)
     if recording is None:
         return "is too long"
-    needed = {value for node in own.leading_to(recording.needs) for value in node.inputs}
+    needed = {value for node in rule_graph.leading_to(recording.needs) for value in node.inputs}
     if any(isinstance(found.terms.get(value), Expression) for value in needed):
         return "is not elementwise"
-    return RuleTape(recording, own)
+    return RuleTape(recording, rule_graph)

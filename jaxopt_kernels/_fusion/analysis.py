@@ -1,4 +1,4 @@
-"""Decides, from the graph of one `update`, which leaves run on tapes and what else must be computed."""
+"""Decides, from the graph of an `update`, which leaves run on tapes and what XLA must compute."""
 
 import collections
 import dataclasses
@@ -25,12 +25,13 @@ from jaxopt_kernels.reference import tape
 class LeafValues(NamedTuple):
     inputs: Sequence[Value | None]  # The gradient, the parameter and the slots.
     outputs: Sequence[Value]  # The update and the new slots.
-    stored_as: Sequence[np.dtype | None]  # The dtype to which each of those is rounded anyway.
+    # For each output: the dtype to which storing it rounds it anyway, if there is one.
+    stored_as: Sequence[np.dtype | None]
 
 
 @dataclasses.dataclass
 class Stage:
-    """XLA runs the nodes, and then one call takes each leaf's sums."""
+    """A stage before the step: XLA runs the `nodes`, then one call takes the leaves' `sums`."""
 
     nodes: list[Node] = dataclasses.field(default_factory=list)
     sums: dict[int, tuple[Recording, list[Value]]] = dataclasses.field(default_factory=dict)
@@ -38,7 +39,7 @@ class Stage:
 
 class Analysis(NamedTuple):
     steps: dict[int, Recording]
-    obstacles: dict[int, str]  # For each other leaf: why it stays in XLA.
+    obstacles: dict[int, str]  # For each leaf that is not in `steps`: why it stays in XLA.
     stages: list[Stage]
 
 
@@ -48,39 +49,41 @@ def analysed(
     """`refused` are leaves that cannot have a tape, whatever their arithmetic."""
     inputs = {
         value: (index, place)
-        for index, own in leaves.items()
-        for place, value in enumerate(own.inputs)
+        for index, leaf in leaves.items()
+        for place, value in enumerate(leaf.inputs)
         if value is not None and index not in refused
     }
     found = Expressions(graph, inputs)
     steps, obstacles = {}, dict(refused)
     for index in leaves.keys() - refused.keys():
-        own = _recorded(index, leaves[index], found)
-        if isinstance(own, str):
-            obstacles[index] = own
+        recorded = _recorded(index, leaves[index], found)
+        if isinstance(recorded, str):
+            obstacles[index] = recorded
         else:
-            steps[index] = own
+            steps[index] = recorded
     steps = dict(sorted(steps.items()))
 
     summands = _hoist_conditions(
-        graph, {x: own for x, own in found.sums.items() if own.leaf in steps}
+        graph, {x: summand for x, summand in found.sums.items() if summand.leaf in steps}
     )
 
-    # A sum is there for the stage after that of the scalars which its elements need.
+    # A value's level is the first stage in which it is available. A sum is taken at the end of the
+    # stage that computes the scalars on which its elements depend, so it is available one stage
+    # later.
     levels: dict[Value, int] = collections.defaultdict(int)
     stages, stage_of, last_effect = [Stage()], {}, 0
     for node in graph.nodes:
-        level = max((levels[own] for own in node.inputs), default=0)
+        level = max((levels[operand] for operand in node.inputs), default=0)
         if node.eqn.effects:  # Prints, callbacks and writes to a `Ref` keep their order.
             level = last_effect = max(level, last_effect)
         stage_of[id(node)] = level
         if node.outputs and (value := node.outputs[0]) in summands:
             index, term = summands[value]
             if alone := taping.recorded([term]):
-                first = max((levels[own] for own in alone.needs), default=0)
+                first = max((levels[needed] for needed in alone.needs), default=0)
                 stages += [Stage() for _ in range(first + 2 - len(stages))]
                 values = [*stages[first].sums.get(index, (None, []))[1], value]
-                recording = taping.recorded([summands[own][1] for own in values])
+                recording = taping.recorded([summands[total][1] for total in values])
                 if recording and len(values) <= tape.MOST_RESULTS:
                     stages[first].sums[index], level = (recording, values), first + 1
         levels.update(dict.fromkeys(node.outputs, level))
@@ -88,8 +91,8 @@ def analysed(
     _wait_for_sums(graph, steps, stages)
     kept = collections.Counter(graph.outputs)
     kept.subtract(value for index in steps for value in leaves[index].outputs)
-    sums = [own for stage in stages for own in stage.sums.values()]
-    needs = [value for own in (*steps.values(), *(x for x, _ in sums)) for value in own.needs]
+    sums = [leaf_sums for stage in stages for leaf_sums in stage.sums.values()]
+    needs = [value for taped in (*steps.values(), *(x for x, _ in sums)) for value in taped.needs]
     needs += [value for value, count in kept.items() if count > 0]
     for node in graph.leading_to(needs, (value for _, values in sums for value in values)):
         stages[stage_of[id(node)]].nodes.append(node)
@@ -97,26 +100,28 @@ def analysed(
 
 
 def _wait_for_sums(graph: Graph, steps: dict[int, Recording], stages: Sequence[Stage]) -> None:
-    """A sum that only the new state needs becomes an unused number of its leaf's step.
+    """Makes each leaf's step wait for its sums, even if the step does not need their values.
 
-    XLA would otherwise copy the arrays that the sum reads and the step overwrites.
+    A sum that only goes into the new state is added to the step's numbers, where the tape ignores
+    it. Without that order, XLA would copy the arrays that the sum reads and the step overwrites.
     """
-    needs = {value for own in steps.values() for value in own.needs}
+    needs = {value for step in steps.values() for value in step.needs}
     sums = [value for stage in stages for _, values in stage.sums.values() for value in values]
     needs |= {value for node in graph.leading_to(needs, sums) for value in node.inputs}
     for stage in stages:
         for index, (_, values) in stage.sums.items():
-            own = steps[index]
-            if needs.isdisjoint(values) and len(own.numbers) < tape.MOST_NUMBERS:
-                steps[index] = own._replace(numbers=(*own.numbers, Number(values[0])))
+            step = steps[index]
+            if needs.isdisjoint(values) and len(step.numbers) < tape.MOST_NUMBERS:
+                steps[index] = step._replace(numbers=(*step.numbers, Number(values[0])))
 
 
 def _hoist_conditions(
     graph: Graph, sums: Mapping[Value, Expression]
 ) -> dict[Value, tuple[int, Term]]:
-    """Each sum's leaf and summand. `sum(where(c, x, y))` becomes `where(c, sum(x), sum(y))`.
+    """Returns each sum's leaf and summand, after moving scalar conditions out of the sums.
 
-    Optax's `safe_norm` takes c from an earlier sum, which would cost another read of the leaf.
+    In the graph, `sum(where(c, x, y))` becomes `where(c, sum(x), sum(y))`. Optax's `safe_norm`
+    computes `c` from an earlier sum, so leaving `c` inside would cost another read of the leaf.
     """
     summands: dict[Value, tuple[int, Term]] = {}
     nodes = []
@@ -125,9 +130,12 @@ def _hoist_conditions(
         if term is None or term.leaf is None:
             nodes.append(node)
         elif split := without_condition(term):
-            # If one of these gets no tape, the original stands in for it, which is right if it is chosen.
+            # Each part starts as a copy of the original node. If a part gets no tape, XLA computes
+            # the original sum in its place. That equals the part whenever the condition chooses it.
             parts = [Value(node.outputs[0].type) for _ in split[1:]]
-            summands |= {part: (term.leaf, own) for part, own in zip(parts, split[1:], strict=True)}
+            summands |= {
+                part: (term.leaf, branch) for part, branch in zip(parts, split[1:], strict=True)
+            }
             nodes += [node._replace(outputs=[part]) for part in parts]
             nodes.append(node._replace(inputs=[split[0], *parts], instead=_chosen))
         else:

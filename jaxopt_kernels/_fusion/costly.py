@@ -10,7 +10,8 @@ from jax.extend.core import JaxprEqn
 from jaxopt_kernels._xla import graph, jaxprs, primitive
 from jaxopt_kernels._xla.graph import Known, Node, Value
 
-# These take far longer than a pass over their operands. So may a `dot_general`.
+# These primitives take far longer than one pass over their operands. A `dot_general` may too, which
+# `_is_costly` decides from its shapes.
 _COSTLY = frozenset(
     {"conv_general_dilated", "ragged_dot_general", "fft", "sort", "top_k"}
     | {"cholesky", "eig", "eigh", "lu", "qr", "geqrf", "schur", "svd", "triangular_solve"}
@@ -18,10 +19,10 @@ _COSTLY = frozenset(
 
 
 def run(nodes: Sequence[Node], known: Known, skip: jax.Array) -> None:
-    """As `graph.run`. If `skip`, the costly nodes and what follows from each alone give zeros.
+    """Runs the nodes as `graph.run` does, but avoids the costly ones if `skip` is true.
 
-    That changes no result, since the wrapper that set `skip` then keeps the old state and gives
-    updates of zero.
+    The costly nodes, and the other nodes in their groups, then give zeros. That changes no result,
+    because the wrapper that set `skip` keeps the old state and gives updates of zero.
     """
     before, groups, after = _grouped(nodes)
     graph.run(before, known)
@@ -47,21 +48,28 @@ def _computed(nodes: Sequence[Node], known: Known, values: Sequence[Value]) -> l
 
 
 def _grouped(nodes: Sequence[Node]) -> tuple[list[Node], list[list[Node]], list[Node]]:
-    """The nodes that need no costly one; groups that do not need each other; and the rest.
+    """Splits the nodes into those before the costly ones, the costly groups, and those after.
 
-    Usually each leaf has its own group, so that XLA need not hold all the leaves' results at once.
-    The rest are cheap nodes that need several groups, as a global norm does, and what needs those.
+    The nodes before depend on no costly node. A group has costly nodes and what follows from them
+    alone, and no group depends on another. Usually each leaf has a separate group, so that XLA need
+    not hold the results of all leaves at once.
+
+    The nodes after are the cheap ones that need several groups, as a global norm does, and
+    everything that depends on those.
     """
     needed_by_costly, leads_to_costly = set[Value](), set[int]()
     costly = {i for i, node in enumerate(nodes) if any(map(_is_costly, _equations(node.eqn)))}
     for place, node in reversed(list(enumerate(nodes))):
-        # Prints and callbacks keep their order, so all that follow a costly node share one group.
+        # Prints and callbacks must keep their order, so all of them that follow a costly node go
+        # into one group.
         if place in costly or node.eqn.effects or not needed_by_costly.isdisjoint(node.outputs):
             leads_to_costly.add(place)
             needed_by_costly.update(node.inputs)
 
     before, after, late = list[Node](), list[Node](), set[Value]()
-    joined = dict[int, int]()  # From a node's place to a later one of its group.
+    # A union-find structure: maps a node's place to that of a later node in its group, or to itself
+    # if it is the last.
+    joined = dict[int, int]()
     makers, last_effect = dict[Value, int](), list[int]()
 
     def last_of(place: int) -> int:
@@ -89,7 +97,7 @@ def _grouped(nodes: Sequence[Node]) -> tuple[list[Node], list[list[Node]], list[
 
 
 def _equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    """This one, and all in its calls, loops and branches."""
+    """Yields the equation, and every equation inside its calls, loops and branches."""
     yield eqn
     for param in eqn.params.values():
         for item in param if isinstance(param, tuple) else (param,):
@@ -107,7 +115,11 @@ def _is_costly(eqn: JaxprEqn) -> bool:
 
 
 def _can_be_left_out(node: Node) -> bool:
-    """Not a callback. Nor a collective, for which devices that do not skip would wait for ever."""
+    """Whether a skipped step may leave out this node, and use zeros for its results.
+
+    A node with an effect, such as a callback, must run. So must a collective, since the devices
+    that do not skip would wait for it for ever.
+    """
 
     def is_collective(eqn: JaxprEqn) -> bool:
         axes = jax.tree.leaves([eqn.params.get(name) for name in ("axes", "axis_name")])

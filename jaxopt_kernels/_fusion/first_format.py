@@ -1,7 +1,8 @@
-"""The codes that format 1 of `FusedState` chose. It looked only at what a tape can compute.
+"""Reproduces the choice of codes in format 1 of `FusedState`.
 
-A slot keeps them wherever they are safe, so that its checkpoints load as they are. That is why this
-reading must never change, even where hazards.py could prove more.
+That format looks only at the operations that a tape can compute. A slot keeps the codes of format 1
+wherever they are safe, so that checkpoints in that format load as they are. For that reason this
+analysis must never change, even where hazards.py could prove more.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,9 +21,10 @@ def codes(
     starts: Sequence[float | None],
     wanted: Sequence[np.dtype | None],
 ) -> dict[int, np.dtype]:
-    """By its place in the state, the dtype of each slot for which integer codes are wanted.
+    """The dtype of each slot for which integer codes are wanted, by its place in the state.
 
-    For each leaf, `inputs` has the gradient, the parameter and the slots, which are at `places`.
+    For each leaf, `inputs` has the gradient, the parameter and the slots, and `places` has the
+    slots' places in the state.
     """
     numbered = {x: (leaf, k) for leaf, values in inputs.items() for k, x in enumerate(values)}
     terms, divisors = Expressions(graph, numbered, exact=False).terms, dict.fromkeys(places, 0)
@@ -33,8 +35,11 @@ def codes(
     chosen = {}
     for leaf, slots in places.items():
         bits = {place: 1 << k for k, place in enumerate(slots, 2)}
+        # A bit mask of the slots that cannot be negative. At first it has all that start at zero or
+        # above.
         proven = sum(b for place, b in bits.items() if (x := starts[place]) is not None and x >= 0)
-        for _ in slots:  # Each round drops those that need one which has been dropped.
+        # Each round drops the slots whose proof relies on a slot that has been dropped.
+        for _ in slots:
             new = ((b, terms.get(graph.outputs[place])) for place, b in bits.items() if b & proven)
             proven = sum(b for b, term in new if term and is_non_negative(term, proven))
         for place, bit in bits.items():

@@ -1,4 +1,4 @@
-"""Chooses how `fuse` stores each slot, from the jaxprs of the transformation's `init` and `update`."""
+"""Chooses how `fuse` stores each slot, from the jaxprs of the inner `init` and `update`."""
 
 import dataclasses
 import functools
@@ -41,8 +41,8 @@ class Format(NamedTuple):
     reason: str
     start: float | None = None  # Every element's first value, if they all have the same.
     scales: str | None = None  # If it has codes: the key of their scales.
-    is_copy: bool = False  # Of the weights, as an average is.
-    is_guess: bool = False  # Whether it was chosen without a look at the `update`.
+    is_copy: bool = False  # Whether the slot is a copy of the weights, or an average of them.
+    is_guess: bool = False  # Whether it was chosen without analysing `update`.
 
     @property
     def name(self) -> str:
@@ -66,7 +66,9 @@ class Recipe:
     _found: dict[Hashable, dict[Key, Format]] = dataclasses.field(default_factory=dict)
 
     def seen(self, tree: Tree) -> Tree:
-        """As the transformation sees it."""
+        """The tree as the inner transformation sees it: in float32, if a precision keyword is
+        given.
+        """
         return jax.tree.map(in_float32, tree) if self.is_precise else tree
 
     def formats(self, leaves: Leaves) -> dict[Key, Format]:
@@ -81,7 +83,11 @@ class Recipe:
 def check_bits(
     program: Program, slots: Mapping[int, hazards.Slot], formats: Mapping[int, tuple[str, Format]]
 ) -> None:
-    """Holds the named formats against the `update` that really runs, which `init` may not have seen."""
+    """Raises if a slot's format is unsafe for the `update` that really runs.
+
+    `init` chooses the formats, and may have had to guess at the arguments of `update`. `formats`
+    has each slot's name, for the message, and its format.
+    """
     for place, hazard in hazards.found_in(program, slots).items():
         name, given = formats[place]
         is_signed = given.scales is not None and given.dtype not in (_F16, *blocks.UNSIGNED)
@@ -195,18 +201,26 @@ class _Survey:
 
     @functools.cached_property
     def _in_float64(self) -> dict[Key, Shaped]:
-        """A slot that is float32 even here has that dtype by choice, and not by default."""
+        """The state for float64 parameters.
+
+        A slot that is float32 even then was asked to be float32, and does not just follow its
+        parameter's dtype.
+        """
         with jax.enable_x64():
             return self._init_on(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.float64))
 
     @functools.cached_property
     def _on_other_shapes(self) -> dict[Key, Shaped]:
-        """Shampoo's factors look like slots only as long as the weight is square."""
+        """The state for parameters whose axes all have different sizes.
+
+        This exposes arrays that have their parameter's shape only by chance. Shampoo's factors, for
+        example, look like slots as long as the weight is square.
+        """
         return self._init_on(lambda x: jax.ShapeDtypeStruct(_with_distinct_sizes(x.shape), x.dtype))
 
     @functools.cached_property
     def _update(self) -> Any:
-        """Its jaxpr, or None if it needs more than the arguments that Optax's own take."""
+        """The jaxpr of `update`, or None if it needs arguments that no Optax optimizer takes."""
 
         def loss(tree: Tree, **_: object) -> jax.Array:
             return sum(map(jnp.sum, filter(is_trainable, jax.tree.leaves(tree))), jnp.float32(0))
@@ -222,7 +236,8 @@ class _Survey:
                 tracing = jax.make_jaxpr(functools.partial(update, names), axis_env=axes)
                 return tracing(self._types, self._types, self._state)
             except Exception as error:  # Anything, since the guessed arguments may be wrong.
-                # `init` is often outside the `pmap` or `shard_map` whose axis a collective names.
+                # A collective may name an axis of a `pmap` or `shard_map`, and `init` is often
+                # called outside that. So try again with the missing axis bound.
                 found = re.search(r"unbound axis name: (\w+)", str(error))
                 is_new = found and (found[1], 2) not in axes
                 return traced(names, [*axes, (found[1], 2)]) if found and is_new else None
@@ -232,7 +247,7 @@ class _Survey:
 
     @functools.cached_property
     def _flow(self) -> tuple[Program, dict[int, hazards.Slot]]:
-        """The `update`, and in it the slots by their places."""
+        """The program of `update`, and each slot's old and new value in it, by the slot's place."""
         program = Program(self._update)
         olds = program.inputs[len(program.inputs) - len(self._arrays) :]
         return program, {

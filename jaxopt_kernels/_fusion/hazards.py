@@ -1,7 +1,7 @@
 """Follows each slot through every primitive of an `update`, to see what its rounding could do.
 
-A slot is harmless only if everything between it and the update is known to be. So a primitive that
-is not listed here makes a slot keep more bits, and never fewer.
+A slot counts as harmless only if every primitive between it and the update is known to be harmless.
+So a primitive that is not listed here makes a slot keep more bits, and never fewer.
 """
 
 import collections
@@ -48,7 +48,8 @@ _HARMLESS = _SELECTS.union(
     ["mul", "neg", "max", "min", "clamp", "abs", "square", "integer_pow", "sign"],
     ["dot_general", "conv_general_dilated", "cumsum"],
 )
-_FEWEST_IN_A_NORM = 16  # So many squares that their rounding errors average out.
+# A sum of at least this many squares counts as a norm, in which rounding errors average out.
+_FEWEST_IN_A_NORM = 16
 _DIVIDES = frozenset({"div", "sqrt", "rsqrt", "cbrt", "pow", "log"})
 _DECOMPOSES = frozenset(
     {"eigh", "eig", "svd", "cholesky", "lu", "qr", "geqrf", "schur"}
@@ -65,7 +66,7 @@ class _Path(enum.Flag):
     AVERAGED = enum.auto()  # Its squares were summed with many others, or over many steps.
 
 
-Paths = frozenset[tuple[int, _Path]]  # With the slots' numbers.
+Paths = frozenset[tuple[int, _Path]]  # Pairs of a slot's number and a path from that slot.
 
 
 def _may_stay_positive(slots: Mapping[int, Slot]) -> dict[Value, Value]:
@@ -79,17 +80,25 @@ def non_negative(program: Program, slots: Mapping[int, Slot]) -> set[int]:
 
 
 def _cycles(program: Program, slots: Mapping[int, Slot]) -> list[tuple[Value, Value]]:
-    """A step's new slots are the next one's old, as a loop's results are its next round's operands."""
+    """Pairs of a source and a target, for values that flow around a cycle.
+
+    The new slots of one step are the old slots of the next. In the same way, the results of one
+    round of a loop are the operands of the next.
+    """
     cycles = [(slot.new, slot.old) for slot in slots.values()]
     for before, after, result in program.carries:
-        cycles += [(after, before), (before, result)]  # A loop may also have no round.
+        # If a loop runs no rounds, its result is the value that it started with.
+        cycles += [(after, before), (before, result)]
     return cycles
 
 
 def averages(
     program: Program, slots: Mapping[int, Slot], params: Iterable[Value], results: Iterable[Value]
 ) -> set[int]:
-    """The slots that follow the weights, and that no other result needs. They are there for the user."""
+    """The slots that are computed from the weights, and on which no other result depends.
+
+    An example is a moving average of the weights, which is kept only for the user to read.
+    """
     following, needed, cycles = set(params), set(results), _cycles(program, slots)
     for node in program.steps:
         following.update(() if following.isdisjoint(node.inputs) else node.outputs)
@@ -124,14 +133,17 @@ def found_in(program: Program, slots: Mapping[int, Slot]) -> dict[int, Hazard]:
 
 
 def _felt(paths: Paths) -> set[int]:
-    """The slots whose single rounding errors still show."""
+    """The slots whose rounding errors have not been averaged out along these paths."""
     return {slot for slot, path in paths if path is not _Path.AVERAGED}
 
 
 def _fed_back(
     program: Program, slots: Mapping[int, Slot], paths: Mapping[Value, Paths]
 ) -> Iterator[int]:
-    """The slots whose quotient becomes part of one of them, as Adadelta's two averages do."""
+    """Yields the slots of each quotient that flows back into a slot in its numerator.
+
+    Adadelta's two averages are an example: their ratio scales the update, which enters one of them.
+    """
     for place, node in enumerate(program.nodes):
         if node.name != "div" or isinstance(node, Crossing):
             continue
@@ -142,7 +154,11 @@ def _fed_back(
 
 
 def _can_carry(value: Value) -> bool:
-    """A flag cannot, nor a number that is taken from a whole leaf, as a norm is."""
+    """Whether a slot's rounding error is followed through this value.
+
+    It is not followed through a flag or an integer, nor through a single number that is computed
+    from a whole leaf, such as a norm.
+    """
     is_real = jnp.issubdtype(getattr(value.type, "dtype", object), jnp.inexact)
     return is_real and not value.is_single
 
@@ -184,5 +200,6 @@ def _paths_after(node: Node, paths: Mapping[Value, Paths], signs: Signs) -> Path
     left, right = map(signs.of, node.inputs)
     if node.name != "max" and left * right != (-1 if node.name == "sub" else 1):
         return through(_Path.SUBTRACTED)
-    # A square that joins another slot, as a gradient's joins a second moment, is averaged over steps.
+    # A square that is combined with another slot is averaged over many steps, as a squared gradient
+    # is when it is added to a second moment.
     return averaged if any(path is _Path.DIRECT for _, path in before) else before

@@ -51,10 +51,14 @@ def blank_state(recipe: Recipe, params: Tree) -> State:
 def first_state(
     recipe: Recipe, params: Tree, blank: State, make: Callable[[Blank], Shaped]
 ) -> State:
-    """`make` gets each `Blank` that has a value. The other arrays come from the transformation."""
+    """Makes the first state from its description in `blank`.
+
+    Each `Blank` that has a value is passed to `make`. The other arrays come from the
+    transformation's own `init`.
+    """
     inner, precision = blank if recipe.is_precise else (blank, None)
     arrays, structure = jax.tree.flatten(inner)
-    missing = [i for i, own in enumerate(arrays) if getattr(own, "value", None) is None]
+    missing = [i for i, array in enumerate(arrays) if getattr(array, "value", None) is None]
 
     def computed(params: Tree) -> list[jax.Array]:
         found = jax.tree.leaves(recipe.tx.init(recipe.seen(params)))
@@ -62,18 +66,19 @@ def first_state(
 
     is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(params))
     zeros = jax.tree.map(jnp.zeros_like, params) if is_abstract else params
-    # Under `jit`, the slots that are not needed are never made in float32.
+    # Under `jit`, the slots that `computed` does not return are dead code, so they are never made
+    # in float32.
     found = dict(zip(missing, jax.jit(computed)(zeros), strict=True))
     leaves = Leaves(params, "params")
-    for index, own in slots_of(blank, leaves).items():
-        for place, field in (slot for slot in own if slot.place in found):
+    for index, slots in slots_of(blank, leaves).items():
+        for place, field in (slot for slot in slots if slot.place in found):
             name, dtype = leaves.short_names[index], arrays[place].dtype
             if precision and name in precision.scales.get(field, ()):
                 found[place], precision.scales[field][name] = blocks.encode(
                     found[place], dtype, rounding.HALF
                 )
             found[place] = jnp.array(found[place], dtype)
-    inner = jax.tree.unflatten(structure, [found.get(i, own) for i, own in enumerate(arrays)])
+    inner = jax.tree.unflatten(structure, [found.get(i, array) for i, array in enumerate(arrays)])
     state = (
         FusedState(inner, precision._replace(step=jnp.zeros([], jnp.int32))) if precision else inner
     )

@@ -1,4 +1,4 @@
-"""The state of `fuse` in files. They hold its slots as those of one ordinary optimizer."""
+"""The state of `fuse` in files, which hold its slots as if they were an ordinary optimizer's."""
 
 import collections
 import dataclasses
@@ -26,7 +26,7 @@ _UNEVEN = (
 
 class OnDisk:
     def __init__(self, tier: disk.Disk, recipe: Recipe, params: Tree, state: State = None) -> None:
-        """Without a state, it is for `init`."""
+        """`state` is None when this is made for `init`."""
         if params is None:
             raise ValueError(
                 "On disk, `fuse` needs `params`: call `update(gradients, state, params)`."
@@ -39,7 +39,8 @@ class OnDisk:
 
         options = recipe.definition.options
         if all(arrays[slot.place].dtype == "float32" for found in slots.values() for slot in found):
-            # Perhaps because the keywords' own format would not be safe for this transformation.
+            # Every slot is float32, so the files must be too. The keywords may ask for fewer bits,
+            # where those would not be safe for this transformation.
             options = dataclasses.replace(
                 options, state_dtype="float32" if precision else None, seed=None
             )
@@ -68,14 +69,15 @@ class OnDisk:
         self._plain = tier.survey(self._definition, self._params, spread)
         in_files, locations, place = self._plain
 
-        # Each of our blanks, and the one in the files that stands for it.
+        # Pairs each `Blank` of the state of `fuse` with the `Blank` that stands for it in the state
+        # of the ordinary optimizer, which describes the files.
         pairs = []
-        for index, own in slots.items():
+        for index, leaf_slots in slots.items():
             name = leaves.short_names[index]
-            if len(own) != len(example):
+            if len(leaf_slots) != len(example):
                 raise ValueError(_UNEVEN)
             for (position, field), slot, column in zip(
-                own, self._definition.slots, in_files[0], strict=True
+                leaf_slots, self._definition.slots, in_files[0], strict=True
             ):
                 pairs.append((arrays[position], column[name]))
                 if precision and name in precision.scales.get(field, ()):

@@ -17,20 +17,24 @@ _KEEP_SIGNS = MOVES.union(
 
 
 class Signs:
-    """Assumes that the `slots` are not negative. Each is there with its value after the step.
+    """Finds the sign of each value in a program, assuming that the old slots are not negative.
 
-    `proven` has those of them for which the next step may assume the same. With `usual_scalars`, a
-    single number of unknown sign counts as positive, as a hyperparameter is, and nothing is proven.
+    `slots` maps each slot's old value to its new one. `proven` has the old values of the slots that
+    then stay non-negative, so that the assumption holds for the next step too.
+
+    With `usual_scalars`, a single number of unknown sign counts as positive, as a hyperparameter
+    usually is. The signs are then only likely, and `proven` is no proof.
     """
 
     def __init__(
         self, program: Program, slots: Mapping[Value, Value], usual_scalars: bool = False
     ) -> None:
         self._usual_scalars = usual_scalars
-        # What a loop carries has its first sign only if each round keeps that.
+        # The values carried by a loop whose sign is unknown. Such a value keeps its first sign only
+        # if every round preserves that sign.
         self._changing: set[Value] = set()
         self.proven = set(slots)
-        while True:  # Each round drops the assumptions that need one which has been dropped.
+        while True:  # Each round drops the assumptions that rely on one which has been dropped.
             self._follow(program.steps)
             kept = {old for old in self.proven if self.of(slots[old]) > 0}
             changing = {
@@ -60,7 +64,7 @@ class Signs:
         return is_even_power or node.name in ("abs", "square")
 
     def _multiple(self, value: Value) -> tuple[Value, int]:
-        """The array of which it is a multiple, and the factor's sign."""
+        """The array that `value` is a scalar multiple of, and the sign of that scalar."""
         return self._multiples.get(value, (value, 1))
 
     def _follow(self, nodes: Iterable[Node]) -> None:
@@ -68,7 +72,8 @@ class Signs:
         self._multiples: dict[Value, tuple[Value, int]] = {}
         for node in nodes:
             sign = self._result(node)
-            for value in node.outputs:  # The result of a `cond` gets one from each branch.
+            # The result of a `cond` gets a sign from each branch, and they must agree.
+            for value in node.outputs:
                 agrees = self._signs.get(value, sign) == sign and value not in self._changing
                 self._signs[value] = sign if agrees else 0
             arrays = [value for value in node.inputs if not value.is_single]

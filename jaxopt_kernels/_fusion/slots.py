@@ -11,18 +11,25 @@ from jaxopt_kernels._common.trees import Leaves, is_trainable, leaves_with_path,
 from jaxopt_kernels._common.types import Shaped, State
 from jaxopt_kernels.reference import blocks
 
-# Ends the key of the scales of codes that are of another kind than in format 1. Orbax would cast the
-# old codes to the new dtype without a word, but it refuses a tree with other keys.
+# A suffix for the key of a slot's scales, used if its codes are of another kind than in format 1.
+# It makes an old checkpoint fail to load: Orbax would silently cast the old codes to the new dtype,
+# but it refuses a tree with different keys.
 CHANGED_CODES = "_v2"
 
 
 class SlotAt(NamedTuple):
-    place: int  # Among the leaves of the transformation's own state.
-    field: str  # The rest of its path there, or the key of its scales if it has any.
+    place: int  # Its index among the leaves of the transformation's state.
+    # Its path in that state without the parameter's path, such as "mu". If it has scales, this is
+    # their key.
+    field: str
 
 
 def slots_of(state: State, leaves: Leaves) -> dict[int, list[SlotAt]]:
-    """By the index of each leaf: the floating-point arrays of its shape that are named after it."""
+    """Finds the slots of each leaf, by the leaf's index.
+
+    A slot is an array of the state whose path names the leaf, and which has the leaf's shape. It
+    holds either floating-point values or codes with scales.
+    """
     inner, scales = (
         (state.inner, state.precision.scales) if isinstance(state, FusedState) else (state, {})
     )

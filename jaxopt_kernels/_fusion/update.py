@@ -46,7 +46,9 @@ class Update:
         self._leaves = leaves = Leaves(gradients, "gradients")
         self._precision: State
         inner, self._precision = state if recipe.is_precise else (state, None)
-        # The boxes of packed codes may have other names than their parameters'.
+        # A box (such as Flax's `Partitioned`) around packed codes may have other axis names than
+        # the box around their parameter. So the transformation sees the state in the gradients'
+        # boxes, and `_packed` puts the original ones back.
         self._boxed = inner if self._precision and self._precision.scales else None
         seen = inner if self._boxed is None else boxes.reboxed(inner, gradients)
         self._arrays, self._structure = jax.tree.flatten(seen)
@@ -66,7 +68,11 @@ class Update:
         self._trace(params, extra)
 
     def _checked_formats(self, inner: State, like: Leaves) -> dict[int, Format]:
-        """By the slots' places. A restore into another state may keep codes and drop their scales."""
+        """The format of each slot in the given state, by the slot's place.
+
+        Raises if a slot has codes but no scales. Restoring a checkpoint into another optimizer's
+        state can cause that.
+        """
         formats, found = self._recipe.formats(like), {}
         scales = self._precision.scales
         scaled = {
@@ -94,7 +100,11 @@ class Update:
         return found
 
     def _slot_modes(self, index: int) -> list[Rounding]:
-        """To nearest, an average of the weights in 16 bits would never move."""
+        """How each of the leaf's slots is rounded.
+
+        A 16-bit average of the weights is always rounded stochastically. Its changes are so small
+        that it would never move if it were rounded to nearest.
+        """
         formats = (self._formats.get(slot.place) for slot in self._slots[index])
         averages = (x and x.is_copy and rounding.is_16_bit(x.dtype) for x in formats)
         return ["stochastic" if is_average else self._options.rounding for is_average in averages]
@@ -119,11 +129,16 @@ class Update:
         return self._recipe.is_precise and is_narrow_or_float32(self._leaves.values[index])
 
     def _trace(self, given: Tree, extra: Mapping[str, Any]) -> None:
-        """Makes the graph of the transformation's `update`, on the values that the arrays stand for."""
+        """Traces the transformation's `update` into a graph.
+
+        With precision keywords, it is traced on the float32 values that the stored arrays stand
+        for.
+        """
         recipe, leaves = self._recipe, self._leaves
         gradients, params, arrays = list(leaves.values), list(self._given or ()), list(self._arrays)
         for index in filter(self._is_widened, self._stored):
-            # The total of a `MultiSteps`, or a clip's product, before it was rounded to 16 bits.
+            # If the gradient is the total of a `MultiSteps` or the product of a clip, its note
+            # gives the value from before it was rounded to 16 bits.
             product = notes.read(gradients[index], notes.Product)
             gradients[index] = recipe.seen(product.values if product else gradients[index])
             gradients[index] = gradients[index] * product.factor if product else gradients[index]
@@ -148,7 +163,8 @@ class Update:
         self._inputs = jax.tree.unflatten(jax.tree.structure(arguments), self._graph.inputs)
         self._known = dict(zip(self._graph.inputs, jax.tree.leaves(arguments), strict=True))
         self._results = jax.tree.unflatten(jax.tree.structure(types), self._graph.outputs)
-        # By path, since Optax drops the state of a leaf whose gradient is None.
+        # The new state's arrays are looked up by path and not by position, because Optax drops the
+        # state of a leaf whose gradient is None.
         self._new = dict(jax.tree.leaves_with_path(self._results[1]))
         if recipe.is_precise and not all(map(self._keeps_slots, self._slots)):
             raise ValueError(
@@ -162,8 +178,8 @@ class Update:
         graph_values = self._graph.inputs + self._graph.outputs
         same = dict(zip(graph_values, program.inputs + program.outputs, strict=True))
         slots, formats = {}, {}
-        for index, own in self._slots.items():
-            for (place, field), new in zip(own, self._new_slots(index), strict=True):
+        for index, leaf_slots in self._slots.items():
+            for (place, field), new in zip(leaf_slots, self._new_slots(index), strict=True):
                 if given := self._formats.get(place):
                     slots[place] = hazards.Slot(
                         same[self._inputs[2][place]], same[new], given.start
@@ -266,7 +282,10 @@ class Update:
         return None
 
     def _check_elementwise(self, found: analysis.Analysis) -> None:
-        """An offloaded state passes through the device once, a piece at a time."""
+        """Raises unless the state can be offloaded, which needs a wholly elementwise step.
+
+        An offloaded state passes through the device only once, a piece at a time.
+        """
         summed = (index for stage in found.stages for index in stage.sums)
         causes = dict.fromkeys(summed, "its step needs a sum over the whole leaf")
         causes |= {i: why for i, why in found.obstacles.items() if self._stored[i].state}
@@ -400,7 +419,11 @@ class Update:
 
 
 def _on_device(array: Shaped) -> Shaped:
-    """To trace with. An offloaded array's stand-in is never run, since its leaf has a tape."""
+    """The array on the device, for tracing the transformation.
+
+    For an offloaded array, the zeros or the transfer made here never run, because its leaf is
+    stepped by a tape instead.
+    """
     if isinstance(array, Blank):
         return jnp.zeros(array.shape, array.dtype)
     return jax.device_put(array, jax.memory.Space.Device) if is_on_host(array) else array

@@ -15,7 +15,7 @@ from jaxopt_kernels._xla.operation import Backend
 from jaxopt_kernels.reference.rounding import fold_in
 from jaxopt_kernels.reference.rules import Average, Scalar
 
-Arrays = dict[str, jax.Array]  # By their leaves' names, on which the noise depends.
+Arrays = dict[str, jax.Array]  # The keys are the leaves' names, on which the noise depends.
 
 
 def checked_seed(seed: Scalar) -> Scalar:

@@ -34,7 +34,11 @@ class Call(NamedTuple):
 
 
 def of(request: Request, plan: Plan) -> Iterator[Call]:
-    """One call for all tables and one for all dense leaves, if they are alike enough to share it."""
+    """Yields one call for all the tables and one for all the dense leaves.
+
+    Leaves that differ in their backend, the dtype of their scalars or their number of slots cannot
+    share a call, so there may be more.
+    """
     operands, groups = _Operands(request, plan), collections.defaultdict(list)
     for route in plan.routes:
         slots = route.leaf.storage.slot_count(len(route.leaf.state))
@@ -94,7 +98,7 @@ def _each_row(gradient: jax.Array) -> SortedRows:
 
 
 class _Operands:
-    """Adds what a step's leaves share to each one's arrays: the guard's flag and the noise's key."""
+    """Completes each leaf's `Inputs` with what they share: the skip flag and the noise key."""
 
     def __init__(self, request: Request, plan: Plan) -> None:
         self._guard, self._gradients = plan.guard, request.gradients
@@ -102,7 +106,11 @@ class _Operands:
         self._keys: dict[tuple[Hashable, ...], jax.Array] = {}
 
     def of(self, route: Route, arrays: Arrays, *others: jax.Array) -> Inputs[Shaped]:
-        """`others` are the call's other operands, which may vary across a `shard_map` too."""
+        """The inputs of one leaf.
+
+        `others` are the call's other operands. Inside `shard_map` they may vary along some mesh
+        axes, and the inputs are made to vary along those too.
+        """
         gradient, param, state = arrays
         skip = self._guard.skip_of(self._gradients.keys[route.index]) if self._guard else None
         factor = None if route.factor is None else route.factor.astype(route.dtype)
@@ -121,6 +129,10 @@ class _Operands:
 
 
 def noise_key(seed: Scalar, step: Scalar, axes: Sequence[Hashable]) -> jax.Array:
-    """Inside `shard_map` each shard counts its elements from 0, so it needs a key of its own."""
+    """The key of one step's noise.
+
+    Inside `shard_map`, each shard numbers its elements from 0, so with one key all shards would get
+    the same noise. The shard's position along `axes` is therefore folded into the key.
+    """
     key = fold_in(fold_in(1, 0 if seed is None else seed), step)
     return functools.reduce(fold_in, map(jax.lax.axis_index, axes), key)

@@ -32,7 +32,10 @@ def key_of(factors: Factors) -> Hashable:
 def changed(
     call: Call, factors: Mapping[int, Factors], params: Mapping[int, jax.Array | None]
 ) -> Call | None:
-    """Both are by the leaf's index. None if a tape has no room for a factor."""
+    """The call with each leaf's update scaled by its `factors`, and added to its `params`.
+
+    Both mappings are keyed by the leaf's index. Returns None if a tape has no room for a factor.
+    """
     step, matrix, inputs = call.step, call.scalars, dict(call.inputs)
     plans = dict(zip(inputs, step.leaves, strict=True))
     if any(factors.values()):
@@ -67,7 +70,10 @@ def changed(
 
 
 def _product(factors: Factors, dtype: np.dtype) -> jax.Array:
-    """In the scalars' own dtype, since that of the factors may be too narrow for their product."""
+    """Multiplies the factors in `dtype`, which is that of the step's scalars.
+
+    The factors' own dtype may be too narrow to hold their product.
+    """
     product = jnp.ones((), dtype)
     for number, divides in factors:
         product = (jnp.divide if divides else jnp.multiply)(product, jnp.asarray(number, dtype))

@@ -47,8 +47,8 @@ class StepInfo(NamedTuple):
         weight_decay: This step's, and 0 for a leaf that the `mask` leaves out.
         number: The step's, counted from 1; or None if the state has no field `count`.
         resolution: The widest relative gap between two values that the leaf's slots can store: 1
-            in 4 bits, 2^-4 in 8 bits, 2^-7 in bfloat16, 2^-10 in float16, and otherwise 0. A rule that
-            subtracts one slot from another needs it.
+            in 4 bits, 2^-4 in 8 bits, 2^-7 in bfloat16, 2^-10 in float16, and otherwise 0. A rule
+            that subtracts one slot from another needs it.
 
     >>> jk.extend.StepInfo(0.1, 0.0, None).learning_rate
     0.1
@@ -96,11 +96,15 @@ class Definition:
     decay: Decay | None = None
     reads_params: bool = False  # Whether the rule reads them even without decay.
     real_only: bool = False
-    steps_weights: bool = True  # Or else an average or total of ours, which we may start again.
+    # False if the "parameters" are a running average or total that this library keeps. The library
+    # may reset those between steps, so they are not checked as weights are.
+    steps_weights: bool = True
     rows: Rows = Rows.DENSE
-    # As the user gave them, since their dtypes take part in the dtype of Optax's updates.
+    # They are kept as the user gave them, because their dtypes take part in the promotion that
+    # decides the dtype of Optax's updates.
     hyperparameters: Sequence[Scalar] = ()
-    dtype_argument: str = "a slot's `dtype`"  # What sets a slot's dtype, for messages.
+    # The argument that sets a slot's dtype, as error messages name it.
+    dtype_argument: str = "a slot's `dtype`"
     options: Options
     # Whether scaling the rule's first scalar scales the update, and leaves the state as it is.
     is_linear_in_rate: bool = False

@@ -1,4 +1,8 @@
-"""Outside `jit`, notices at the next step that whole 16-bit steps were not added as they were."""
+"""Outside `jit`, warns if whole 16-bit steps were not added to the weights unchanged.
+
+There is no program to read outside `jit`. So each step remembers a checksum of `param + update`,
+and the next step compares that with the weights that it is given.
+"""
 
 import collections
 import warnings
@@ -12,8 +16,10 @@ from jaxopt_kernels._optimizer.request import Request
 from jaxopt_kernels._xla import whole_steps
 
 _MOST_REMEMBERED = 2**14
-# By a leaf's name and step, then its shape and first slot: checksums of the weights that went with them.
-# Values are compared, and not arrays, since a wrapper such as `MultiSteps` copies its inner state.
+# The checksums that a leaf's weights may have. The outer key is the leaf's name and the step's
+# number. The inner key is the leaf's shape and a checksum of its first slot, which tell different
+# runs apart. States are recognised by their values and not by the identity of their arrays, because
+# a wrapper such as `MultiSteps` copies its inner state.
 _expected: collections.OrderedDict[Hashable, dict[Hashable, set[int]]] = collections.OrderedDict()
 
 
@@ -28,7 +34,9 @@ def check_weights(
         return
     replaced, (old_step, new_step) = [], map(int, request.noise_steps)
     for index, name in enumerate(request.gradients.short_names):
-        if index not in outputs:  # Its weights are unknown, and another run's must not stand in.
+        # This leaf took no step, so its next weights are unknown. Forget any checksum that another
+        # run left under the same name and step, which would be mistaken for this run's.
+        if index not in outputs:
             _expected.pop((name, new_step), None)
             continue
         leaf, (_, update, state) = request.leaves[index], outputs[index]
@@ -53,6 +61,6 @@ def check_weights(
 
 @jax.jit
 def _checksum(array: jax.Array, like: jax.Array) -> jax.Array:
-    """Of the array in the other's dtype. It differs for another dtype too."""
+    """A checksum of `array` after a cast to the dtype of `like`. It depends on that dtype too."""
     bits = jax.lax.bitcast_convert_type(array.astype(like.dtype), f"uint{8 * like.itemsize}")
     return bits.sum(dtype=jnp.uint32) + like.itemsize

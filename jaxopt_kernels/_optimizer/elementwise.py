@@ -15,7 +15,8 @@ from jax.interpreters import partial_eval as pe
 from jaxopt_kernels._xla import jaxprs
 from jaxopt_kernels.reference.rules import RuleClass
 
-# The rule is traced for both shapes. Their sizes are primes, which no vector of its own would have.
+# The rule is traced once for each of these shapes. Their sizes are primes that a rule is unlikely
+# to use for a vector of its own, so an array with a multiple of such a size comes from the leaf.
 _SHAPES = ((101, 103), (107,))
 
 
@@ -48,7 +49,7 @@ def _traced(rule: RuleClass, slots: int, shape: tuple[int, ...]) -> Jaxpr:
     scalars = [jax.ShapeDtypeStruct((), jnp.float32)] * len(rule._fields)
     arrays = [jax.ShapeDtypeStruct(shape, jnp.float32)] * (2 + slots)
     try:
-        trace = jax.make_jaxpr(lambda own, *rest: rule(*own).step(*rest), return_shape=True)
+        trace = jax.make_jaxpr(lambda fields, *rest: rule(*fields).step(*rest), return_shape=True)
         jaxpr, results = trace(scalars, *arrays)
     except Exception as error:
         error.add_note(
@@ -67,10 +68,11 @@ def _traced(rule: RuleClass, slots: int, shape: tuple[int, ...]) -> Jaxpr:
 
 
 def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """With those of inner functions, branches and loops in their place."""
+    """Yields the equations, with each inner function, branch or loop replaced by its equations."""
     for eqn in jaxpr.eqns:
         inner = list(jaxprs_in_params(eqn.params))
-        # A scatter's or a reduction's inner function takes scalars, and says nothing of the arrays.
+        # The inner function of a scatter or a reduction takes scalars, and says nothing about how
+        # the arrays are used. So such an equation is yielded itself.
         if any(_shape(var) for body in inner for var in (*body.invars, *body.outvars)):
             for body in inner:
                 yield from _equations(body)
@@ -82,20 +84,22 @@ def _shape(var: Var | Literal) -> tuple[int, ...]:
     return getattr(var.aval, "shape", ())
 
 
-def _has_elements(own: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    return any(size % axis == 0 for size in own for axis in shape)
+def _has_elements(array_shape: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    return any(size % axis == 0 for size in array_shape for axis in shape)
 
 
 def _is_elementwise(eqn: JaxprEqn, shape: tuple[int, ...]) -> bool:
     shapes = [_shape(var) for var in (*eqn.invars, *eqn.outvars)]
-    if not any(_has_elements(own, shape) for own in shapes):
-        return True  # Work on scalars is free to be anything.
+    if not any(_has_elements(array_shape, shape) for array_shape in shapes):
+        return True  # A rule may do anything with values that do not have the leaf's elements.
     allowed = eqn.primitive.name in jaxprs.ELEMENTWISE
-    return allowed and all(own == shape or math.prod(own) == 1 for own in shapes)
+    return allowed and all(
+        array_shape == shape or math.prod(array_shape) == 1 for array_shape in shapes
+    )
 
 
 def _outline(jaxpr: Jaxpr) -> list[tuple[str, list[str]]]:
-    """Its primitives and their constants, which must not depend on the shape."""
+    """The jaxpr's primitives and their constants, which must not depend on the leaf's shape."""
     return [
         (eqn.primitive.name, [str(x.val) for x in eqn.invars if isinstance(x, Literal)])
         for eqn in _equations(jaxpr)

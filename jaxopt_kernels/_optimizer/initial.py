@@ -23,7 +23,8 @@ from jaxopt_kernels.reference import blocks, rounding
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
 from jaxopt_kernels.reference.rules import Scalar
 
-# Below these, scales would save little, and cost the most sensitive leaves their precision.
+# A leaf with fewer elements, or a shorter last axis, than these gets no scaled state. Scales would
+# save little memory there, and such leaves are the most sensitive to a loss of precision.
 _SMALLEST_SCALED_LEAF = 4096
 _NARROWEST_SCALED_LEAF = 8
 
@@ -35,7 +36,8 @@ class Blank:
     param: Shaped
     value: Scalar
     dtype: np.dtype
-    own_shape: tuple[int, ...] | None = None  # If it is not the parameter's.
+    # The array's shape, if that differs from the parameter's.
+    own_shape: tuple[int, ...] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -61,7 +63,7 @@ def filled(state: State, make: Callable[[Blank], object]) -> State:
 
 
 def checked_size(options: Options, state: State) -> State:
-    """The blank state, with a warning if its `state_dtype` costs memory and does not save any."""
+    """Returns the blank state, and warns if `state_dtype` makes it larger instead of smaller."""
     if not (options.scaled and isinstance(state[-1], PrecisionState)):
         return state
     slots, scales = (
@@ -76,7 +78,8 @@ def checked_size(options: Options, state: State) -> State:
         else math.prod(x.shape) * x.dtype.itemsize
         for x in slots
     )
-    # Beside bfloat16, float16 codes are meant to take a few percent more, for their scales.
+    # Float16 codes are expected to take a few percent more than bfloat16 state, because of their
+    # scales. The margin keeps that from causing a warning.
     if isinstance(kept, int) and kept > max(1.05 * usual, usual + _SMALLEST_SCALED_LEAF):
         warnings.warn(
             f"With `state_dtype={options.state_dtype.name!r}` the state takes {kept:,} bytes, and "
@@ -89,7 +92,7 @@ def checked_size(options: Options, state: State) -> State:
 
 
 def entry(kind: StateClass, fields: dict[str, Tree]) -> State:
-    """An entry of the state, with those of the fields that its class has."""
+    """Makes one entry of the state's tuple, from those `fields` that the class `kind` has."""
     return kind(*(fields[name] for name in kind._fields))
 
 
@@ -109,7 +112,9 @@ def blank_state(definition: Definition, params: Tree) -> State:
     state = [entry(definition.state_class, fields)]
     if definition.decay:
         if leaves.values:
-            decay_mask(definition, leaves)  # Our message for a bad mask comes before Optax's.
+            # This only checks the mask, so that a bad one raises our error before it raises
+            # Optax's.
+            decay_mask(definition, leaves)
         state.append(optax.add_decayed_weights(*definition.decay).init(params))
     schedule = definition.learning_rate if callable(definition.learning_rate) else None
     state.append(optax.scale_by_learning_rate(schedule).init(params))
@@ -125,21 +130,25 @@ def blank_state(definition: Definition, params: Tree) -> State:
 
 
 def _slot(definition: Definition, slot: Slot, param: Shaped) -> Blank:
-    own = jnp.result_type(param, float) if is_trainable(param) else np.dtype(np.float32)
+    param_dtype = jnp.result_type(param, float) if is_trainable(param) else np.dtype(np.float32)
     options = definition.options
     if slot.per_row:
-        dtype = real_dtype(arithmetic_dtype([own]))
+        dtype = real_dtype(arithmetic_dtype([param_dtype]))
         return Blank(param, slot.initial_value, dtype, np.shape(param)[:1])
     if _is_scaled(definition, param):
         return first_codes(
             param, slot.initial_value, blocks.codes_dtype(options.state_dtype, slot.squares)
         )
-    dtype = plain_dtype(options, own) if slot.dtype is None else slot.dtype
+    dtype = plain_dtype(options, param_dtype) if slot.dtype is None else slot.dtype
     return Blank(param, slot.initial_value, dtype)
 
 
 def first_codes(param: Shaped, value: Scalar, dtype: np.dtype) -> Blank:
-    """The scales hold the initial value, and each code says "as large as the scale"."""
+    """The codes of a slot in which every element starts at `value`.
+
+    The scales hold that value, so every code is the largest one, which means "equal to the scale".
+    If the value is zero, the codes are zero too.
+    """
     code = None if value is None else (value != 0) * blocks.top(dtype)
     return Blank(
         param,

@@ -31,9 +31,11 @@ def decay_mask(definition: Definition, leaves: Leaves) -> list[bool]:
     """For each leaf, whether the optimizer's `mask` lets it decay."""
     if definition.decay is None or (mask := definition.decay.mask) is None:
         return [True] * len(leaves.values)
-    # As in Optax, a function is shown the gradients in an update, and not the parameters.
+    # A mask that is a function is called with the gradients during an update, and not with the
+    # parameters, as it is in Optax.
     mask = mask(leaves.tree) if is_function(mask) and not is_placeholder(leaves.tree) else mask
-    # One for a part of Optax's Muon may hold a `MaskedNode` for each leaf of the other part.
+    # Optax's Muon splits the leaves into two parts. The mask for one part may hold a `MaskedNode`
+    # for each leaf of the other part.
     mask = jax.tree.map(lambda x: None if is_masked(x) else x, mask, is_leaf=is_masked)
     flags = leaves.broadcast(mask, "`mask`")
     return [flag is not None and check.flag("mask", flag) for flag in flags]

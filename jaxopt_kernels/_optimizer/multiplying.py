@@ -1,4 +1,8 @@
-"""Multiplies gradients by numbers, and notes that, so that the next kernel can do it in its own pass."""
+"""Multiplies gradients by numbers.
+
+Each product is noted with its gradient and factor, so that the next kernel can do the
+multiplication in its own pass.
+"""
 
 import functools
 from collections.abc import Callable
@@ -21,8 +25,10 @@ def multiplied(
     factor_of: Callable[[int], Scalar],
     dtype_of: Callable[[jax.Array], np.dtype] = lambda gradient: gradient.dtype,
 ) -> Tree:
-    """`factor_of` takes a leaf's index."""
-    combined: dict[tuple[int, int], Scalar] = {}  # One product for all leaves that share both.
+    """Multiplies each gradient by `factor_of(index)`, where `index` is that of its leaf."""
+    # A gradient may already be noted with an earlier factor. Leaves that have the same earlier
+    # factor and the same new one share one product of the two, which is kept here by their ids.
+    combined: dict[tuple[int, int], Scalar] = {}
 
     def product_of(gradient: jax.Array, factor: Scalar, unread: jax.Array) -> jax.Array:
         note = notes.Product(unread, factor)

@@ -32,9 +32,9 @@ def global_norm(gradients: Leaves, backend: Backend, axis_name: AxisName) -> jax
     # Tables count by the norm of their merged rows, as if that were a leaf of one element.
     norms = _sparse_norms(tables.values(), backend)
     products = [*(notes.as_product(x, backend) for x in dense), *norms]
-    factor, values = products[0].factor, [own.values for own in products]
-    if any(own.factor is not factor for own in products):
-        factor, values = 1.0, [*dense, *(own.values * own.factor for own in norms)]
+    factor, values = products[0].factor, [product.values for product in products]
+    if any(product.factor is not factor for product in products):
+        factor, values = 1.0, [*dense, *(product.values * product.factor for product in norms)]
     guard = guards.current()
     idle = present([guard.idle] if guard else [])
 
@@ -45,7 +45,10 @@ def global_norm(gradients: Leaves, backend: Backend, axis_name: AxisName) -> jax
 
 
 def leaf_norms(gradients: Leaves, backend: Backend, axis_name: AxisName) -> dict[int, jax.Array]:
-    """By each leaf's index, unless it is None or empty. None waits for a much later gradient."""
+    """Each leaf's norm, by the leaf's index. Leaves that are None or empty are left out.
+
+    No leaf's norm has to wait for a gradient that the backward pass makes much later.
+    """
     arrays = {index: array for index, array in gradients.arrays().items() if array.size != 0}
     backend, guard = _backend_for(gradients, arrays, backend), guards.current()
     idle = guard.idle if guard and guard.idle is not None else jnp.array(False)
@@ -86,36 +89,47 @@ def _backend_for(gradients: Leaves, arrays: dict[int, jax.Array], backend: Backe
 def _over(
     axis_name: AxisName, norm_of: Callable[[list[jax.Array]], jax.Array], values: list[jax.Array]
 ) -> jax.Array:
-    """The norm of the values on all devices along those axes, from `norm_of` some on this one."""
+    """The norm of the values over all devices along the axes `axis_name`.
+
+    `norm_of` gives the norm of a list of values on this device.
+    """
     if axis_name is None:
         return norm_of(values)
     names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-    # Under `vmap`, or with `check_vma=False`, types do not say along which axes a leaf varies. It is
-    # then taken to vary along all of them.
+    # Under `vmap`, or with `check_vma=False`, types do not say along which axes a leaf varies. It
+    # is then taken to vary along all of them.
     untracked = {name for name in names if not shards.varying_axes(jax.lax.axis_index(name))}
     axes = [{*shards.varying_axes(x), *untracked}.intersection(names) for x in values]
     return across_shards(norm_of, values, axes, names)
 
 
 def _with_known_norms(arrays: dict[int, jax.Array]) -> dict[int, jax.Array]:
-    """Those that a step has measured give way to one vector of their norms for each such step."""
+    """Replaces the arrays whose norms a step has already measured by those norms.
+
+    All the arrays of one step become one vector of norms, under the index of the first of them. The
+    global norm stays the same, and the arrays need not be read.
+    """
     others, measured = {}, collections.defaultdict(list)
     for index, array in arrays.items():
         if note := notes.read(array, notes.Measured):
             measured[id(note.norms)].append((index, note))
         else:
             others[index] = array
-    for own in measured.values():
-        first, note = own[0]
-        others[first] = note.norms[np.array([note.place for _, note in own])]
+    for of_one_step in measured.values():
+        first, note = of_one_step[0]
+        others[first] = note.norms[np.array([note.place for _, note in of_one_step])]
     return others
 
 
 def all_finite(gradients: Leaves, backend: Backend, axis_name: AxisName) -> jax.Array:
-    """Whether they are finite both as their notes give them, and as the arrays that they are."""
+    """Whether the gradients are finite, both as their notes describe them and as actual arrays.
+
+    The two can differ for a sparse float16 gradient: its noted rows may be finite, while their sum
+    in the float16 array overflows.
+    """
     norm = global_norm(gradients, backend, axis_name)
-    narrow = {i: own for i, own in gradients.arrays().items() if own.dtype == jnp.float16}
-    pairs = [(jnp.float32(factor), own) for factor, own in _sorted(narrow, backend).values()]
+    narrow = {i: array for i, array in gradients.arrays().items() if array.dtype == jnp.float16}
+    pairs = [(jnp.float32(factor), table) for factor, table in _sorted(narrow, backend).values()]
     if not pairs:
         return jnp.isfinite(norm)
     overflow = Leaves(
@@ -125,7 +139,7 @@ def all_finite(gradients: Leaves, backend: Backend, axis_name: AxisName) -> jax.
 
 
 def _sorted(arrays: dict[int, jax.Array], backend: Backend) -> dict[int, tuple[Scalar, Gradient]]:
-    """Those that are sparse, each with its factor."""
+    """The gradients that are sparse, by their index, each as its factor and its sorted rows."""
     found = {}
     for index, array in arrays.items() if native.takes_shortcuts(backend) else ():
         product = notes.as_product(array, backend)
@@ -134,19 +148,20 @@ def _sorted(arrays: dict[int, jax.Array], backend: Backend) -> dict[int, tuple[S
             found[index] = product.factor, note
     entries = sort([note for _, note in found.values()], backend)
     return {
-        index: (factor, shards.varied_alike(Gradient(arrays[index].shape, note.values, own)))
-        for (index, (factor, note)), own in zip(found.items(), entries, strict=True)
+        index: (factor, shards.varied_alike(Gradient(arrays[index].shape, note.values, rows)))
+        for (index, (factor, note)), rows in zip(found.items(), entries, strict=True)
     }
 
 
 def _sparse_norms(
     tables: Iterable[tuple[Scalar, Gradient]], backend: Backend
 ) -> list[notes.Product]:
-    """One for all that have the same factor, and are spread over the devices alike."""
+    """One norm for each group of tables that share a factor and are spread alike over devices."""
     kinds: dict[Hashable, tuple[Scalar, list[Gradient]]] = {}
-    for factor, own in tables:
-        kind = id(factor), shards.varying_axes(own.values), shards.axes_of(own.values)
-        kinds.setdefault(kind, (factor, []))[1].append(own)
+    for factor, gradient in tables:
+        kind = id(factor), shards.varying_axes(gradient.values), shards.axes_of(gradient.values)
+        kinds.setdefault(kind, (factor, []))[1].append(gradient)
     return [
-        notes.Product(SparseNorm.run(backend, own)[0], factor) for factor, own in kinds.values()
+        notes.Product(SparseNorm.run(backend, gradients)[0], factor)
+        for factor, gradients in kinds.values()
     ]

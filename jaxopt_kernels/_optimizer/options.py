@@ -50,7 +50,8 @@ class Keywords(TypedDict, total=False):
 class Options:
     """The `Keywords`, checked.
 
-    Numbers default to None, since `optax.inject_hyperparams` would put any other into the state.
+    A keyword that takes a number defaults to None, because `optax.inject_hyperparams` would put any
+    numeric default into the state.
     """
 
     lr_ratio: Prefix = None
@@ -118,15 +119,15 @@ def takes_options(factory: Factory) -> Factory:
     True
     """
     signature = inspect.signature(factory)
-    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-    if len(own) == len(signature.parameters):
+    declared = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    if len(declared) == len(signature.parameters):
         raise TypeError(f"{factory.__name__}() must take `**options` as its last parameter.")
     shared = [
         p
         for p in inspect.signature(Options).parameters.values()
         if p.name not in signature.parameters
     ]
-    signature = signature.replace(parameters=[*own, *shared])
+    signature = signature.replace(parameters=[*declared, *shared])
 
     @functools.wraps(factory)
     def checked(*args: Any, **kwargs: Any) -> Any:

@@ -33,7 +33,7 @@ class Route(NamedTuple):
     leaf: Leaf
     values: jax.Array  # The gradient, without any factor that the kernel applies itself.
     factor: jax.Array | None  # That factor, if it is not in the scalars.
-    sparse: notes.Sparse | None  # The rows that `values` is made of, if they are known.
+    sparse: notes.Sparse | None  # The rows of which `values` consists, if it is known to be sparse.
     by_rows: bool
     common_spec: shards.Spec | None  # The sharding to bring its arrays to, if they differ.
     backend: Backend
@@ -43,7 +43,9 @@ class Route(NamedTuple):
 
 class Plan(NamedTuple):
     scalars: Scalars
-    routes: list[Route]  # An empty leaf has none, since it would make XLA copy the others.
+    # An empty leaf has no route, because one among a call's operands would make XLA copy the
+    # others.
+    routes: list[Route]
     guard: guards.Guard | None
 
 
@@ -75,7 +77,11 @@ def plan(request: Request, rows: Rows, guard: guards.Guard | None) -> Plan:
 
 
 def _factors_of_one_leaf(factors: Sequence[Scalar]) -> list[jax.Array | None]:
-    """A factor that no other leaf has may be known only once its own gradient is."""
+    """For each leaf: its factor if that must stay out of the matrix of scalars, or else None.
+
+    A traced factor that belongs to one leaf alone, as with `clip_by_shares`, may be known only once
+    that leaf's gradient is. In the matrix, it would make every other leaf wait for that gradient.
+    """
     uses = collections.Counter(map(id, factors))
     return [x if primitive.is_staged(x) and uses[id(x)] == 1 < len(uses) else None for x in factors]
 
@@ -91,7 +97,7 @@ def _route(
     shared: About,
     guard: guards.Guard | None,
 ) -> Route:
-    """`shared` has the obstacles that are the same for all leaves."""
+    """Plans the step of one leaf. `shared` holds the obstacles that apply to all leaves alike."""
     leaf, no_kernel = request.leaves[index], shared.to_kernel
     sparse = notes.read(values, notes.Sparse) if native.takes_shortcuts(leaf.backend) else None
     common_spec = _common_spec(leaf)
@@ -108,7 +114,9 @@ def _route(
     if request.definition.is_sparse and sparse is None:
         to_sparsity = f"every row is read; mend whichever applies. {CAUSES_OF_DENSE_GRADIENTS}"
 
-    # A hyperparameter can make Optax's update wider than the arithmetic. It is widened afterwards.
+    # A hyperparameter's dtype can make Optax's update wider than the dtype that the step computes
+    # in. The step then writes the update in the narrower dtype, and results.py widens it
+    # afterwards.
     widest = arithmetic_dtype(dtypes)
     plan = LeafPlan(
         row=row,
@@ -144,9 +152,10 @@ def _whole_arrays(leaf: Leaf) -> list[jax.Array]:
 
 
 def _common_spec(leaf: Leaf) -> shards.Spec | None:
-    """None if the leaf's arrays are sharded alike. Otherwise each axis is split if any array's is.
+    """The spec to which the leaf's arrays must be resharded, or None if they are sharded alike.
 
-    Where the arrays disagree the state decides, so that it stays where it is.
+    An axis is split if any of the arrays splits it. Where the arrays disagree, the state's spec
+    wins, so that the state stays where it is.
     """
     arrays = [
         x for x in present((leaf.gradient, leaf.param, *leaf.state)) if not isinstance(x, Blank)
@@ -157,7 +166,9 @@ def _common_spec(leaf: Leaf) -> shards.Spec | None:
     misplaced = [x for x in arrays if not windows.is_placed_for(like, jax.typeof(x))]
     if not misplaced:
         return None
-    # Packed codes that are split by rows, as they are for such a gradient, say nothing else.
+    # Packed codes may be split by rows alone, because their words do not divide as the columns do.
+    # If they lie where `init` would put them for this gradient, they say nothing new about the
+    # leaf's sharding, and are left out.
     whole = [
         x for x in _whole_arrays(leaf) if x.shape == like.shape or any(x is y for y in misplaced)
     ]
@@ -171,18 +182,18 @@ def _common_spec(leaf: Leaf) -> shards.Spec | None:
 
 
 def _obstacle(leaf: Leaf, dtypes: set[np.dtype], common_spec: shards.Spec | None) -> str | None:
-    """What keeps the leaf from a kernel on any platform, with the mend."""
+    """Why no platform can run a kernel on the leaf, and what to do about it; or None."""
     if others := dtypes - KERNEL_DTYPES:
         return f"is {others.pop()}, which has no kernel; use float32, bfloat16 or float16"
-    own = jax.typeof(leaf.gradient)
+    gradient_type = jax.typeof(leaf.gradient)
     if common_spec is not None:
         mesh = shards.explicit_mesh(
             jax.typeof(x)
             for x in jax.tree.leaves((leaf.gradient, leaf.param, leaf.state))
             if not isinstance(x, Blank)
         )
-        own = shards.split_as(own, common_spec, mesh)
-    return obstacle_to_splitting(own, leaf.storage)
+        gradient_type = shards.split_as(gradient_type, common_spec, mesh)
+    return obstacle_to_splitting(gradient_type, leaf.storage)
 
 
 def _obstacle_to_precision(request: Request) -> str | None:

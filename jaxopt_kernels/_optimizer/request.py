@@ -32,7 +32,8 @@ class Leaf:
     backend: Backend
     lr_ratio: Scalar = 1.0
     decayed: bool = False
-    # From `fuse`, in the place of a rule: a tape, its numbers, and what `explain` should know.
+    # `fuse` has no rule. It sets these instead: the leaf's tape, the tape's numbers, and the facts
+    # that `explain` reports.
     tape: Tape | None = None
     numbers: Sequence[Scalar] = ()
     about: About = dataclasses.field(default_factory=About)
@@ -48,11 +49,13 @@ class Request(NamedTuple):
     leaves: dict[int, Leaf]  # By its index among the gradients, for each that is not None.
     # The count from which noise is derived, before and after this step.
     noise_steps: tuple[Scalar, Scalar]
-    info: StepInfo | None = None  # Before each leaf's ratio and mask. Tapes need none.
+    # The values before each leaf's `lr_ratio` and decay mask are applied. None for `fuse`, whose
+    # tapes do not need them.
+    info: StepInfo | None = None
 
 
 def check_call(definition: Definition, state: State, params: Tree) -> None:
-    """The checks that need no leaves."""
+    """Makes the checks of an `update` call that do not depend on any single leaf."""
     check_entries(definition, state)
     reasons = {
         "": definition.decay or definition.reads_params,
@@ -126,13 +129,18 @@ def _leaves(
 def _optax_operands(
     definition: Definition, gradient: jax.Array, param: jax.Array | None, slots: Sequence[Shaped]
 ) -> list[Shaped]:
-    """What Optax computes the update from, apart from decay. Its dtype is their promotion."""
+    """The values and dtypes from which Optax computes the update, apart from weight decay.
+
+    Promoting them gives the dtype of Optax's update, which ours must match.
+    """
     operands, options = [gradient, *definition.hyperparameters], definition.options
     if definition.learning_rate is not None and not callable(definition.learning_rate):
         operands.append(definition.learning_rate)
     if options.whole_steps:
-        operands.append(jnp.float32)  # The difference of two 16-bit values can need it.
-    # Where we store a slot in another dtype than Optax does, Optax's has the parameter's.
+        # A whole step is the difference of two 16-bit values, which can need float32 to be exact.
+        operands.append(jnp.float32)
+    # With float16 parameters or a `state_dtype`, we store a slot in another dtype than Optax does.
+    # Optax's slot has the parameter's dtype, so that is the one to promote.
     like = (gradient if param is None else param).dtype
     differs = like == jnp.float16 or options.state_dtype is not None
     for slot, array in zip(definition.slots, slots, strict=False):

@@ -47,7 +47,8 @@ def noted(call: Call, leaves: Mapping[int, Leaf], guard: guards.Guard | None) ->
                 for x, old in pairs
             )
         if guard:
-            # The kernel obeyed the guard, so the wrapper need not select among these.
+            # The kernel has already obeyed the skip flag. The notes tell the wrapper that it need
+            # not select between the new and the old values of these arrays.
             for new, old in zip((update, *state), (None, *leaf.state), strict=False):
                 guard.note(new, old)
             if not (leaf.state and step.ends_with_state):

@@ -32,7 +32,7 @@ from jaxopt_kernels.reference.rules import Scalar
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Update:
-    """The note on the update of a call's leaf, once it has been scaled by these factors."""
+    """The note that marks an array as the update of leaf `index` of a call, times `factors`."""
 
     revision: "Revision"
     index: int
@@ -54,11 +54,14 @@ class Revision:
         self._guard, self._trace = guard, get_opaque_trace_state()
         self._is_linear = request.definition.is_linear_in_rate
         self.outcome = results.noted(call, self._leaves, self._guard)
-        # For each leaf, the sum that the call gives as it stands, and the latest that it does not.
+        # Both hold a sum `param + update` for each leaf. `_known` has the sum that the call
+        # computes as it is bound now. `_wanted` has the latest sum that the program has asked for,
+        # which may need a revision.
         self._known: dict[int, _Sum] = {}
         self._wanted: dict[int, _Sum] = {}
         self.is_open = True
-        # If anything reads one of these, the first call stays alive beside a second.
+        # The norms and updates that come from the call as it was first bound. If anything reads one
+        # of these, that call stays alive, and a revision would add a second call beside it.
         self._firsts = list(self.outcome.norms)
         for index, (new_param, update, _) in self.outcome.leaves.items():
             assert update is not None
@@ -70,13 +73,14 @@ class Revision:
         return self._leaves[index].is_whole_step
 
     def note(self, update: jax.Array, index: int, factors: Factors) -> jax.Array:
-        # A scaled whole step is right only if it is revised, whatever that costs.
+        # A scaled whole step is correct only if its call is revised. So it is left out of
+        # `_firsts`, and is revised even if that means running two calls.
         if self.is_open and not self.is_whole_step(index):
             self._firsts.append(update)
         return notes.attach(update, Update(self, index, factors), **_OPERATORS)
 
     def takes(self, note: Update, other: object) -> bool:
-        """Whether a sum with this array could come from the call."""
+        """Whether the call could compute the sum of the noted update and `other`."""
         known = self._known[note.index]
         if known.param is not None:
             return other is known.param and is_staged(other)
@@ -93,12 +97,14 @@ class Revision:
         if self.is_open and self._trace == get_opaque_trace_state():
             self._wanted[note.index] = _Sum(update, note.factors, param, new)
             if len(self._wanted) == len(self._known):
-                self.is_open = False  # The state now belongs to these sums.
+                # Every leaf now has a sum, and the new state is made to match these sums. So no
+                # later sum may revise the call again.
+                self.is_open = False
                 self.revise(self._wanted)
         return new
 
     def revise(self, sums: Mapping[int, _Sum]) -> None:
-        """Binds the call again so that it gives these sums, if that is proven to change no value."""
+        """Binds the call again to give these sums, if that is proven to change no value."""
         ends = (x.update if x.new_param is None else x.new_param for x in sums.values())
         olds = [*self.outcome.state, *ends]
         factors = {i: x.factors for i, x in sums.items()}
@@ -141,7 +147,11 @@ def _strong_type(array: jax.Array) -> object:
 
 
 def settle(updates: Tree) -> None:
-    """For a wrapper, whose inner updates are applied as they are: folds in any scaling of them now."""
+    """Revises the calls behind these updates now, to fold in any factors that have scaled them.
+
+    This is for a wrapper whose inner updates are applied with no further scaling, so there is no
+    need to wait until they are added to the parameters.
+    """
     found: dict[Revision, dict[int, _Sum]] = {}
     for update in jax.tree.leaves(updates):
         if (note := notes.read(update, Update)) and note.revision.is_open:
@@ -156,14 +166,18 @@ def _cast(update: Shaped, like: Shaped) -> jax.Array:
 
 
 def cast_like(update: jax.Array, like: Shaped) -> jax.Array:
-    """The update in another dtype, from which its parameter's new value is still known."""
+    """Casts the update to the dtype of `like`, keeping the note that gives the new parameter."""
     if update is like or update.dtype == like.dtype:
         return update
     return scaled(update, None, lambda unread: unread.astype(like.dtype))
 
 
 def _unread(update: jax.Array) -> jax.Array:
-    """An update to compute a stand-in from, so that the update itself can still be rebound."""
+    """The update, as a tracer that can be used without counting as a read of the update.
+
+    A revision cannot rebind an array that has been read. Provisional results, such as a scaled
+    update or a sum that a revision may replace, are therefore computed from this twin.
+    """
     may_be_revised = notes.read(update, Update) and is_jit_tracer(update) and rebinding.works()
     return rebinding.twin(update) if may_be_revised else update
 
@@ -171,7 +185,11 @@ def _unread(update: jax.Array) -> jax.Array:
 def scaled(
     update: jax.Array, factor: Factor | None, product_of: Callable[[jax.Array], jax.Array]
 ) -> jax.Array:
-    """`product_of(update)`, which applies the factor. If that is a call's update, it is noted so."""
+    """Returns `product_of(update)`, where `product_of` applies the factor.
+
+    If `update` is noted as the update of a call, the product gets that note too, with the factor
+    added to it.
+    """
     product = product_of(_unread(update))
     if (note := notes.read(update, Update)) is None:
         return product
@@ -179,7 +197,11 @@ def scaled(
 
 
 def _is_number(value: object) -> bool:
-    """Not a flag, by which `optax.MultiSteps` multiplies, nor another 0-d update."""
+    """Whether the value is a scalar that can be a factor of an update.
+
+    A boolean, such as the flag by which `optax.MultiSteps` multiplies, does not count. Nor does the
+    update of a 0-d leaf.
+    """
     is_array = isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
     if not is_array or np.ndim(value) != 0 or notes.read(value, Update):  # type: ignore[arg-type]
         return False
@@ -199,12 +221,14 @@ def _add(update: jax.Array, other: ArrayLike) -> jax.Array:
     if note is None or not note.revision.takes(note, other):
         return jnp.add(update, other)
     assert isinstance(other, jax.Array)
-    # A whole step leads to a 16-bit value, so a wider sum would hold nothing more.
+    # Adding a whole step gives a value that fits in 16 bits, so the sum loses nothing by having the
+    # parameter's dtype, even if the update's is wider.
     if jnp.result_type(other, update) == other.dtype or note.revision.is_whole_step(note.index):
         return note.revision.added(note, update, other)
 
-    # The sum has a wider dtype than the parameter, and the kernel's result is that sum cast back.
-    # So the answer waits for the `astype` that `optax.apply_updates` calls next.
+    # The sum has a wider dtype than the parameter, but the kernel gives that sum cast back to the
+    # parameter's dtype. So return the ordinary sum for now, and answer with the kernel's result
+    # from the `astype` that `optax.apply_updates` calls on it next.
     def astype(total: jax.Array, dtype: DTypeLike | None, *args: Any, **kwargs: Any) -> jax.Array:
         if not args and not kwargs and dtype is not None and jnp.dtype(dtype) == other.dtype:
             return note.revision.added(note, update, other)

@@ -20,7 +20,10 @@ _RESOLUTIONS |= dict.fromkeys(map(str, blocks.PACKED), 1.0)
 
 
 class Scalars:
-    """Leaves share a row where they can, so most steps have one or two."""
+    """Builds the matrix of scalars.
+
+    Leaves with equal scalars share a row, so most steps have only one or two rows.
+    """
 
     def __init__(self, request: Request, factors: Sequence[Scalar]) -> None:
         definition, leaves = request.definition, request.leaves.values()
@@ -45,11 +48,14 @@ class Scalars:
                 self._find_kernel(len(definition.slots))
         self._matrices: dict[np.dtype, jax.Array] = {}
 
-    def _distinct(self, owns: Sequence[tuple[Scalar, ...]]) -> tuple[Scalar, ...]:
-        """Gives each leaf its row, and returns the columns."""
-        distinct = {key_of(own): own for own in owns or [(1.0, 1.0, 0.0, 0.0)]}
+    def _distinct(self, leaf_rows: Sequence[tuple[Scalar, ...]]) -> tuple[Scalar, ...]:
+        """Merges the leaves' equal rows, and returns the columns of the distinct ones.
+
+        It also sets `self.rows`, which says which of the distinct rows each leaf uses.
+        """
+        distinct = {key_of(row): row for row in leaf_rows or [(1.0, 1.0, 0.0, 0.0)]}
         numbers = {key: number for number, key in enumerate(distinct)}
-        self.rows, self._count = [numbers[key_of(own)] for own in owns], len(distinct)
+        self.rows, self._count = [numbers[key_of(row)] for row in leaf_rows], len(distinct)
         return tuple(map(_column, zip(*distinct.values(), strict=True)))
 
     def _find_kernel(self, slots: int) -> None:
@@ -65,10 +71,10 @@ class Scalars:
 
     def matrix(self, dtype: np.dtype) -> jax.Array:
         if dtype not in self._matrices:
-            own = _matrix(self._columns, self._count, dtype)
+            values = _matrix(self._columns, self._count, dtype)
             if self._rule_tape and dtype == jnp.float32:
-                own = jnp.hstack([own, jax.vmap(self._rule_tape.numbers)(own[:, 1:])])
-            self._matrices[dtype] = own
+                values = jnp.hstack([values, jax.vmap(self._rule_tape.numbers)(values[:, 1:])])
+            self._matrices[dtype] = values
         return self._matrices[dtype]
 
 
@@ -77,7 +83,10 @@ def _resolution(leaf: Leaf) -> float:
 
 
 def key_of(numbers: Iterable[Scalar]) -> Hashable:
-    """Tracers are equal only if they are the same object, and -0.0 is not 0.0."""
+    """A key under which equal sequences of numbers match.
+
+    Two tracers match only if they are the same object, and -0.0 does not match 0.0.
+    """
     return tuple(x.hex() if isinstance(x, float) else id(x) for x in numbers)
 
 

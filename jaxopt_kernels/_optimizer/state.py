@@ -48,7 +48,7 @@ def check_entries(definition: Definition, state: State) -> None:
 
 def field_of(state: State, name: str) -> Tree:
     """The field, from the first entry of an optimizer's state that has it."""
-    return next(getattr(own, name) for own in state if name in own._fields)
+    return next(getattr(part, name) for part in state if name in part._fields)
 
 
 class UnpackedState:
@@ -71,7 +71,9 @@ class UnpackedState:
     def _unpack_precision(self, precision: PrecisionState) -> None:
         leaves, fields = self._leaves, self._definition.scaled_fields
         wants_masters = self._definition.options.master_weights
-        # Masked remainders mean that there are no masters, unless the tree is one bare array.
+        # If the remainders are a `MaskedNode`, the state has no master weights. The exception is a
+        # tree that is one bare array, where the `MaskedNode` may only mean that this leaf needs no
+        # remainder.
         has_masters = not is_masked(precision.remainders)
         is_bare = not leaves.values or leaves.tree is leaves.values[0]
         if sorted(precision.scales) != sorted(fields) or (
@@ -109,7 +111,11 @@ class UnpackedState:
         return storage_of(options, stored, leaf_name(self._leaves.paths[index])), stored.state
 
     def _has_codes(self, index: int, param: Shaped | None) -> bool:
-        """A restore into another optimizer's state may keep the codes and drop their scales."""
+        """Whether the leaf's slots hold codes, to judge by their dtypes.
+
+        Restoring a checkpoint into another optimizer's state may keep the codes and drop their
+        scales. The codes must not then be taken for plain values.
+        """
         like = self._leaves.values[index] if param is None else param
         dtypes = {str(getattr(column[index], "dtype", None)) for column in self._slots.values()}
         if not dtypes or not dtypes <= set(map(str, blocks.CODES)):
@@ -160,7 +166,7 @@ def with_precision(options: Options, leaves: Leaves, index: int, stored: Stored)
 
 
 def salt_of(name: str) -> int:
-    """From the leaf's name, so that its noise does not depend on the other leaves."""
+    """The salt of a leaf's noise. It comes from the name, so the other leaves do not affect it."""
     return zlib.crc32(name.encode())
 
 
@@ -178,7 +184,10 @@ def _checked(
     shape: tuple[int, ...],
     dtypes: Collection[object] | None,
 ) -> Shaped:
-    """Without `dtypes`, any floating-point array will do."""
+    """Checks the shape and dtype of an array of the state.
+
+    If `dtypes` is None, any floating-point dtype will do.
+    """
     what = f"state's {field}"
     if not isinstance(value, Blank):
         if dtypes is None:

@@ -22,19 +22,28 @@ Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 
 class Access:
-    """How one update reaches its state. This is a state on the device: `_offload` has the others."""
+    """How one update reaches its state.
+
+    This class is for a state on the device. `_offload` has those for host memory and for files.
+    """
 
     is_offloaded = False
 
     def __init__(self, state: State) -> None:
-        self.state = state  # As an optimizer's own, but with a `Blank` for each array in a file.
+        # The state in its usual form, except that a `Blank` stands for each array that is in a
+        # file.
+        self.state = state
 
     def moved(self, call: calls.Call) -> Iterable[calls.Call]:
-        """The calls that do this one's work where the state is."""
+        """The calls that do the work of `call` on the state where that is kept."""
         return [call]
 
     def closed(self, state: State, shared: Sequence[jax.Array]) -> State:
-        """What `update` returns for a new `self.state`, and for the calls' new `shared` arrays."""
+        """The state that `update` returns to the user.
+
+        `state` is the new value of `self.state`, and `shared` has the new values of the calls'
+        `shared` arrays.
+        """
         return state
 
 
@@ -64,7 +73,8 @@ def results_of(asked: request.Request, access: Access, planned: Iterable[calls.C
     outputs = {i: new for outcome in outcomes for i, new in outcome.leaves.items()}
     eager.check_weights(asked, outputs, access.is_offloaded)
     for index, leaf in asked.leaves.items():
-        # An empty leaf was in no call, and a state in files is no result of one.
+        # An empty leaf is in no call, so its update is made here. A call also has no results for a
+        # state that is in files. In both cases the leaf's old `state` is passed on.
         new = outputs.get(index) or Outputs(None, jnp.zeros_like(leaf.gradient), ())
         outputs[index] = new._replace(state=new.state or leaf.state)
     return outputs, [array for outcome in outcomes for array in outcome.shared]
@@ -72,7 +82,7 @@ def results_of(asked: request.Request, access: Access, planned: Iterable[calls.C
 
 @dataclasses.dataclass(frozen=True)
 class Tier:
-    """Where a state is kept. This is the device's own memory, and `_offload` has the others."""
+    """Where a state is kept. This class is the device's memory, and `_offload` has the others."""
 
     def serving(self, definition: Definition) -> "Tier":
         """The tier for one optimizer inside a `jk.offload`."""
@@ -121,8 +131,9 @@ class PendingUpdate:
 
 DEVICE = Tier()
 
-# `jk.offload` cannot pass its tier through an `optax.chain`, so it sets this around the chain.
-# Unlike a context variable, it is part of the key under which JAX caches an inner `jit`'s trace.
+# `jk.offload` cannot pass its tier as an argument through an `optax.chain`, so it sets this context
+# around the chain. Unlike a Python context variable, it is part of the key under which JAX caches
+# the trace of an inner `jit`.
 offered_tier = jax.make_user_context(None)
 
 
@@ -140,11 +151,16 @@ def in_offered_tier(
     init_in: Callable[[Tier, Tree], State],
     update_in: Callable[..., tuple[Tree, State]],
 ) -> Transformation:
-    """Both functions take the tier first, and then the arguments of Optax's."""
+    """Makes a transformation that runs in whichever tier `jk.offload` offers, or on the device.
+
+    `init_in` and `update_in` take the tier, followed by the arguments of Optax's `init` and
+    `update`.
+    """
 
     def in_tier(function: Callable[..., Tree], /, *args: Tree, **extra_args: object) -> Tree:
         tier = (offered_tier.value or DEVICE).serving(definition)
-        # The offer is withdrawn meanwhile, or JAX would compile eager operations for every tier.
+        # The offer is withdrawn while the function runs. It is part of JAX's cache keys, so JAX
+        # would otherwise compile each eager operation again for every tier.
         with offered_tier(None):
             return function(tier, *args, **extra_args)
 

@@ -1,8 +1,11 @@
-"""A gradient of None in a window of `MultiSteps`.
+"""Handles a gradient of None in `MultiSteps`.
 
-It counts as zero once the window has a gradient for that leaf. Otherwise the leaf takes no step, as
-for any None. Under `jit`, which of the two holds is known only when the step runs. So the inner
-optimizer gets zeros, and its step of that leaf is undone if the window was empty.
+A *window* is the run of calls whose gradients are accumulated for one step. A None counts as zero
+once the window has a gradient for that leaf. If the window has none, the leaf takes no step, as for
+any None.
+
+Under `jit`, which of the two holds is known only when the step runs. So the inner optimizer gets
+zeros, and its step of that leaf is undone if the window turns out to be empty.
 """
 
 import jax
@@ -19,7 +22,7 @@ Absent = dict[Key, jax.Array]  # By a leaf's key: whether its window has no grad
 
 
 def with_a_none_for_each_leaf(updates: Tree, totals: Tree) -> Leaves:
-    """One None may stand for a whole subtree."""
+    """The gradients, with a None that stands for a whole subtree expanded to one for each leaf."""
 
     def is_buffer(node: Tree) -> bool:
         return isinstance(as_buffer(node), AccumulatedRows)
@@ -39,7 +42,8 @@ def with_zeros(gradients: Leaves, totals: list[Shaped], params: Tree) -> tuple[L
     for index, (total, like) in enumerate(zip(totals, likes, strict=True)):
         key = gradients.keys[index]
         if outer and key in outer.absent:
-            # The zeros come from a MultiSteps around this one, which leaves the undoing to us.
+            # This leaf's zeros come from an outer `MultiSteps`, which leaves it to this one to undo
+            # the step.
             absent[key] = outer.absent.pop(key) & _is_empty(total)
         elif (
             values[index] is None and total is not None and like is not None and is_trainable(like)
@@ -68,7 +72,11 @@ def _zeros(like: Shaped, total: Shaped, name: str) -> jax.Array:
 
 
 def undone(absent: Absent, gradients: Leaves, new: Tree, old: State | None) -> Tree:
-    """The updates or the state, with zeros or the `old` arrays for the leaves that are absent."""
+    """Undoes the step of each leaf whose window was empty.
+
+    `new` is either the new state, where such a leaf gets its arrays from `old` back, or the
+    updates. For the updates `old` is None, and such a leaf gets zeros.
+    """
     if not absent:
         return new
     _check_files_obeyed(new, absent)
@@ -83,7 +91,10 @@ def undone(absent: Absent, gradients: Leaves, new: Tree, old: State | None) -> T
 
 
 def _check_files_obeyed(state: State, absent: Absent) -> None:
-    """One leaf's step cannot be undone in the files, so the kernel must have had the guard."""
+    """Raises if a state in files was stepped without the guard.
+
+    One leaf's step cannot be undone in the files, so the kernel itself must have skipped it.
+    """
     for node in jax.tree.leaves(state, lambda node: isinstance(node, OffloadedState)):
         handles = jax.tree.leaves(node.handle) if isinstance(node, OffloadedState) else []
         if not all(map(guards.is_guarded, handles)):
