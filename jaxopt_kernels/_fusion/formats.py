@@ -66,9 +66,7 @@ class Recipe:
     _found: dict[Hashable, dict[Key, Format]] = dataclasses.field(default_factory=dict)
 
     def seen(self, tree: Tree) -> Tree:
-        """The tree as the inner transformation sees it: in float32, if a precision keyword is
-        given.
-        """
+        """The tree as the transformation sees it: in float32, if a precision keyword is given."""
         return jax.tree.map(in_float32, tree) if self.is_precise else tree
 
     def formats(self, leaves: Leaves) -> dict[Key, Format]:
