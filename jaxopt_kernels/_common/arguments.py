@@ -49,7 +49,7 @@ MOMENTUM = Range("in (-1, 1]", -1, 1, excluded=(-1,))
 def scalar(name: str, value: Scalar, allowed: Range = FINITE) -> Scalar:
     """Checks a number, and returns it as a Python float, or as float32 or wider if traced.
 
-    A traced value cannot be held to its range.
+    The range is not checked for a traced value, since that value is not known yet.
     """
     is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
     if not (_is_real(value.dtype) if is_array else isinstance(value, int | float)):
@@ -70,7 +70,7 @@ def scalar_or_schedule(name: str, value: Rate, allowed: Range = FINITE) -> Rate:
 
 
 def second_moment_decay(name: str, value: Scalar) -> Scalar:
-    """As `scalar`, for a rate so close to 1 that 16 bits are likely to round it there."""
+    """Like `scalar`, for a decay rate so close to 1 that a 16-bit dtype may round it to 1."""
     if isinstance(value, jax.core.Tracer) and _is_16_bit(value):
         warnings.warn(
             f"`{name}` is {value.dtype}, which rounds values near 1 to exactly 1, and the updates "
@@ -157,7 +157,10 @@ def optional_dtype(name: str, value: jax.typing.DTypeLike | None) -> np.dtype | 
 
 
 def _item(value: Scalar) -> Scalar:
-    """A concrete 0-d array as a Python number. Under `jit`, comparing the array would trace."""
+    """Turns a concrete 0-d array into a Python number, and returns anything else unchanged.
+
+    Under `jit`, comparing even a concrete array would give a tracer, which has no truth value.
+    """
     is_array = isinstance(value, jax.Array | np.ndarray | np.generic)
     is_known = is_array and not isinstance(value, jax.core.Tracer)
     return value.item() if is_known and value.ndim == 0 else value

@@ -17,7 +17,10 @@ _CLASSES = (("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata"))
 
 
 def classes() -> tuple[type, ...]:
-    """Only those that the user has imported, since Flax is no dependency."""
+    """Returns Flax's box classes, from those modules that the user has already imported.
+
+    Flax is not a dependency, so it is never imported here.
+    """
     found = (getattr(sys.modules.get(module), name, None) for module, name in _CLASSES)
     return tuple(kind for kind in found if kind)
 
@@ -27,9 +30,10 @@ def is_box(node: object) -> bool:
 
 
 def reboxed(tree: Tree, like: Tree) -> Tree:
-    """`tree`, with the metadata of `like` in each box that both have.
+    """Returns `tree`, in which each box has the metadata of the matching box in `like`.
 
-    `tree` may hold several trees like that one, as a state does.
+    Two boxes match if they have the same class, and the path in `like` is an ending of the path in
+    `tree`. So `tree` may hold several trees that are shaped like `like`, as a state does.
     """
     if not (kinds := classes()):
         return tree
@@ -50,14 +54,20 @@ def reboxed(tree: Tree, like: Tree) -> Tree:
 
 
 def without_empty_ones(tree: Tree) -> Tree:
-    """NNX cannot put a `MaskedNode` into a `jax.Ref`, so that takes the place of its whole box."""
+    """Replaces each box that holds no array by a bare `MaskedNode`.
+
+    The `MaskedNode` cannot stay inside the box, because NNX cannot put one into a `jax.Ref`.
+    """
     return jax.tree.map(
         lambda node: node if jax.tree.leaves(node) else optax.MaskedNode(), tree, is_leaf=is_box
     )
 
 
 def with_fitting_names(box: Tree, param_shape: tuple[int, ...]) -> Tree:
-    """A box made for a parameter of that shape, with only the names that suit its own content."""
+    """Adjusts the axis names of a box that was made for a parameter of shape `param_shape`.
+
+    The box now holds state, which may have another shape. It keeps only the names that suit that.
+    """
     arrays = jax.tree.leaves(box)
 
     def fitted(names: Tree) -> Tree:
@@ -76,17 +86,23 @@ def with_fitting_names(box: Tree, param_shape: tuple[int, ...]) -> Tree:
 
 
 def _fitted_names(names: tuple[Tree, ...], array: Shaped, param_shape: tuple[int, ...]) -> Tree:
-    """Packed codes and scales are narrower than their leaf, and a mesh must still divide them."""
+    """Returns the axis names for an array of state, given the names of its parameter's axes.
+
+    Packed codes and scales are narrower than their leaf, so the mesh may not divide their last
+    axis. An earlier axis is then split instead if one can be, and the last axis gets no name.
+    """
     shape = array.shape
     if min(len(names), len(shape)) < len(param_shape) or shape[-1] == param_shape[-1]:
         return names[: len(shape)]
     *others, last = found = _by_the_rules(names := names[: len(shape)])
-    # If the mesh is not known, it at least divides both the leaf and the devices.
+    # If the mesh is not known, the number of parts must still divide both the leaf's last axis and
+    # the number of devices. So assume the largest such number.
     devices = max(jax.device_count(), jax.sharding.get_abstract_mesh().size)
     parts = _parts_of(last) or math.gcd(param_shape[-1], devices)
     if shape[-1] % parts == 0 or _is_split(array, len(shape) - 1):
         return names
-    # A name that has lost its mesh axis to the last one must not take it over.
+    # Flax's rules may leave an earlier axis unsplit only because the last axis took its mesh axis.
+    # Drop the name of such an axis, or it would take that mesh axis once the last name is gone.
     kept = [name if axes else None for name, axes in zip(names, others, strict=False)]
     for axis in stand_ins_for_last_axis([_parts_of(x) != 1 for x in found]):
         if (before := _parts_of(others[axis])) and shape[axis] % (before * parts) == 0:
@@ -103,9 +119,10 @@ def _fitted_names(names: tuple[Tree, ...], array: Shaped, param_shape: tuple[int
 
 
 def _by_the_rules(names: tuple[Tree, ...]) -> list[Tree]:
-    """Mesh axes in place of logical names, if Flax's rules for those are in force.
+    """Replaces logical axis names by mesh axes, if Flax's `logical_axis_rules` are in force.
 
-    As in Flax, the rules are tried in order, and one that names an axis already in use is passed over.
+    As in Flax, the rules are tried in order, and a rule is skipped if it names a mesh axis that is
+    already in use.
     """
     flax = sys.modules.get("flax.core.spmd")
     if not (rules := flax.get_logical_axis_rules() if flax else ()):
@@ -118,8 +135,8 @@ def _by_the_rules(names: tuple[Tree, ...]) -> list[Tree]:
     without_rule = (x if mesh.empty or _parts_of(x) else None for x in names)
     ruled = {name for name, _ in rules}
     return [
-        found.get(name) or None if name in ruled else own
-        for name, own in zip(names, without_rule, strict=True)
+        found.get(name) or None if name in ruled else fallback
+        for name, fallback in zip(names, without_rule, strict=True)
     ]
 
 
@@ -128,12 +145,12 @@ def _as_tuple(axes: Tree) -> tuple[str, ...]:
 
 
 def _parts_of(name: Tree) -> int | None:
-    """Into how many an axis of that name is split, if that is known."""
+    """Returns the number of parts into which an axis of this name is split, or None if unknown."""
     sizes, axes = jax.sharding.get_abstract_mesh().shape, _as_tuple(name)
     return math.prod(sizes[axis] for axis in axes) if sizes.keys() >= set(axes) else None
 
 
 def _is_split(array: Shaped, axis: int) -> bool:
-    """If so, the mesh is known to divide that axis."""
+    """Whether the array is already split along `axis`, which proves that the mesh divides it."""
     sharding = (jax.typeof(array) if isinstance(array, jax.core.Tracer) else array).sharding
     return any(tuple(getattr(sharding, "spec", ()))[axis : axis + 1])

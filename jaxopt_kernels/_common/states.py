@@ -1,4 +1,7 @@
-"""The classes that wrappers and precision modes add to a state. Their fields are a stored format."""
+"""The classes that wrappers and precision modes add to a state.
+
+Their fields are a stored format, since checkpoints hold them.
+"""
 
 from typing import NamedTuple
 
@@ -18,8 +21,10 @@ class PrecisionState(NamedTuple):
     """
 
     step: jax.Array  # The steps taken, from which each step's noise is derived.
-    remainders: Tree  # What each 16-bit parameter lacks of its float32 master.
-    scales: dict[str, Tree]  # For each block-scaled field of the state.
+    # For each 16-bit parameter, the part of its float32 master that the 16 bits cannot hold.
+    remainders: Tree
+    # Maps the name of each block-scaled field of the state to the tree of its scales.
+    scales: dict[str, Tree]
 
 
 class FusedState(NamedTuple):
@@ -31,7 +36,8 @@ class FusedState(NamedTuple):
     """
 
     inner: State  # The transformation's own tree, with its slots as they are stored.
-    # Its `scales` are by the name of a slot's place in `inner`, and then by its parameter's name.
+    # Its `scales` are keyed first by a slot's path in `inner`, such as "0/mu", and then by the name
+    # of the parameter.
     precision: PrecisionState
 
 
@@ -75,6 +81,7 @@ def ends_in_precision(state: State) -> bool:
     return type(state) is tuple and len(state) > 0 and isinstance(state[-1], PrecisionState)
 
 
-# A pickle names a class by its module, so name the one that can never move.
+# A pickle names a class by its module. These classes claim the top-level package as theirs, so that
+# pickles still load if this file moves.
 for _class in (PrecisionState, FusedState, OffloadedState, AccumulatedRows, ParamsEmaState):
     _class.__module__ = "jaxopt_kernels"

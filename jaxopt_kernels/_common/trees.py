@@ -30,12 +30,16 @@ def is_trainable(leaf: Shaped) -> bool:
 
 
 def is_placeholder(params: Tree) -> bool:
-    """`optax.tree_map_params` calls `init` on a tree without leaves, to see where it ends up."""
+    """Whether `params` is the placeholder that `optax.tree_map_params` passes to `init`.
+
+    That is a tree without leaves, by which Optax finds the parts of a state that mirror the
+    parameters.
+    """
     return type(params).__name__ == "_ParamsPlaceholder"
 
 
 def dereferenced(tree: Tree) -> Tree:
-    """With the value of each `jax.Ref`, and of each of NNX's variables that JAX takes as a leaf."""
+    """Replaces each `jax.Ref`, and each NNX variable that JAX takes as a leaf, by its value."""
 
     def is_reference(leaf: object) -> bool:
         is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
@@ -63,7 +67,7 @@ def is_function(value: Prefix) -> bool:
 def leaves_with_path(
     tree: Tree, is_leaf: Callable[[object], bool] = lambda _: False
 ) -> Iterator[tuple[KeyPath, Shaped]]:
-    """As JAX's, but a path is the same whether or not Flax has wrapped the leaf in a variable."""
+    """Like `jax.tree.leaves_with_path`, but a Flax box around a leaf adds nothing to its path."""
     kinds = boxes.classes()
     for path, node in jax.tree.leaves_with_path(tree, lambda x: isinstance(x, kinds) or is_leaf(x)):
         if isinstance(node, kinds):
@@ -82,14 +86,15 @@ def key_of(path: KeyPath) -> Key:
 
 
 def possible_names(key: Key) -> tuple[str, str]:
-    """A leaf's usual name, and the one that it gets if another leaf has that too."""
+    """Returns a leaf's usual name, and the longer one that it gets if the usual one is shared."""
     return "/".join(key), str(list(key))
 
 
 def owner_of(path: KeyPath, keys: Container[Key]) -> tuple[str, Key | None]:
-    """Splits the path of a state's array into its field's name and its parameter's key, if any.
+    """Splits the path of an array in a state into its field's name and its parameter's key.
 
-    The parameter is that whose key is the longest ending of the path.
+    The parameter is the one whose key is the longest ending of the path. For example, the path
+    `0/mu/layer/w` gives "0/mu" and ("layer", "w"). If no key fits, the result is ("", None).
     """
     whole = key_of(path)
     start = next((i for i in range(len(path) + 1) if whole[i:] in keys), None)
@@ -116,29 +121,39 @@ class Leaves:
 
     @functools.cached_property
     def short_names(self) -> list[str]:
-        """As in a report: `layer/w`. Leaves that would share a name get one like `['layer/w']`."""
+        """The leaves' names for reports, such as `layer/w`.
+
+        Leaves that would share a name get a longer one instead, such as `['layer/w']`.
+        """
         names = list(map(possible_names, self.keys))
         counts = collections.Counter(usual for usual, _ in names)
         return [usual if counts[usual] == 1 else unique for usual, unique in names]
 
     def name(self, index: int) -> str:
-        """As in a sentence: `leaf ['layer']['w']`."""
+        """A leaf's name for use in a sentence, such as `leaf ['layer']['w']`."""
         path = self.paths[index]
         return f"leaf {jax.tree_util.keystr(path)}" if path else "the only leaf"
 
     def unflatten(self, values: list[Shaped], like: Tree = None) -> Tree:
-        """With `like`, a tree that `matching` took, the result has that one's Flax variables."""
+        """Builds a tree of this structure from a value for each leaf.
+
+        If `like` is given, the result's Flax variables take their metadata from it. It should be a
+        tree that `matching` has accepted.
+        """
         return boxes.reboxed(self._structure.unflatten(values), like)
 
     def matching(self, tree: Tree, what: str) -> list[Shaped]:
-        """What the other tree holds at each of these leaves. Flax's variables in it may differ."""
+        """Returns what another tree holds at each of these leaves.
+
+        The Flax variables in that tree may have other metadata. `what` names that tree in errors.
+        """
         try:
             return self._structure.flatten_up_to(boxes.reboxed(tree, self.tree))
         except (TypeError, ValueError) as error:
             raise self._mismatch(tree, what, error) from None
 
     def broadcast(self, prefix: Prefix, what: str) -> list[Shaped]:
-        """For each of these leaves, the value that a prefix of the tree, or a function, gives it."""
+        """Returns a value for each leaf, from a prefix of the tree or a function giving one."""
         if is_placeholder(self.tree):
             return []
         values, structure = _flatten(prefix(self.tree) if is_function(prefix) else prefix)
@@ -155,7 +170,7 @@ class Leaves:
     def array(
         self, index: int, value: Shaped, what: str, shape: tuple[int, ...] | None = None
     ) -> jax.Array:
-        """Checks that `value` is a floating-point array, of the shape of leaf `index` or `shape`."""
+        """Checks that `value` is a floating-point array of `shape`, by default leaf `index`'s."""
         if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex):
             raise TypeError(
                 f"In the {what}, {self.name(index)} is not an array, but {type(value).__name__}."
@@ -190,7 +205,11 @@ class Leaves:
         }
 
     def types(self) -> Iterator[tuple[int, Shaped]]:
-        """As `arrays`, for `init`: a `ShapeDtypeStruct` passes too, and so does a buffer."""
+        """Like `arrays`, but for `init`, which needs only shapes and dtypes.
+
+        So it also accepts a `ShapeDtypeStruct`, and an array that cannot be trained, such as a
+        model's buffer of integers.
+        """
         for index, value in enumerate(self.values):
             if isinstance(value, jax.ShapeDtypeStruct) or not is_trainable(value):
                 yield index, value

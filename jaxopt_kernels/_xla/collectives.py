@@ -25,28 +25,35 @@ def together(
     arrays: Sequence[jax.Array],
     axes: Sequence[shards.Axes],
 ) -> list[jax.Array]:
-    """One for each dtype and choice of axes. An array with no axes stays as it is."""
+    """Applies a collective to each array, over the mesh axes that `axes` lists for that array.
+
+    Arrays with the same dtype and the same mesh axes are concatenated, so that one collective
+    serves them all. An array with no mesh axes stays as it is.
+    """
     results, kinds = list(arrays), collections.defaultdict(list)
-    for index, (array, own) in enumerate(zip(arrays, axes, strict=True)):
-        if own:
-            kinds[array.dtype, own].append(index)
-    for (_, own), indices in kinds.items():
-        joined = collective(jnp.concatenate([arrays[i].ravel() for i in indices]), own)
+    for index, (array, mesh_axes) in enumerate(zip(arrays, axes, strict=True)):
+        if mesh_axes:
+            kinds[array.dtype, mesh_axes].append(index)
+    for (_, mesh_axes), indices in kinds.items():
+        joined = collective(jnp.concatenate([arrays[i].ravel() for i in indices]), mesh_axes)
         parts = jax.lax.split(joined, [arrays[i].size for i in indices], joined.ndim - 1)
         for index, part in zip(indices, parts, strict=True):
             results[index] = part.reshape(-1, *arrays[index].shape[1:])
     return results
 
 
-# Inside `shard_map`: each array's sum over its own axes.
+# For use inside `shard_map`. It sums each array over the mesh axes that are listed for it.
 summed = functools.partial(together, jax.lax.psum)
 
 
 class _Gather(Operation):
-    """Gives its operands, whole on every device."""
+    """Returns its operands, gathered so that every device holds the whole of each."""
 
     def result_types(self, *operands: ArrayType) -> list[ArrayType]:
-        return [own.update(sharding=own.sharding.update(spec=jax.P())) for own in operands]
+        return [
+            array_type.update(sharding=array_type.sharding.update(spec=jax.P()))
+            for array_type in operands
+        ]
 
     def reference(self, *operands: jax.Array) -> Sequence[jax.Array]:
         return operands
@@ -55,10 +62,15 @@ class _Gather(Operation):
         return operands
 
     def splits(self, *types: ArrayType) -> bool:
-        return all(shards.axes_of(own) == shards.spec_of(own)[0] for own in types)
+        return all(
+            shards.axes_of(array_type) == shards.spec_of(array_type)[0] for array_type in types
+        )
 
     def placed(self, placing: Placing, *types: ArrayType) -> tuple[Operation, list[ArrayType]]:
-        return self, [placing.typed(own, (placing.batch_axes(i),)) for i, own in enumerate(types)]
+        return self, [
+            placing.typed(array_type, (placing.batch_axes(i),))
+            for i, array_type in enumerate(types)
+        ]
 
     def on_shards(
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
@@ -73,7 +85,7 @@ class _Gather(Operation):
 
 
 def gathered(tree: Tree) -> Tree:
-    """The arrays, of which none is 0-d or empty, whole on every device."""
+    """Gathers a tree's arrays so that every device holds them whole. None may be 0-d or empty."""
     arrays, structure = jax.tree.flatten(tree)
     traced: dict[int, jax.Array] = {
         i: x for i, x in enumerate(arrays) if isinstance(x, jax.core.Tracer)

@@ -16,7 +16,8 @@ _VIEWS = ("bitcast", "get-tuple-element", "copy-done")
 
 class Copy(NamedTuple):
     shape: tuple[int, ...]
-    argument: str | None  # If it is a copy of one of the program's.
+    # The argument's name, if this is a copy of one of the program's arguments.
+    argument: str | None
     donated: bool  # Whether that argument's memory is reused for a result.
     feeds: bool  # Whether one of our calls takes it.
 
@@ -46,7 +47,9 @@ class Program:
     def __init__(self, text: str) -> None:
         self._entry, self._bodies = "", {}
         for match in _COMPUTATION.finditer(text):
-            self._bodies[match[2]] = [_Instruction(*own) for own in _INSTRUCTION.findall(match[0])]
+            self._bodies[match[2]] = [
+                _Instruction(*fields) for fields in _INSTRUCTION.findall(match[0])
+            ]
             self._entry = match[2] if match[1] else self._entry
         self._finds_calls = bool(self._entry) and any(
             call.is_ours and call.sources and _ARRAY.search(call.type)
@@ -58,11 +61,16 @@ class Program:
         self._devices = int((re.findall(r"num_partitions=(\d+)", head) or [1])[0])
 
     def shows(self, record: Record) -> bool:
-        """Whether the patterns above still find what must be there, and so would find a copy."""
+        """Whether this module's patterns can still read the text of the compiled program.
+
+        XLA may change its text format, and then finding no copy would prove nothing. So the
+        patterns must find what is sure to be there: one of our custom calls if the record ran a
+        kernel, and otherwise the entry computation.
+        """
         return self._finds_calls if record.platform else bool(self._bodies.get(self._entry))
 
     def may_be(self, shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
-        """Whether an array here can be a leaf of the shape `whole`, or one device's part of it."""
+        """Whether an array of `shape` can be a leaf of the shape `whole`, or a shard of one."""
         shape = shape[1:] if shape[:1] == (1,) and len(shape) == len(whole) + 1 else shape
         if len(shape) != len(whole) or any(
             not n or w % n for n, w in zip(shape, whole, strict=True)
@@ -71,34 +79,50 @@ class Program:
         return self._devices % (math.prod(whole) // math.prod(shape)) == 0
 
     def scatters_into(self, whole: tuple[int, ...]) -> bool:
-        """Whether it adds rows into an array like that, as a dense gradient of a table is made."""
+        """Whether the program scatters into a leaf of the shape `whole`, or into a shard of one.
+
+        That is how the dense gradient of a table is made.
+        """
         return any(
-            (own.opcode == "scatter" or re.search(r'op_name="[^"]*scatter-add', own.rest))
-            and (array := _ARRAY.match(own.type))
+            (
+                instruction.opcode == "scatter"
+                or re.search(r'op_name="[^"]*scatter-add', instruction.rest)
+            )
+            and (array := _ARRAY.match(instruction.type))
             and self.may_be(_shape(array), whole)
             for body in self._bodies.values()
-            for own in body
+            for instruction in body
         )
 
     def copies(self) -> Iterator[Copy]:
-        """Those of an argument, of a loop's or branch's operand, or of a kernel's operand or result.
+        """Yields the copies of arguments, and of the arrays that pass through loops or kernels.
 
-        A copy into another layout or memory is work that the model or an offload asked for.
+        These are the copies of an argument of the program, of an operand of a loop or branch, of a
+        branch's result, and of an operand or result of a kernel. A copy into another layout or
+        memory is left out, since it is work that the model or an offload asked for.
         """
-        fused = {own.fuses for body in self._bodies.values() for own in body}
+        fused = {instruction.fuses for body in self._bodies.values() for instruction in body}
         for name in self._bodies:
             yield from () if name in fused else self._copies_in(name)
 
-    def _is_copy(self, own: _Instruction) -> bool:
-        opcodes = {x.opcode for x in self._bodies[own.fuses]} if own.fuses else {own.opcode}
-        return opcodes - {"parameter", "bitcast"} == {"copy"} and "transpose" not in own.name
+    def _is_copy(self, instruction: _Instruction) -> bool:
+        opcodes = (
+            {x.opcode for x in self._bodies[instruction.fuses]}
+            if instruction.fuses
+            else {instruction.opcode}
+        )
+        return (
+            opcodes - {"parameter", "bitcast"} == {"copy"} and "transpose" not in instruction.name
+        )
 
     def _copies_in(self, name: str) -> Iterator[Copy]:
         body = self._bodies[name]
-        by_name = {own.name: own for own in body}
-        taken = {source for own in body if own.is_ours for source in own.sources}
-        for own in filter(self._is_copy, body):
-            array, source = _ARRAY.match(own.type), by_name[own.sources[0]]
+        by_name = {instruction.name: instruction for instruction in body}
+        taken = {
+            source for instruction in body if instruction.is_ours for source in instruction.sources
+        }
+        for instruction in filter(self._is_copy, body):
+            array, source = _ARRAY.match(instruction.type), by_name[instruction.sources[0]]
             before = _ARRAY.match(source.type)
             if not (array and before) or (
                 _shape(array) == _shape(before) and array[0] != before[0]
@@ -106,7 +130,7 @@ class Program:
                 continue
             while source.opcode in _VIEWS:
                 source = by_name[source.sources[0]]
-            feeds = own.name in taken
+            feeds = instruction.name in taken
             if not (feeds or source.is_ours or source.opcode in ("parameter", "conditional")):
                 continue
             if name == self._entry and source.opcode == "parameter":

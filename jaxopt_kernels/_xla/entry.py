@@ -27,9 +27,12 @@ def _main(module: Module) -> Any:
 
 
 def _attributes(function: Any, key: str) -> list[dict[str, Any]]:
-    """For each argument or result."""
+    """Returns a dictionary of attributes for each argument or each result of an MLIR function.
+
+    `key` is "arg_attrs" or "res_attrs". The list is empty if the function has no such entry.
+    """
     listed = function.attributes[key] if key in function.attributes else ()  # noqa: SIM401
-    return [{pair.name: pair.attr for pair in own} for own in listed]
+    return [{pair.name: pair.attr for pair in dictionary} for dictionary in listed]
 
 
 _read: weakref.WeakKeyDictionary[Module, "Arguments"] = weakref.WeakKeyDictionary()
@@ -37,7 +40,11 @@ _paired: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
 class Arguments:
-    """Holds no part of the module, so that it can be kept for as long as that lives."""
+    """The shapes, shardings and donation of the arguments of a module's `main`.
+
+    It is cached with the module as a weak key. So it must hold no part of the module, or the module
+    would never be freed.
+    """
 
     def __init__(self, module: Module) -> None:
         main = _main(module)
@@ -51,7 +58,7 @@ class Arguments:
             [_spec(sharding) if sharding else None for sharding in shardings],
         )
         self._specs_by_shape: dict[tuple[int, ...], list[Spec]] = collections.defaultdict(list)
-        # By the size of an argument's first axis: the mesh axes that split it.
+        # Maps the size of an argument's first axis to the mesh axes that split that axis.
         self.first_axes: dict[int, shards.Axes] = {}
         for shape, spec in zip(shapes, self._specs, strict=True):
             self._specs_by_shape[shape] += [] if spec is None else [spec]
@@ -79,7 +86,11 @@ class Arguments:
         return Overwritable.PERHAPS if is_argument and not is_mains else Overwritable.YES
 
     def known_spec(self, value: Value, origin: Origin) -> Spec | None:
-        """How an operand is split, if it comes from a `shard_map`, a constraint or an argument."""
+        """Returns how an operand is split, or None if that is not known.
+
+        It is known if the operand comes from a `shard_map`, from a sharding constraint, or from an
+        argument of the program that has a sharding.
+        """
         shape, spec = tuple(value.type.shape), None
         asked = getattr(origin.sharding, "spec", None)
         if isinstance(value, mlir.ir.OpResult) and "out_shardings" in value.owner.attributes:
@@ -87,40 +98,48 @@ class Arguments:
             spec = _spec(sdy.TensorShardingAttr(listed.shardings[value.result_number]))
         elif asked is not None and jax.P.UNCONSTRAINED not in tuple(asked):
             spec = shards.padded(asked, len(shape))
-        # Either may name the axes of another mesh of the same devices.
+        # A `shard_map` or a constraint may name the axes of another mesh of the same devices. Its
+        # spec is of use only if the arguments' mesh has all of those axes.
         if spec is not None and self.mesh_shape.keys() >= set(sum(spec, ())):
             return spec
         is_known = origin.argument is not None and self._shapes[origin.argument] == shape
         return self._specs[origin.argument] if is_known else None  # type: ignore[index]
 
     def likely_specs(self, shapes: Sequence[tuple[int, ...]]) -> list[Spec]:
-        """For the leaves of a tree like the parameters, whose own specs are not known.
+        """Guesses the specs of the leaves of a tree like the parameters, from their shapes alone.
 
-        The arguments of one shape are taken to be some such trees, one after another. Under ZeRO-1
-        the gradients follow the state, so the tree that is split most counts.
+        The program's arguments of one shape are assumed to come from several such trees, one after
+        another. For example, if two leaves and six arguments have one shape, arguments 0, 2 and 4
+        of those six are the candidates for the first leaf: say its parameter and its two moments.
+        The candidate that is split over the most mesh axes wins, because under ZeRO-1 the gradients
+        are split like the state, and not like the parameters.
         """
         specs = self._specs_by_shape
         counts, seen, likely = collections.Counter(shapes), collections.Counter[object](), []
         for shape in shapes:
-            own = specs[shape][seen[shape] :: counts[shape]]
-            own = own if len(specs[shape]) % counts[shape] == 0 else own[:1]
-            likely.append(max(own, key=lambda spec: len(sum(spec, ())), default=()))
+            candidates = specs[shape][seen[shape] :: counts[shape]]
+            candidates = candidates if len(specs[shape]) % counts[shape] == 0 else candidates[:1]
+            likely.append(max(candidates, key=lambda spec: len(sum(spec, ())), default=()))
             seen[shape] += 1
         return likely
 
 
 def _spec(sharding: Any) -> Spec:
     dimensions = map(sdy.DimensionShardingAttr, sharding.dimension_shardings)
-    return tuple(tuple(sdy.AxisRefAttr(axis).name for axis in own.axes) for own in dimensions)
+    return tuple(
+        tuple(sdy.AxisRefAttr(axis).name for axis in dimension.axes) for dimension in dimensions
+    )
 
 
 def donate_to_successors(module: Module, successors: Mapping[int, int]) -> None:
-    """Gives each donated argument's memory to the result that is its new value, where that is known.
+    """Gives each donated argument's memory to the result that is its new value, where known.
 
     JAX pairs donated arguments with results of the same type in the order in which they come. So if
     only the state is donated, Adam's first moment may be paired with the new parameters, and XLA
-    then copies whatever a kernel steps in place. Results that JAX does not tell apart can trade
-    their arguments, which changes no value.
+    then copies whatever a kernel steps in place. Two results with the same type and attributes can
+    swap the arguments that they are paired with, which changes no value.
+
+    `successors` maps the index of an argument to the index of the result that is its new value.
     """
     if not successors or module in _paired:
         return
@@ -157,19 +176,24 @@ def _set_argument_attributes(function: Any, arguments: Sequence[dict[str, Any]])
 def donate_within_each_memory(module: Module) -> None:
     """Pairs donated arguments anew where JAX has paired one with a result in another memory.
 
-    JAX goes by shape alone unless every argument is placed, and running such a pair aborts the
-    process. It happens when a state for host memory is restored as NumPy arrays.
+    Unless every argument has been placed in a memory, JAX pairs by shape alone. It may then pair an
+    argument on the device with a result in host memory, and running that program aborts the
+    process. This happens when a state that belongs in host memory is restored as NumPy arrays.
     """
     main = _main(module)
     arguments, results = _attributes(main, "arg_attrs"), _attributes(main, "res_attrs")
 
-    def memory(own: dict[str, Any]) -> str:
-        return own["mhlo.memory_kind"].value if "mhlo.memory_kind" in own else "device"
+    def memory(attributes: dict[str, Any]) -> str:
+        return (
+            attributes["mhlo.memory_kind"].value if "mhlo.memory_kind" in attributes else "device"
+        )
 
     crossed = {
-        index: own.pop(_ALIAS)
-        for index, own in enumerate(arguments)
-        if _ALIAS in own and results and memory(own) != memory(results[own[_ALIAS].value])
+        index: attributes.pop(_ALIAS)
+        for index, attributes in enumerate(arguments)
+        if _ALIAS in attributes
+        and results
+        and memory(attributes) != memory(results[attributes[_ALIAS].value])
     }
     free, inputs, outputs = list(crossed.values()), main.type.inputs, main.type.results
     for index in crossed:

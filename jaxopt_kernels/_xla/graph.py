@@ -47,12 +47,18 @@ Known = MutableMapping[Value, jax.Array]
 
 
 class Graph:
-    """Plain calls are inlined, and scalar work that is repeated for each leaf is done once."""
+    """A jaxpr as a flat list of nodes.
+
+    Plain calls, such as an inner `jit`, are inlined. Identical operations on scalars, which an
+    optimizer often repeats for each leaf, become one node.
+    """
 
     def __init__(self, closed: Any, understood: Container[str] | None = None) -> None:
-        """A call stays whole if it takes an array from a primitive that is not `understood`.
+        """Flattens the jaxpr `closed`. `understood` names the primitives the caller can analyse.
 
-        Nothing could be learned from its inside, and XLA then compiles it as it would have.
+        A call is not inlined if it takes an array that is computed by any other primitive, directly
+        or not. The caller could learn nothing from the inside of that call, and leaving it whole
+        lets XLA compile it just as it would have without us.
         """
         self._understood, self._opaque = understood, set[Value]()
         self.nodes: list[Node] = []
@@ -85,7 +91,10 @@ class Graph:
         return results
 
     def leading_to(self, wanted: Iterable[Value], given: Iterable[Value] = ()) -> Iterator[Node]:
-        """The nodes that the wanted values need, if those `given` come from elsewhere."""
+        """Yields, in order, the nodes that have effects or are needed for the `wanted` values.
+
+        The values in `given` come from elsewhere, so no node is needed to compute them.
+        """
         needed, skipped, found = set(wanted), set(given), []
         for node in reversed(self.nodes):
             if node.eqn.effects or any(x in needed and x not in skipped for x in node.outputs):
@@ -99,7 +108,7 @@ def is_number(atom: Var | Literal) -> bool:
 
 
 def _tells_xla_something(call: JaxprEqn) -> bool:
-    """A `jit`'s shardings, or the barrier of a `remat`, which inlining would lose."""
+    """Whether inlining the call would lose a `jit`'s shardings or the barrier of a `remat`."""
     shardings = (*call.params.get("in_shardings", ()), *call.params.get("out_shardings", ()))
     is_placed = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
     return is_placed or call.params.get("differentiated", False)
@@ -112,6 +121,6 @@ def value_of(value: Value, known: Known) -> Any:
 def run(nodes: Iterable[Node], known: Known) -> None:
     for node in nodes:
         with jaxprs.context_of(node.eqn):
-            inputs = [value_of(own, known) for own in node.inputs]
+            inputs = [value_of(value, known) for value in node.inputs]
             results = node.instead(*inputs) if node.instead else jaxprs.bind(node.eqn, inputs)
         known.update(zip(node.outputs, results, strict=True))

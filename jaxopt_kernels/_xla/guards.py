@@ -23,14 +23,16 @@ _DEVICE = jax.memory.Space.Device
 @dataclasses.dataclass(frozen=True, eq=False)
 class Guard:
     skip: jax.Array  # True if this wrapper, or any around it, calls off the step.
-    # True between the windows' ends of a MultiSteps, when no norm is needed.
+    # True on the micro-steps in which a MultiSteps only accumulates, so that no norm is needed.
     idle: jax.Array | None
     outer: "Guard | None"
     trace: object  # The trace in which `skip` is a value.
-    # To wait for a kernel is to wait for its new state. These stand in for steps that have none,
-    # or that go on after it.
+    # A wrapper that must wait for a kernel normally waits for the kernel's new state. Some steps
+    # have no state, and some do more work after writing it. Such a step leaves a result here, for
+    # the wrapper to wait for instead.
     stateless_results: dict[object, jax.Array]
-    # By a leaf's key: true if its gradient is zeros that stand for None. See _optimizer/windows.py.
+    # Maps a leaf's key to a flag, which is true if the leaf's gradient is only zeros that stand for
+    # None. See _optimizer/windows.py.
     absent: dict[Key, jax.Array]
     wrappers: tuple[str, ...]  # The names of this wrapper and those around it, for `explain`.
 
@@ -38,7 +40,7 @@ class Guard:
         return self.skip | self.absent[key] if key in self.absent else self.skip
 
     def note(self, new: jax.Array, old: jax.Array | None) -> jax.Array:
-        """Notes that on a skipped step `new` is `old`, or zero for None."""
+        """Notes that on a skipped step `new` equals `old`, or is zero if `old` is None."""
         return new if new is old else notes.attach(new, _Guarded(self, old))
 
     def updates(self, updates: Tree) -> Tree:
@@ -60,7 +62,7 @@ class Guard:
 
 
 def selected(skip: jax.Array, new: jax.Array, old: jax.Array | None) -> jax.Array:
-    """`old`, or zeros for None, if `skip`; and otherwise `new`."""
+    """Returns `old` if `skip` is true, and otherwise `new`. An `old` of None stands for zeros."""
     kept = jnp.zeros_like(new) if old is None else old
     if (space := jax.typeof(new).memory_space) != _DEVICE:
         return jax.device_put(selected(skip, *jax.device_put((new, kept), _DEVICE)), space)
@@ -84,10 +86,11 @@ _INNERMOST: contextvars.ContextVar[Guard | None] = contextvars.ContextVar("guard
 
 
 def current() -> Guard | None:
-    """The guard to obey, if the wrapper is in this very trace.
+    """Returns the innermost guard, but only if its wrapper set it in the current trace.
 
-    An inner `jit`, `remat` or `scan` gets none, and the wrapper selects among its results. So a
-    trace that JAX caches never depends on a guard, and guards need not be part of the cache's key.
+    Code inside an inner `jit`, `remat` or `scan` gets None, and the wrapper then uses `where` on
+    that code's results. So a trace that JAX caches never depends on a guard, and guards need not be
+    part of the cache's key.
     """
     guard = _INNERMOST.get()
     offered = guard and is_staged(guard.skip) and guard.trace == get_opaque_trace_state()

@@ -1,4 +1,4 @@
-"""How to read a jaxpr: what counts as a call, the one walk over equations, and binding one again."""
+"""How to read a jaxpr: what counts as a call, how to walk equations, and how to bind them."""
 
 import contextlib
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -13,7 +13,8 @@ T = TypeVar("T")
 
 # Running the inner equations in the place of such a call gives the same values and derivatives.
 PLAIN_CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2")
-# The others have shapes or derivatives of their own inside, so they can be read but not inlined.
+# The calls that are not plain have different shapes inside (`shard_map`) or custom derivatives.
+# Their bodies can be read for an analysis, but must not be run in the place of the call.
 CALLS = (*PLAIN_CALLS, "shard_map", "custom_jvp_call", "custom_vjp_call")
 
 # Each element of the result is a function of the same element of the operands, and of nothing else.
@@ -27,7 +28,8 @@ shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradie
 zeta
 """
 ELEMENTWISE = frozenset(_ELEMENTWISE.split())
-# Nobody can tell whether one of these runs once or twice, unlike a callback or a custom call.
+# The primitives in PURE have no effects, so it does not matter whether one runs once or twice. That
+# is not true of a callback or a custom call.
 _REARRANGING = (
     "concatenate dynamic_slice gather iota pad reshape rev slice split squeeze stack transpose"
 )
@@ -42,12 +44,12 @@ class Body(NamedTuple):
 
 
 def opened(jaxpr: Any) -> Body:
-    """Takes a jaxpr with or without its constants: which one JAX holds depends on its version."""
+    """Splits a jaxpr from its constants. It may be closed or not, depending on JAX's version."""
     return Body(getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ()))
 
 
 def live(jaxpr: Any) -> Body:
-    """Without the equations that none of its results need. The rest keep their variables."""
+    """Returns the jaxpr without its dead equations. The remaining ones keep their variables."""
     whole, consts = opened(jaxpr)
     return Body(pe.dce_jaxpr(whole, [True] * len(whole.outvars), instantiate=True)[0], consts)
 

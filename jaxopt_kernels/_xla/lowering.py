@@ -46,8 +46,12 @@ def reference(operation: Operation, *operands: jax.Array) -> Sequence[jax.Array]
 
 
 def lower(ctx: Context, *operands: entry.Value, operation: Operation) -> Sequence[entry.Value]:
-    """One rule serves all platforms, since JAX cannot export an uncached rule for each."""
-    if any(own.memory_space == jax.memory.Space.Host for own in ctx.avals_out):
+    """The primitive's lowering rule.
+
+    This one rule serves all platforms, because JAX cannot export a primitive that has a separate
+    uncached rule for each platform.
+    """
+    if any(result_type.memory_space == jax.memory.Space.Host for result_type in ctx.avals_out):
         entry.donate_within_each_memory(ctx.module_context.module)
     around = Surroundings(operation)
     used = around.used_results() or [True] * len(ctx.avals_out)
@@ -59,7 +63,7 @@ def lower(ctx: Context, *operands: entry.Value, operation: Operation) -> Sequenc
         around.locate(kept)
         entry.donate_to_successors(ctx.module_context.module, around.stepped_arguments())
         results = iter(_lowered(_part(ctx, kept, made), _chosen(operands, kept), operation, around))
-    # Only dead code reads the other results.
+    # The results that were pruned away are read only by dead code, so zeros can stand for them.
     dropped = _part(ctx, (), [not is_made for is_made in made])
     zeros = mlir.lower_fun(lambda: [jnp.zeros(x.shape, x.dtype) for x in dropped.avals_out])
     others = iter(zeros(dropped) if dropped.avals_out else ())
@@ -71,7 +75,7 @@ def _chosen(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
 
 
 def _part(ctx: Context, operands: Sequence[bool], results: Sequence[bool]) -> Context:
-    """The context for some of the operands and results, all typed as on the device."""
+    """Returns a context for the flagged operands and results, all typed as in device memory."""
     avals_in, avals_out = (
         [kind.update(memory_space=jax.memory.Space.Device) for kind in _chosen(types, flags)]
         for types, flags in ((ctx.avals_in, operands), (ctx.avals_out, results))
@@ -103,7 +107,8 @@ class _Placed:
 
     operation: Operation
     types: Sequence[ArrayType]
-    mesh: shards.Mesh = None  # None if a call gets this device's arrays as they are.
+    # None if no `shard_map` is needed, because the operands are already one device's arrays.
+    mesh: shards.Mesh = None
 
 
 class _Site:
@@ -113,9 +118,8 @@ class _Site:
         self._ctx, self._operands, self._axes = ctx, operands, ctx.module_context.axis_context
         self._arguments, self.around = entry.Arguments.of(ctx.module_context.module), around
         self._origins = list(map(around.origin, range(len(operands))))
-        self.rounding: dict[
-            str, str
-        ] = {}  # By a leaf's name: what goes wrong with its whole steps.
+        # Maps a leaf's name to what goes wrong with its whole steps.
+        self.rounding: dict[str, str] = {}
 
     @property
     def device_count(self) -> int:
@@ -154,7 +158,11 @@ class _Site:
         placed: _Placed | None,
         overwritable: Sequence[Overwritable],
     ) -> Function:
-        """Leaves the parts that cannot be split to XLA, and runs the rest on shards."""
+        """Runs the parts of the operation that can be split on shards, and leaves the rest to XLA.
+
+        `whole` is `_whole` with its keywords bound. It is called once for each of the two parts, or
+        just once if the operation need not be divided.
+        """
         types = self._ctx.avals_in
         splitting = (
             placed.operation.splitting_results(*placed.types) if placed and placed.mesh else ()
@@ -163,16 +171,18 @@ class _Site:
             return whole(operation, types, placed, overwritable)
 
         def part(wanted: Sequence[bool], arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
-            own, kept, _ = operation.pruned(wanted, len(types))
+            pruned, kept, _ = operation.pruned(wanted, len(types))
             types_placed, types_given, free, operands = (
                 _chosen(values, kept) for values in (placed.types, types, overwritable, arrays)
             )
-            on_mesh = _Placed(own, types_placed, placed.mesh)
-            return whole(own, types_given, on_mesh, free)(*operands)
+            on_mesh = _Placed(pruned, types_placed, placed.mesh)
+            return whole(pruned, types_given, on_mesh, free)(*operands)
 
         def function(*arrays: jax.Array) -> list[jax.Array]:
-            parts = {x: iter(part([own == x for own in splitting], arrays)) for x in (True, False)}
-            return [next(parts[own]) for own in splitting]
+            parts = {
+                x: iter(part([splits == x for splits in splitting], arrays)) for x in (True, False)
+            }
+            return [next(parts[splits]) for splits in splitting]
 
         return function
 
@@ -186,7 +196,11 @@ class _Site:
         obstacle: str | None = None,
         slower: str | None = None,
     ) -> Function:
-        """Without a platform it runs the reference."""
+        """Returns a function that runs the operation undivided, under the name of its record.
+
+        It runs the kernel for `platform`. It runs the reference if `platform` is None, or if the
+        kernel cannot run on the operands as they are split.
+        """
         if placed and placed.mesh and not placed.operation.splits(*placed.types):
             placed = None
         if platform and not placed:
@@ -196,8 +210,12 @@ class _Site:
 
         lowering = Lowering(platform, tuple(overwritable), self._squeezed) if platform else None
 
-        def run_here(own: Operation, *arrays: jax.Array) -> list[jax.Array]:
-            return list(own.kernel(lowering, *arrays) if lowering else own.reference(*arrays))
+        def run_here(local_operation: Operation, *arrays: jax.Array) -> list[jax.Array]:
+            return list(
+                local_operation.kernel(lowering, *arrays)
+                if lowering
+                else local_operation.reference(*arrays)
+            )
 
         record = operation.record(types, overwritable)
         leaves = (
@@ -214,9 +232,11 @@ class _Site:
             results = placed.operation.result_types(*placed.types)
             with jax.sharding.use_abstract_mesh(placed.mesh):
                 return jax.shard_map(
-                    lambda *own: list(placed.operation.on_shards(run_here, placed.types, *own)),
-                    in_specs=tuple(own.sharding.spec for own in placed.types),
-                    out_specs=[own.sharding.spec for own in results],
+                    lambda *local_arrays: list(
+                        placed.operation.on_shards(run_here, placed.types, *local_arrays)
+                    ),
+                    in_specs=tuple(operand_type.sharding.spec for operand_type in placed.types),
+                    out_specs=[result_type.sharding.spec for result_type in results],
                     axis_names={*placed.mesh.explicit_axes, *placed.mesh.auto_axes},
                     check_vma=False,
                 )(*arrays)
@@ -227,9 +247,11 @@ class _Site:
     def _squeezed(self) -> bool:
         """Whether the largest operand that is an argument has lost a leading axis."""
         arguments = [
-            (own.size, origin.squeezed)
-            for own, origin in zip(self._ctx.avals_in, self._origins, strict=True)
-            if origin.argument is not None and origin.is_argument and isinstance(own.size, int)
+            (operand_type.size, origin.squeezed)
+            for operand_type, origin in zip(self._ctx.avals_in, self._origins, strict=True)
+            if origin.argument is not None
+            and origin.is_argument
+            and isinstance(operand_type.size, int)
         ]
         return max(arguments, default=(0, False))[1]
 
@@ -242,7 +264,11 @@ class _Site:
         return missing
 
     def _placed(self, operation: Operation, may_guess: bool) -> _Placed | None:
-        """None if a custom call would make XLA gather the operands on every device."""
+        """Works out how the operands are split, so that each device can work on its own part.
+
+        It returns None if that is not known. A custom call would then make XLA gather the operands
+        on every device. On an Auto mesh, the split can only be guessed, and only if `may_guess`.
+        """
         types = self._ctx.avals_in
         if mesh := shards.explicit_mesh([*types, *self._ctx.avals_out]):
             is_known = all(mesh.shape[axis] == 1 for axis in mesh.auto_axes)
@@ -260,21 +286,22 @@ class _Site:
 
     def _mesh(self, kind: AxisType) -> shards.Mesh:
         shape = self._arguments.mesh_shape
-        # A type's own mesh also names the kind of device, and JAX compares that.
-        meshes = (own.sharding.mesh for own in self._ctx.avals_in)
+        # The mesh in an operand's type also names the kind of device, which JAX checks when it
+        # compares meshes. So use such a mesh if one has the right shape.
+        meshes = (operand_type.sharding.mesh for operand_type in self._ctx.avals_in)
         plain = jax.sharding.AbstractMesh(tuple(shape.values()), tuple(shape))
-        mesh = next((own for own in meshes if dict(own.shape) == shape), plain)
+        mesh = next((candidate for candidate in meshes if dict(candidate.shape) == shape), plain)
         return mesh.update(axis_types=(kind,) * len(shape))
 
     def specs(self, candidates: Sequence[Sequence[int]]) -> list[shards.Spec]:
         likely = self._arguments.likely_specs([self._ctx.avals_in[i].shape for i, *_ in candidates])
         known = (
-            (self._arguments.known_spec(self._operands[i], self._origins[i]) for i in own)
-            for own in candidates
+            (self._arguments.known_spec(self._operands[i], self._origins[i]) for i in indices)
+            for indices in candidates
         )
         return [
-            next((spec for spec in own if spec is not None), guess)
-            for own, guess in zip(known, likely, strict=True)
+            next((spec for spec in known_specs if spec is not None), guess)
+            for known_specs, guess in zip(known, likely, strict=True)
         ]
 
     def likely_specs(self, shapes: Sequence[tuple[int, ...]]) -> list[shards.Spec]:
@@ -285,8 +312,8 @@ class _Site:
         size = self._ctx.avals_in[operand].shape[0]
         return known[0] if known else self._arguments.first_axes.get(size, ())
 
-    def typed(self, own: ArrayType, spec: shards.Spec = ()) -> ArrayType:
-        return shards.split_as(own, spec, self._explicit_mesh)
+    def typed(self, array_type: ArrayType, spec: shards.Spec = ()) -> ArrayType:
+        return shards.split_as(array_type, spec, self._explicit_mesh)
 
     @functools.cached_property
     def _explicit_mesh(self) -> shards.Mesh:

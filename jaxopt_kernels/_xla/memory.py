@@ -43,13 +43,13 @@ class Memory:
 def memory_of(compiled: Any, found: Sequence[Record]) -> Memory:
     plan = compiled.memory_analysis()
     arguments = _Arguments(compiled)
-    # What an average steps as its "parameter" is a part of the state.
+    # The "parameter" that an average steps is the running average itself, so it counts as state.
     steps, averages = (
-        [leaf for own in found if (own.name == "average") == kind for leaf in own.leaves]
+        [leaf for record in found if (record.name == "average") == kind for leaf in record.leaves]
         for kind in (False, True)
     )
     weights = arguments.claim(leaf.param for leaf in steps)
-    on_device = (leaf for own in found if own.state_in == "device" for leaf in own.leaves)
+    on_device = (leaf for record in found if record.state_in == "device" for leaf in record.leaves)
     state = arguments.claim(array for leaf in on_device for array in leaf.state)
     state += arguments.claim(leaf.param for leaf in averages)
     lasting = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
@@ -57,24 +57,29 @@ def memory_of(compiled: Any, found: Sequence[Record]) -> Memory:
 
 
 class _Arguments:
-    """An operation does not know its operands' shardings, so they are matched with arguments."""
+    """Finds how many bytes an operation's arrays take on each device.
+
+    An operation's record does not have its operands' shardings. So each array is matched with an
+    argument of the program that has the same size and dtype, and whose sharding is known.
+    """
 
     def __init__(self, compiled: Any) -> None:
-        self._bytes: dict[int, int] = {}  # Of each unclaimed argument's shard.
+        # Maps the index of each argument that is not yet claimed to the bytes of its shard.
+        self._bytes: dict[int, int] = {}
         self._candidates = collections.defaultdict(list)
         types: list[Any] = jax.tree.leaves(compiled.args_info)
         structure: Any = jax.tree.structure(compiled.args_info)
         shardings = structure.flatten_up_to(compiled.input_shardings)
-        for index, (own, sharding) in enumerate(zip(types, shardings, strict=True)):
-            if sharding is not None and hasattr(own.dtype, "name"):
-                shard = math.prod(sharding.shard_shape(own.shape))
-                self._bytes[index] = shard * own.dtype.itemsize
+        for index, (array_type, sharding) in enumerate(zip(types, shardings, strict=True)):
+            if sharding is not None and hasattr(array_type.dtype, "name"):
+                shard = math.prod(sharding.shard_shape(array_type.shape))
+                self._bytes[index] = shard * array_type.dtype.itemsize
                 # Inside `shard_map` or `pmap`, an operation sees only the shard.
-                for size in {math.prod(own.shape), shard}:
-                    self._candidates[Kept(size, own.dtype.name)].append(index)
+                for size in {math.prod(array_type.shape), shard}:
+                    self._candidates[Kept(size, array_type.dtype.name)].append(index)
 
     def claim(self, arrays: Iterable[Kept | None]) -> int:
-        """The bytes of the first arguments that are like these arrays."""
+        """Matches each array with the first unclaimed argument like it, and sums their bytes."""
         total = 0
         for array in filter(None, arrays):
             index = next((i for i in self._candidates[array] if i in self._bytes), -1)

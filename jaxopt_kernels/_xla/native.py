@@ -16,7 +16,7 @@ from packaging.version import Version
 
 from jaxopt_kernels._common.types import Shaped, Tree
 
-# As kInterfaceVersion in cpp/ffi/handlers.h.
+# It must equal kInterfaceVersion in cpp/ffi/handlers.h.
 INTERFACE_VERSION = 10
 INSTRUCTION_SET_VARIABLE = "JAXOPT_KERNELS_ISA"
 PLAIN_VARIABLE = "JAXOPT_KERNELS_PLAIN"
@@ -87,7 +87,10 @@ is_plain = is_switched_on(PLAIN_VARIABLE)
 
 
 def takes_shortcuts(backend: str) -> bool:
-    """False if the user has asked for the plainest program, to find out whether a fault is ours."""
+    """False if the user has set JAXOPT_KERNELS_PLAIN, to find out whether a fault is ours.
+
+    An explicit `backend="native"` overrides that variable.
+    """
     return backend == "native" or not is_plain
 
 
@@ -100,7 +103,7 @@ def dotted(cuda_version: int) -> str:
 
 
 def cuda_problem() -> str | None:
-    """Why the CUDA kernels cannot run on this machine's GPUs, with the mend; or None."""
+    """Says why the CUDA kernels cannot run on these GPUs and how to fix it, or returns None."""
     if cuda is None:
         return (
             "jaxopt_kernels was built without CUDA; reinstall it with "

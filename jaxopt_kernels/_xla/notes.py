@@ -46,13 +46,18 @@ class Measured:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sparse:
-    """The array is zero, but that each bag's part of `values` is added at each of its ids."""
+    """The array is the gradient of a table, and is zero except in the rows that were looked up.
+
+    For each bag of the features, the bag's part of `values` is added to the row of each of its ids.
+    """
 
     features: tuple[Feature, ...]
     values: jax.Array
-    # Results that are computed from the table. A step must wait for them before it overwrites it.
+    # Results that are computed from the table. A step must wait for them before it overwrites the
+    # table.
     readers: tuple[jax.Array, ...] = ()
-    # So that a clip and an optimizer share one sort. It has only values of the note's own `trace`.
+    # A cache of the sorted ids, so that a clip and an optimizer share one sort. It holds only
+    # values that belong to the trace in which the note was made, which is `trace`.
     sorts: dict[bool, SortedRows] = dataclasses.field(default_factory=dict)
     trace: object = dataclasses.field(default_factory=get_opaque_trace_state)
 
@@ -66,7 +71,10 @@ def as_product(array: jax.Array, backend: str = "native") -> Product:
 
 
 def attach(array: jax.Array, note: object, **methods: Callable[..., Any]) -> jax.Array:
-    """Notes an array that nobody else holds yet, replaces any of its methods, and returns it."""
+    """Attaches a note to an array, overrides the given `methods` on it, and returns the array.
+
+    The array is changed in place, so nobody else may hold it yet.
+    """
     # On concrete arrays a note would go stale, and on `grad` tracers it would leak.
     if is_staged(array):
         base = type(array)
@@ -79,8 +87,11 @@ def attach(array: jax.Array, note: object, **methods: Callable[..., Any]) -> jax
 
 
 def _add(array: jax.Array, other: jax.Array) -> jax.Array:
-    """In `param + update`, Python asks the update first only if the parameter's class is JAX's own.
+    """The `__add__` of a noted array. It lets a noted right operand answer the addition.
 
-    The parameter has a class of ours if it is the result of an earlier step in the same trace.
+    In `param + update`, the update's `__radd__` must run, so that it can answer from its note.
+    Python tries it first only if the update's class is a subclass of the parameter's, which holds
+    when the parameter has JAX's own class. But a parameter that comes from an earlier step in the
+    same trace has a class of ours, so it has to hand over to the update here.
     """
     return other.__radd__(array) if hasattr(type(other), _ATTRIBUTE) else jnp.add(array, other)

@@ -64,19 +64,25 @@ class Lowering:
     platform: str
     overwritable: tuple[Overwritable, ...]  # For each operand.
     squeezed: bool = False  # Whether the operands have lost a leading axis of 1, as under `pmap`.
-    member_axes: int = 0  # How many `vmap`s of a `Members` it is inside.
+    # How many nested `Members` operations, each of which is a `vmap`, are around the call.
+    member_axes: int = 0
 
     def call(
         self, handler: str, types: Sequence[Shaped], aliases: dict[int, int] | None = None
     ) -> Callable[..., list[jax.Array]]:
-        """A handler's custom call. One that steps arrays has `aliases`, from operands to results."""
-        own = aliases or {}
-        # XLA copies an array that is reshaped for a call, so the call gets the first shape back.
+        """Returns a function that makes the custom call of a handler, with results of these types.
+
+        A call that steps arrays passes `aliases`, even if it is empty. It maps the index of each
+        operand that is overwritten to the index of the result that takes its memory.
+        """
+        aliased = aliases or {}
+        # XLA copies an array that is reshaped for a call. So if the operands have lost a leading
+        # axis of 1, those that are overwritten get it back, and the two reshapes cancel.
         lead = (1,) if self.squeezed and aliases is not None else ()
         shapes = [jax.ShapeDtypeStruct((*lead, *x.shape), x.dtype) for x in types]
 
         def run(*operands: jax.Array, **attributes: Any) -> list[jax.Array]:
-            written = {i: operands[i].reshape(*lead, *operands[i].shape) for i in own}
+            written = {i: operands[i].reshape(*lead, *operands[i].shape) for i in aliased}
             if self.platform != "cpu":
                 # XLA's GPU compiler may merge a call's equal operands, such as Adam's two moments
                 # while both are zeros, and then gives their results one buffer. It cannot see
@@ -86,7 +92,9 @@ class Lowering:
                 # See cpp/ffi/each_member.h.
                 attributes |= {"~axes": self.member_axes, "~handler": handler}
             name = "each_member" if self.member_axes else handler
-            call = native.call(name, shapes, input_output_aliases=own, vmap_method="broadcast_all")
+            call = native.call(
+                name, shapes, input_output_aliases=aliased, vmap_method="broadcast_all"
+            )
             results = call(*(written.get(i, x) for i, x in enumerate(operands)), **attributes)
             return [x.reshape(x.shape[len(lead) :]) for x in results]
 
@@ -97,16 +105,25 @@ class Placing(Protocol):
     """Guesses how operands are split over an Auto mesh. A wrong guess costs only a reshard."""
 
     def specs(self, candidates: Sequence[Sequence[int]]) -> list[shards.Spec]:
-        """For each leaf: the spec of the first of its operands for which one is known."""
+        """Returns a spec for each leaf, given the indices of that leaf's operands.
+
+        It is the spec of the first of those operands whose split is known, or else a guess from the
+        shape of the first one.
+        """
 
     def likely_specs(self, shapes: Sequence[tuple[int, ...]]) -> list[shards.Spec]:
-        """For parameters of these shapes that are not among the operands."""
+        """Guesses the specs of parameters of these shapes, which are not among the operands."""
 
     def batch_axes(self, operand: int) -> shards.Axes:
-        """Those of its first axis; or else of any argument's first axis of that size."""
+        """Returns the mesh axes that split the first axis of the operand with this index.
 
-    def typed(self, own: ArrayType, spec: shards.Spec = ()) -> ArrayType:
-        """The type as it would be on an Explicit mesh."""
+        If the operand's split is not known, they are taken from any argument of the program whose
+        first axis has the same size and is split. For example, 512 ids that are computed inside the
+        step are assumed to be split like an argument that holds 512 labels.
+        """
+
+    def typed(self, array_type: ArrayType, spec: shards.Spec = ()) -> ArrayType:
+        """Returns the type that the array would have on an Explicit mesh, split as `spec` says."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,17 +132,21 @@ class Batch:
 
     operands: Sequence[jax.Array]
     dims: Sequence[int | None]  # Each one's batch axis, if it has one.
-    leading: Callable[[int], jax.Array]  # An operand, moved or broadcast to a leading batch axis.
+    # Takes an operand's index, and returns that operand with its batch axis moved to the front. An
+    # operand without a batch axis is broadcast along a new one.
+    leading: Callable[[int], jax.Array]
 
 
 class WholeStep(NamedTuple):
     """A leaf whose update is the difference of two 16-bit values. See whole_steps.py."""
 
     name: str
-    call: object  # The same for an operation and its revisions.
+    # Identifies the call. An operation and its revisions have the same value here.
+    call: object
     has_master: bool
     factors: int  # How many later scalings are folded into it.
-    # Places among the operands, and among the results if the operation yields them.
+    # The indices of the leaf's gradient and parameter among the operands, and of its update and new
+    # parameter among the results. The last two are None if the operation does not yield them.
     gradient: int
     param: int
     update: int | None
@@ -161,7 +182,7 @@ class Operation(abc.ABC):
         return self
 
     def check_devices(self, count: int) -> None:
-        """Raises unless it can be part of a program on so many devices."""
+        """Raises an error if the operation cannot be part of a program on `count` devices."""
         return
 
     @property
@@ -177,22 +198,30 @@ class Operation(abc.ABC):
         return not any(map(shards.axes_of, types))
 
     def splitting_results(self, *types: ArrayType) -> Sequence[bool]:
-        """If it does not split as a whole: which results come from parts of it that do."""
+        """For each result, whether the part of the operation that makes it can run on shards.
+
+        This matters when the operation does not split as a whole. The parts that do split then
+        still run on shards, and only the rest is left to XLA.
+        """
         return ()
 
     def placed(
         self, placing: Placing, *types: ArrayType
     ) -> tuple["Operation", Sequence[ArrayType]] | None:
-        """On an Auto mesh: the operation and types to run on the shards; or None for the reference.
+        """For an Auto mesh, returns the operation to run on shards and its operands' split types.
 
-        By default every device does the whole of it.
+        Returning None leaves it to XLA to partition the reference. By default no operand is split,
+        so every device does the whole operation.
         """
         return self, list(map(placing.typed, types))
 
     def loses_to_reference(
         self, platform: str, types: Sequence[ArrayType], around: Surroundings
     ) -> str | None:
-        """Why XLA's fusion of the reference beats the kernel in this program, with the mend."""
+        """Says why the reference is faster than the kernel in this program, and how to fix that.
+
+        It returns None unless XLA's fusion of the reference is expected to win.
+        """
         return None
 
     def scheduled(
@@ -204,15 +233,22 @@ class Operation(abc.ABC):
     def ordered(
         self, platform: str, around: Surroundings, *operands: jax.Array
     ) -> Sequence[jax.Array]:
-        """Operands that make the kernel wait for whatever else reads those that it overwrites."""
+        """Returns the operands, changed so that the kernel runs late enough to work in place.
+
+        The kernel must wait for every other reader of the arrays that it overwrites. Otherwise XLA
+        copies those arrays.
+        """
         return operands
 
     def successors(self) -> Iterable[tuple[int, int]]:
-        """The places of each operand and of the result that is its new value, in the same memory."""
+        """Returns a pair (operand index, result index) for each array that is stepped in place.
+
+        The result is the operand's new value, and should take its memory.
+        """
         return ()
 
     def warn(self, around: Surroundings) -> None:
-        """Warns of what can be seen only in the whole program."""
+        """Warns of any problem that can be seen only by looking at the whole program."""
         return
 
     @property
@@ -244,5 +280,9 @@ class Operation(abc.ABC):
     def pruned(
         self, used: Sequence[bool], operand_count: int
     ) -> tuple[Self, list[bool], list[bool]]:
-        """A cheaper operation that gives the used results, and the operands and results it keeps."""
+        """Returns a cheaper operation that still gives the results that are flagged in `used`.
+
+        With it come two lists of flags, which say which operands it still takes and which results
+        it still gives.
+        """
         return self, [True] * operand_count, [True] * len(used)

@@ -12,7 +12,11 @@ from jaxopt_kernels._xla import jaxprs
 
 
 def whole_of(matrix: jax.Array) -> tuple[jax.Array, int]:
-    """The widest matrix of which this is some columns, and the first of those."""
+    """Returns the widest matrix from which `matrix` was split by columns, and its offset there.
+
+    For example, if `matrix` is columns 8 to 15 of `whole`, the result is `(whole, 8)`. If it was
+    not split from anything, the result is `(matrix, 0)`.
+    """
     whole: Any = matrix
     first = 0
     while eqn := getattr(whole, "parent", None):
@@ -25,7 +29,7 @@ def whole_of(matrix: jax.Array) -> tuple[jax.Array, int]:
 
 
 def _returns_its_operand(eqn: Any) -> bool:
-    """As the `jit` does that `jnp.hstack` puts around each array."""
+    """Whether it is a `jit` that does nothing, like the one `jnp.hstack` puts around each array."""
     if eqn.primitive.name != "jit":
         return False
     jaxpr, _ = jaxprs.opened(eqn.params["jaxpr"])

@@ -54,7 +54,7 @@ def is_jit_tracer(value: object) -> TypeGuard[JitTracer]:
 
 
 def is_staged(value: object) -> TypeGuard[jax.Array]:
-    """As `is_jit_tracer`, but also with `vmap`s on top."""
+    """Whether the value is being staged into a program, perhaps under one or more `vmap`s."""
     return is_staged(value.val) if type(value).__name__ == "BatchTracer" else is_jit_tracer(value)  # type: ignore[attr-defined]
 
 
@@ -88,13 +88,17 @@ def _result_types(*operands: ArrayType, operation: Operation) -> list[ArrayType]
 
 
 def _standing_in(operation: Operation, operands: Sequence[jax.Array], obstacle: str) -> Any:
-    """Names the reference where a transformation puts it in an operation's place."""
+    """Returns a named scope in which to run the reference in the place of an operation.
+
+    A transformation such as `jvp` replaces the operation before it is lowered. The scope's name
+    leads `explain` to a record, which gives `obstacle` as the reason.
+    """
     record = operation.record(list(map(jax.typeof, operands)), [Overwritable.NO] * len(operands))
     return records.naming(record._replace(obstacle=obstacle))
 
 
 def zeros(kind: ArrayType) -> jax.Array:
-    """Of just that type, with its sharding and the axes along which it varies."""
+    """Returns zeros of exactly this type, including its sharding and its varying mesh axes."""
     return ad.instantiate_zeros(ad.Zero(kind))
 
 
@@ -108,13 +112,16 @@ def _jvp(primals: Any, tangents: Any, *, operation: Operation) -> Any:
     if not moving:
         results = run(operation, *primals)
         return results, list(map(_zero_tangent, results))
-    if own := operation.jvp(primals, tangents):
-        return own[0], [_zero_tangent(x) if t is None else t for x, t in zip(*own, strict=True)]
+    if derivative := operation.jvp(primals, tangents):
+        return derivative[0], [
+            _zero_tangent(x) if t is None else t for x, t in zip(*derivative, strict=True)
+        ]
     require_reference(operation.backend, _DIFFERENTIATED)
     if names := [step.name for step in operation.whole_steps]:
         warnings.warn(whole_steps.message(whole_steps.DIFFERENTIATED, names), stacklevel=2)
 
-    # A zero tangent stays symbolic: times an infinite derivative it would be NaN.
+    # Only the operands that have a tangent are differentiated. An actual array of zeros as a
+    # tangent would give NaN wherever it is multiplied by an infinite derivative.
     def of_moving(*values: jax.Array) -> list[jax.Array]:
         replaced = dict(zip(moving, values, strict=True))
         return list(
@@ -138,7 +145,8 @@ def _batch(axis: Any, operands: Any, dims: Any, *, operation: Operation) -> Any:
         return batching.bdim_at_front(operands[i], dims[i], axis.size, axis.explicit_mesh_axis)
 
     results = operation.batched(Batch(operands, dims, leading))
-    # Whole steps stay an operation, so that its lowering can see what becomes of them.
+    # An operation with whole steps is not replaced by its reference here, so that its lowering can
+    # still check what the program does with those steps (see whole_steps.py).
     if results is None and operation.backend == "reference" and not operation.whole_steps:
         results = jax.vmap(functools.partial(lowering.reference, operation), tuple(dims))(*operands)
     elif results is None:

@@ -24,20 +24,23 @@ class Crossing(Node):
 
 
 class Program(Graph):
-    """Every call is inlined. A loop's or branch's own node follows those of its bodies.
+    """A graph of the whole program, with the node that makes each value and those that read it.
 
-    Nodes are known by their indices.
+    Every call is inlined. The bodies of a loop or branch are listed too, and are followed by a node
+    for the loop or branch itself. A node is referred to by its index in `nodes`.
     """
 
     def __init__(self, jaxpr: Any) -> None:
         self.makers: dict[Value, int] = {}
         self.readers: dict[Value, list[int]] = collections.defaultdict(list)
-        # By a result of one of our operations: its nodes. A function that is called twice has two.
+        # Maps each result variable of our operations to the indices of the nodes that make it.
+        # There are two nodes if the operation is in a function that is called twice.
         self.places: dict[Var, list[int]] = {}
         # For each node, the innermost equation around it that is not a plain call.
         self.scopes: list[JaxprEqn | None] = []
         self.loops_around: list[int] = []  # For each node, how many loops it is inside.
-        # For each value that a loop carries: what it is before a round, after it, and after the loop.
+        # For each value that a loop carries: its value before an iteration, after that iteration,
+        # and after the whole loop.
         self.carries: list[tuple[Value, Value, Value]] = []
         self._scope: JaxprEqn | None = None
         self._loops = 0
@@ -58,14 +61,18 @@ class Program(Graph):
 
     @functools.cached_property
     def steps(self) -> list[Node]:
-        """Without the loops' and branches' own nodes, which tie every operand to every result."""
+        """The nodes, without those that stand for a whole loop or branch.
+
+        Such a node makes every result seem to depend on every operand. The nodes of its bodies and
+        its `Crossing`s show the true dependencies.
+        """
         return [x for x in self.nodes if isinstance(x, Crossing) or x.name not in BODIES]
 
     def maker(self, value: Value) -> Node | None:
         return self.nodes[self.makers[value]] if value in self.makers else None
 
     def needs(self, later: Iterable[int], earlier: int) -> bool:
-        """Whether any of these nodes needs a result of the earlier one."""
+        """Whether any of the `later` nodes depends, directly or not, on the node `earlier`."""
         waiting, seen = list(later), set[int]()
         while waiting and earlier not in seen:
             inputs = self.nodes[waiting.pop()].inputs
@@ -75,7 +82,7 @@ class Program(Graph):
         return earlier in seen
 
     def _constant(self, atom: Var | Literal, constant: Any) -> Value:
-        """Each literal is a value of its own, so that none has thousands of readers."""
+        """Makes a new value for each use of a literal, so that none has thousands of readers."""
         return Value(atom.aval, constant, is_number(atom))
 
     def _applied(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
@@ -104,7 +111,8 @@ class Program(Graph):
         self, eqn: JaxprEqn, body: jaxprs.Body, operands: list[Value], results: list[Value]
     ) -> None:
         inputs = [Value(var.aval) for var in body.jaxpr.invars]
-        # From the end, since a loop or branch has operands of its own before its body's.
+        # Operands are paired with the body's inputs from the end, since a loop or branch may first
+        # have operands that its body does not take, such as the index of the branch.
         entering = list(zip(operands[::-1], inputs[::-1], strict=False))
         for outer, inner in entering:
             self._add(Crossing(eqn, [outer], [inner]))
@@ -112,7 +120,9 @@ class Program(Graph):
         for outer, inner in leaving:
             self._add(Crossing(eqn, [inner], [outer]))
         if eqn.primitive.name != "cond":
-            # A scan's slices have an axis fewer inside. Of the rest, the carried values come last.
+            # This finds the carried values. The arrays that a scan slices or stacks have one axis
+            # fewer inside the body, so they are dropped by their rank. Of the rest, the carried
+            # values come last, and so first in these reversed lists.
             ins, outs = (
                 [(a, b) for a, b in pairs if _rank(a) == _rank(b)]
                 for pairs in (entering, leaving[::-1])

@@ -10,14 +10,18 @@ from typing import Any
 
 import jax
 
-_SLOTS = ("val", "parent")  # The variable, and the equation that it keeps alive.
+# A tracer's variable, and the equation that makes it, which the tracer keeps alive.
+_SLOTS = ("val", "parent")
 
 # For each trace: how many of its equations have been looked at, and the ids of their operands.
 _seen: weakref.WeakKeyDictionary[object, tuple[int, set[int]]] = weakref.WeakKeyDictionary()
 
 
 def twin(tracer: Any) -> jax.Array:
-    """A tracer of the same value without notes. What reads it does not count as reading `tracer`."""
+    """Returns a second tracer of the same value, without any notes.
+
+    An equation that takes the twin does not count as reading `tracer` in `read_so_far`.
+    """
     plain = next(kind for kind in type(tracer).__mro__ if kind.__module__.startswith("jax."))
     other: Any = object.__new__(plain)
     for name in {name for kind in plain.__mro__ for name in getattr(kind, "__slots__", ())}:
@@ -27,7 +31,7 @@ def twin(tracer: Any) -> jax.Array:
 
 
 def read_so_far(tracer: Any) -> set[int]:
-    """The ids of the tracers that any equation in this one's trace takes."""
+    """Returns the ids of all tracers that are operands of an equation in this tracer's trace."""
     entries = tracer._trace.frame.tracing_eqns
     count, ids = _seen.get(tracer._trace, (0, set()))
     eqns = (entry() if callable(entry) else entry for entry in entries[count:])
@@ -37,7 +41,10 @@ def read_so_far(tracer: Any) -> set[int]:
 
 
 def rebind(pairs: Iterable[tuple[Any, Any]]) -> None:
-    """The first of each pair becomes the second, with its notes. Nothing may have read the first."""
+    """Makes the first tracer of each pair stand for the value of the second, with its notes.
+
+    No equation may have read the first tracer yet.
+    """
     for old, new in pairs:
         for name in _SLOTS:
             setattr(old, name, getattr(new, name))

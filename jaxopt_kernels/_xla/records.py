@@ -15,9 +15,11 @@ from jaxopt_kernels._common.types import Shaped
 
 
 class About(NamedTuple):
-    """A leaf's name, and what keeps it from a kernel, one pass, a sparse step or a precision mode.
+    """What `explain` reports about a leaf: its name, and the obstacles to a faster step.
 
-    Each obstacle reads "cause; mend".
+    Each `to_` field says what keeps the leaf from something: from a kernel, from a step in one
+    pass, from a sparse step, from a precision mode, or from a tape. Its text gives the cause and
+    then the fix, with a semicolon between them.
     """
 
     name: str = ""
@@ -25,10 +27,13 @@ class About(NamedTuple):
     to_fusion: str | None = None
     to_sparsity: str | None = None
     to_precision: str | None = None
-    to_tape: str | None = None  # Of `fuse`.
+    # Only for `fuse`.
+    to_tape: str | None = None
     passes: int = 1
-    rule: str | None = None  # If it is not the one after which its record is named.
-    slots: tuple[tuple[str, str, str], ...] = ()  # Of `fuse`: each one's field, format and reason.
+    # The leaf's rule, if that is not the rule after which its record is named.
+    rule: str | None = None
+    # Only for `fuse`: each slot's field, its storage format, and the reason for that format.
+    slots: tuple[tuple[str, str, str], ...] = ()
     wrappers: tuple[str, ...] = ()  # The names of our wrappers that can call off its step.
 
 
@@ -52,17 +57,19 @@ class LeafRecord(NamedTuple):
     undonated: tuple[str, ...] = ()  # Any of "parameters" and "state".
     param: Kept | None = None
     state: tuple[Kept, ...] = ()
-    rounding: str | None = None  # What goes wrong with its whole steps, as "cause; mend".
+    # What goes wrong with the leaf's whole steps, as "cause; fix".
+    rounding: str | None = None
 
 
 class Record(NamedTuple):
     name: str
-    platform: str | None  # Whose kernels it runs, or None for the reference.
+    # The platform whose kernels the operation runs, or None if it runs the reference.
+    platform: str | None
     obstacle: str | None
     leaves: tuple[LeafRecord, ...] = ()
     sparse: bool = False
     state_in: str = "device"
-    # Why the kernel would have been slower, if the reference runs for that.
+    # If the reference runs because the kernel would have been slower, this says why.
     slower: str | None = None
 
 

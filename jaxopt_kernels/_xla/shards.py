@@ -16,12 +16,13 @@ Mesh = Any  # Concrete or abstract.
 Axes = tuple[str, ...]
 Spec = tuple[Axes, ...]  # The mesh axes over which each of an array's axes is split.
 
-MAX_CUTS = 3  # As kMaxCuts in cpp/core/leaf.h.
+# It must equal kMaxCuts in cpp/core/leaf.h.
+MAX_CUTS = 3
 
 
 def explicit_mesh(types: Iterable[ArrayType]) -> Mesh:
-    """The mesh of any of these that has Explicit axes, or None."""
-    meshes = (own.sharding.mesh for own in types)
+    """Returns the first mesh among these types that has Explicit axes, or None."""
+    meshes = (array_type.sharding.mesh for array_type in types)
     return next((m for m in meshes if m.explicit_axes), None)
 
 
@@ -45,24 +46,28 @@ def spec_of(array: Shaped) -> Spec:
     """How an array, or an array's type, is split."""
     if isinstance(array, np.ndarray):
         return ((),) * array.ndim
-    own = array if isinstance(array, jax.core.ShapedArray) else jax.typeof(array)
-    return padded(own.sharding.spec, own.ndim)
+    array_type = array if isinstance(array, jax.core.ShapedArray) else jax.typeof(array)
+    return padded(array_type.sharding.spec, array_type.ndim)
 
 
 def axes_of(array: Shaped) -> Axes:
     return sum(spec_of(array), ())
 
 
-def shard_shape(own: ArrayType) -> tuple[int, ...]:
-    counts = (_count(own.sharding.mesh, axes) for axes in spec_of(own))
-    return tuple(size // count for size, count in zip(own.shape, counts, strict=True))
+def shard_shape(array_type: ArrayType) -> tuple[int, ...]:
+    counts = (_count(array_type.sharding.mesh, axes) for axes in spec_of(array_type))
+    return tuple(size // count for size, count in zip(array_type.shape, counts, strict=True))
 
 
 def _fitted(sharding: jax.NamedSharding, spec: Spec, shape: Sequence[int]) -> jax.NamedSharding:
-    """Splits each axis as `spec` says, unless its size does not divide or a mesh axis is taken.
+    """Returns a sharding that splits each axis of `shape` as `spec` says, where that is possible.
 
-    Packed codes and scales are narrower than their leaf. If their last axis does not divide, an
-    earlier one is split in its place where it can be, so that each device still has only its share.
+    A mesh axis that already splits an earlier axis is not used again. An axis is left whole if the
+    number of its devices does not divide its size.
+
+    Packed codes and scales are narrower than their leaf, so their last axis may not divide even
+    though the leaf's does. An earlier axis is then split instead, where one can be, so that each
+    device still holds only its share.
     """
     entries: list[Axes] = []
     for axes, size in zip(padded(spec, len(shape)), shape, strict=True):
@@ -76,23 +81,25 @@ def _fitted(sharding: jax.NamedSharding, spec: Spec, shape: Sequence[int]) -> ja
     return sharding.update(spec=jax.P(*(axes or None for axes in entries)))
 
 
-def split_as(own: ArrayType, spec: Spec, mesh: Mesh) -> ArrayType:
+def split_as(array_type: ArrayType, spec: Spec, mesh: Mesh) -> ArrayType:
     """The type on an Explicit mesh, split as `spec` says as far as it can be."""
-    return own.update(sharding=_fitted(jax.NamedSharding(mesh, jax.P()), spec, own.shape))
+    return array_type.update(
+        sharding=_fitted(jax.NamedSharding(mesh, jax.P()), spec, array_type.shape)
+    )
 
 
-def local_type(own: ArrayType) -> ArrayType:
-    return jax.core.ShapedArray(shard_shape(own), own.dtype)
+def local_type(array_type: ArrayType) -> ArrayType:
+    return jax.core.ShapedArray(shard_shape(array_type), array_type.dtype)
 
 
 def as_table(rows: ArrayType, table: ArrayType) -> ArrayType:
-    """The type of some rows, with the shape of their table, and its sharding if that is Explicit."""
+    """Returns the type of `rows` with the table's shape, and the table's sharding if Explicit."""
     sharding = (table if explicit_mesh([table]) else rows).sharding
     return rows.update(shape=table.shape, sharding=sharding)
 
 
 def as_rows(table: ArrayType, count: int) -> ArrayType:
-    """The type of some of a table's rows, all on every device."""
+    """Returns the type of `count` rows of a table. It is split like the table, but for axis 0."""
     shape = (count, *table.shape[1:])
     return table.update(
         shape=shape, sharding=_fitted(table.sharding, ((), *spec_of(table)[1:]), shape)
@@ -116,14 +123,17 @@ def replicated(array: Shaped) -> jax.Array:
 
 
 def whole_rows(array: Shaped) -> jax.Array:
-    """With all of axis 0 on every device."""
+    """Reshards the array so that axis 0 is not split. The other axes stay split as they are."""
     return resharded(array, ((), *spec_of(array)[1:]))
 
 
 def full_along(
     like: Shaped, shape: tuple[int, ...], value: Scalar, dtype: jax.typing.DTypeLike, skip: int = 0
 ) -> jax.Array:
-    """A new array, split along its axes from `skip` on as `like` is, on any kind of mesh."""
+    """Returns a new array filled with `value`, which is split like `like` on any kind of mesh.
+
+    Its first `skip` axes are not split.
+    """
     placed = (
         isinstance(like, jax.Array) and not isinstance(like, jax.core.Tracer) and like.committed
     )
@@ -142,16 +152,21 @@ def first_row(axes: Axes, shard_rows: int) -> jax.Array | int:
 
 
 def first_element(whole: ArrayType) -> jax.Array:
-    """Inside `shard_map`: the place of this shard's first element in the whole, modulo 2^32."""
+    """Inside `shard_map`: the flat index of this shard's first element in the whole, mod 2^32."""
     place = jnp.uint32(0)
-    for axes, size, own in zip(spec_of(whole), whole.shape, shard_shape(whole), strict=True):
-        start = jnp.astype(first_row(axes, 1), jnp.uint32) * np.uint32(own % 2**32)
+    for axes, size, shard_size in zip(spec_of(whole), whole.shape, shard_shape(whole), strict=True):
+        start = jnp.astype(first_row(axes, 1), jnp.uint32) * np.uint32(shard_size % 2**32)
         place = place * np.uint32(size % 2**32) + start
     return place
 
 
 def cuts(shape: Sequence[int], whole: Sequence[int]) -> list[tuple[int, int]]:
-    """The `Cut`s of cpp/core/leaf.h, for a shard of this shape."""
+    """Describes how a shard of this shape lies in its whole leaf, as `Cut`s (cpp/core/leaf.h).
+
+    There is a pair for each split axis after axis 0, the innermost first. It says after how many of
+    the shard's elements there is a gap, and how many elements of the leaf the gap skips. For
+    example, a (4, 2) shard of a (4, 8) leaf gives [(2, 6)].
+    """
     return [
         (math.prod(shape[axis:]), (whole[axis] - shape[axis]) * math.prod(whole[axis + 1 :]))
         for axis in reversed(range(1, len(shape)))
@@ -173,7 +188,10 @@ def varying_axes_of(values: Sequence[jax.Array]) -> list[Hashable]:
 
 
 def varied_alike(tree: Tree, *others: jax.Array) -> Tree:
-    """Types the arrays as differing along every axis along which they, or the others, do."""
+    """Marks the tree's arrays as varying along the same axes of an enclosing `shard_map`.
+
+    Those are all the axes along which any of them, or any of `others`, varies. No value changes.
+    """
     axes = frozenset().union(*map(varying_axes, (*jax.tree.leaves(tree), *others)))
 
     def varied(array: jax.Array) -> jax.Array:

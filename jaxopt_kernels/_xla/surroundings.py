@@ -1,7 +1,8 @@
 """What the program around an operation does with its operands and results.
 
-JAX tells a lowering rule nothing of that, so this reads it from the frames of JAX's own lowering. If
-a version of JAX hides them, every answer is "unknown". docs/architecture.md says what that costs.
+JAX tells a lowering rule nothing of that, so this module reads it from the stack frames of JAX's
+lowering. If a version of JAX hides them, every answer is "unknown". docs/architecture.md says what
+that costs.
 """
 
 import functools
@@ -28,7 +29,8 @@ class Origin(NamedTuple):
     """Where an operand comes from."""
 
     argument: int | None = None  # Which of the program's arguments, counted back from -1.
-    is_argument: bool = True  # Or else it is computed from that, or carried by a loop or branch.
+    # False if the operand is only computed from that argument, or is passed into a loop or branch.
+    is_argument: bool = True
     squeezed: bool = False  # Whether it has lost a leading axis of 1, as under `pmap`.
     sharding: Any = None  # What a constraint on the way asks for.
 
@@ -47,7 +49,11 @@ class Surroundings:
         self.operands: list[Value] = []
 
     def used_results(self) -> list[bool] | None:
-        """Before 0.12, JAX leaves the dead code in the body of a `while_loop`."""
+        """For each of the operation's results, whether live code reads it; or None if unknown.
+
+        The dead-code rule is not enough, because JAX before 0.12 leaves dead code in the body of a
+        `while_loop`.
+        """
         if self._eqn is None:
             return None
         if (jaxpr := self._jaxprs[-1]) not in _needed:
@@ -57,7 +63,10 @@ class Surroundings:
         return [var in _needed[jaxpr] for var in self._eqn.outvars]
 
     def locate(self, kept: Sequence[bool]) -> None:
-        """Finds the operation, with these of its operands, in the outermost program that shows it."""
+        """Finds the operation in the outermost jaxpr whose index has it.
+
+        This sets `program` and `operands`. `kept` flags the operands that are left after pruning.
+        """
         if (eqn := self._eqn) is None:
             return
         for jaxpr in self._jaxprs:
@@ -77,18 +86,22 @@ class Surroundings:
         return self.program.loops_around[self._place] if self.program else 0
 
     def stepped_arguments(self) -> dict[int, int]:
-        """The program's arguments that our operations step in place, and the result that each becomes.
+        """Maps each argument of the program that we step in place to the result that it becomes.
 
-        Both are counted back from -1.
+        Both are indices that count back from the end, so -1 is the last argument or result.
         """
         return self.program.once(_stepped_arguments) if self.program and self._is_outermost else {}
 
     def is_unchanged_argument(self, operand: int) -> bool:
-        """Whether it is surely an argument of the program, or is carried by a loop from one."""
+        """Whether the operand is surely an argument of the program, perhaps carried by a loop."""
         return self.origin(operand, patience=0).argument is not None and not self._is_shared
 
     def origin(self, operand: int, patience: int = 4) -> Origin:
-        """A guess, which looks through so many selects, casts and sums."""
+        """Guesses where an operand comes from, by following it back through the program.
+
+        It looks through at most `patience` selects, casts and additions. At each, it follows the
+        last input that has the result's shape.
+        """
         if not self.program:
             return Origin()
         value, found = self.operands[operand], Origin(is_argument=not self._is_shared)
@@ -110,7 +123,11 @@ class Surroundings:
         return found._replace(argument=argument)
 
     def read_later(self, operands: Iterable[int]) -> list[int]:
-        """Those whose old value is needed together with a result, so that both must exist."""
+        """Returns those of the operands whose old value is still read after the operation.
+
+        Some reader of such an operand also depends on the operation's results, so the old and the
+        new value must exist at the same time.
+        """
         if not (program := self.program):
             return []
         return [
@@ -118,11 +135,13 @@ class Surroundings:
         ]
 
     def summaries(self, operands: Iterable[int], arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        """The scalars, such as norms, that the program computes from these operands on the side.
+        """Returns the scalars, such as logged norms, that the program computes from these operands.
 
-        The program's own may not be lowered yet, so plain arithmetic, and nothing else, is written
-        out again from `arrays`, which are all the operands. XLA merges the two, so whatever waits
-        for these waits for the program's.
+        A step must wait for such a scalar before it overwrites the operand. But the program's own
+        equations for it may not be lowered yet. So they are written out a second time here,
+        starting from `arrays`, which are all of the operation's operands. Only plain arithmetic is
+        repeated in this way. XLA merges the two copies, so whatever waits for the returned scalars
+        also waits for the program's.
         """
         if not (program := self.program):
             return []
@@ -130,7 +149,7 @@ class Surroundings:
 
         @functools.cache
         def recipe(place: int | None, depth: int = 0) -> frozenset[int] | None:
-            """The nodes that make this one's results from the operands, if all are plain."""
+            """The nodes that compute node `place` from the operands; None unless all are plain."""
             if (
                 place is None
                 or depth > 16
@@ -160,7 +179,7 @@ class Surroundings:
         return [known[program.nodes[place].outputs[0]] for place in sorted(wanted)]
 
     def other_readers(self, operand: int) -> list[JaxprEqn]:
-        """The other equations that take an operand, or the arrays that it is put together from."""
+        """The other equations that read an operand, or what it is reshaped or concatenated from."""
         if not (program := self.program):
             return []
         sources = [self.operands[operand]]

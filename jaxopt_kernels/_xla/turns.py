@@ -16,10 +16,12 @@ from typing import NamedTuple
 from jaxopt_kernels._xla.graph import Value
 from jaxopt_kernels._xla.program import Crossing, Program
 
-# A turn is filled up to this share of the elements, or to so many, which repay a GPU's launch.
+# A turn is filled up to this share of all elements. In a small model the limit is instead
+# _FEWEST_ELEMENTS, which is enough work to repay a launch on a GPU.
 _SHARE, _FEWEST_ELEMENTS = 1 / 24, 2**20
-# Leaves that together have at most this share go last. XLA may read such a scale or bias again in
-# any later fusion, and their gradients take next to no memory.
+# The smallest leaves, which together have at most this share of the elements, are stepped in the
+# last turn. They are typically scales and biases, which XLA may read again in any later fusion.
+# Keeping their gradients until the end takes next to no memory.
 _SMALL_SHARE = 1 / 64
 # XLA computes each of these once, and stores the result. Anything else it may compute again inside
 # each operation that takes the result, and so read its operands that much later.
@@ -35,17 +37,21 @@ class Turn(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """Of one leaf."""
+    """The values in the program that one leaf's step takes."""
 
     gradient: Value
-    param: Value | None  # If the step overwrites it.
+    # None unless the step overwrites the parameter.
+    param: Value | None
     elements: int
 
 
 def planned(
     program: Program, leaves: Sequence[Operands], shared: Sequence[Value]
 ) -> list[Turn] | None:
-    """None if nothing would be gained. `shared` are the operands that every leaf needs."""
+    """Returns each leaf's turn, or None if stepping in turns would gain nothing.
+
+    `shared` are the operands that every leaf needs, such as the scalars.
+    """
     sizes = [leaf.elements for leaf in leaves]
     small = _smallest(sizes)
     if len(leaves) - len(small) < 2 or sum(sizes) <= _FEWEST_ELEMENTS:
@@ -53,26 +59,32 @@ def planned(
     made = program.once(_last_stored_before)
     times = [made.get(leaf.gradient, -1) for leaf in leaves]
     if max(min(times), *(made.get(value, -1) for value in shared)) >= max(times):
-        return None  # As after a clip, which needs every gradient.
+        # No leaf can start before the last gradient is made, as after a clip by the global norm.
+        return None
     order = sorted(range(len(leaves)), key=times.__getitem__)
     proofs = _proofs_of_last_read(program, [leaves[i] for i in order])
     awaits = [tuple(order[rank] for rank in sorted(proofs[leaf.param])) for leaf in leaves]
-    ready = [max(times[i] for i in (index, *own)) for index, own in enumerate(awaits)]
+    ready = [max(times[i] for i in (index, *awaited)) for index, awaited in enumerate(awaits)]
     large = sorted(set(order) - small, key=lambda index: (ready[index], times[index], index))
-    # A bias's gradient should still be made early, since until then it holds an activation's.
+    # A small leaf is stepped last, but its gradient should still be computed early: until a bias's
+    # gradient is, XLA keeps the large gradient of an activation alive. So the first large leaf that
+    # is ready at or after that time also waits for the small leaf's gradient.
     moments = [ready[index] for index in large]
     for index in sorted(small):
         if (place := bisect.bisect_left(moments, times[index])) < len(large):
             awaits[large[place]] += (index,)
     numbers = dict(zip(large, _numbers([sizes[index] for index in large]), strict=True))
     last = max(numbers.values())
-    return [Turn(numbers.get(i, last), own) for i, own in enumerate(awaits)] if last else None
+    return (
+        [Turn(numbers.get(i, last), awaited) for i, awaited in enumerate(awaits)] if last else None
+    )
 
 
 def _last_stored_before(program: Program) -> dict[Value, int]:
-    """For each value, the last matrix product or other stored result that it needs.
+    """Maps each value to the index of the last node in `_STORED` that it depends on, or to -1.
 
-    A gradient is ready when that is. Elementwise work after it, such as a cast, does not count.
+    A gradient is ready when its last matrix product, or other stored result, is. Elementwise work
+    after that, such as a cast, does not count.
     """
     times: dict[Value, int] = {}
     for index, node in enumerate(program.nodes):
@@ -100,7 +112,12 @@ def _numbers(sizes: Sequence[int]) -> Iterator[int]:
 def _proofs_of_last_read(
     program: Program, leaves: Sequence[Operands]
 ) -> dict[Value | None, frozenset[int]]:
-    """For each weight, ranks of gradients that cannot all be made while it is still to be read."""
+    """Maps each weight to some gradients whose existence proves that it is no longer read.
+
+    Once all of those gradients are made, the backward pass has read the weight for the last time,
+    so a step that waits for them may overwrite it. A gradient is given by its *rank*, which is its
+    index in `leaves`. The leaves are in the order in which their gradients are made.
+    """
     # The rank of the earliest gradient that needs each value.
     first = {leaf.gradient: rank for rank, leaf in reversed(list(enumerate(leaves)))}
     gradients = set(first)

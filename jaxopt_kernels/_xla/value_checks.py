@@ -10,10 +10,11 @@ from jaxopt_kernels._xla.operation import Operation
 
 
 def register(primitive: Primitive) -> None:
-    """It needs a private name of JAX's. Without that, `checkify` passes over the operations.
+    """Registers the primitive's rule with `checkify`.
 
-    A `checkify.debug_check` needs none, but its effect would stay in every program, where it slows
-    dispatch and cannot be exported.
+    This needs a private name of JAX's. If that name is missing, `checkify` skips our operations'
+    checks. Calling `checkify.debug_check` instead would need no private name, but its effect would
+    stay in every program, where it slows dispatch and cannot be exported.
     """
     try:
         from jax._src.checkify import error_checks

@@ -1,7 +1,8 @@
-"""Follows each whole 16-bit step through a program, and speaks up unless it is added as it is.
+"""Follows each whole 16-bit step through a program, and warns unless it is added unchanged.
 
-With master weights or a `rounding`, an update is the distance from one 16-bit value to the next. A
-tenth of that, added to the weight, is rounded away: the weight would never move.
+With master weights or a `rounding`, an update is the distance from one 16-bit value to the next. If
+a later transformation scales it by 0.1, say, the change is rounded away when it is added to the
+weight, and the weight never moves.
 """
 
 import collections
@@ -18,7 +19,7 @@ from jaxopt_kernels._xla.program import BODIES, Crossing, Program
 from jaxopt_kernels._xla.records import listed
 
 _WHY = "With `master_weights` or `rounding`, an update is a whole step between two 16-bit values."
-# Each reads "cause; mend".
+# Each message gives the cause and then the fix, with a semicolon between them.
 _CHANGED = (
     "the updates are changed or replaced, in a way that cannot be folded into the step, so "
     "the change is rounded away; make this optimizer the last transformation and scale its learning "
@@ -53,7 +54,8 @@ MOVES = frozenset(
     | {"reshape", "squeeze", "broadcast_in_dim", "transpose", "all_gather", "stop_gradient"}
     | {"slice", "dynamic_slice", "split", "concatenate", "stack", "convert_element_type"}
 )
-_BOUNDS = ("max", "min", "clamp")  # By which a program keeps its new weights in a range.
+# A program may use these to keep its new weights in a range, which does not count as a change.
+_BOUNDS = ("max", "min", "clamp")
 
 
 class _Form(enum.Enum):
@@ -73,7 +75,8 @@ _RIGHT_SUMS = {_Form.WIDE_SUM, _Form.NEW_WEIGHT}
 
 class _Leaf(NamedTuple):
     step: WholeStep
-    place: int  # Of its node.
+    # The index of the step's node in the program.
+    place: int
     gradient: Value
     param: Value
 
@@ -86,7 +89,7 @@ def message(problem: str, names: Sequence[str]) -> str:
 
 
 def checked(program: Program) -> dict[str, str]:
-    """Raises or warns of each problem, and returns them by their leaves' names."""
+    """Raises or warns of each problem, and returns a dictionary from leaf names to problems."""
     # A program of one operation is a step outside `jit`: see _optimizer/eager.py.
     problems = program.once(_problems) if len(program.nodes) > 1 else {}
     for problem in dict.fromkeys(problems.values()):
@@ -99,7 +102,8 @@ def checked(program: Program) -> dict[str, str]:
 
 def _problems(program: Program) -> dict[str, str]:
     forms, leaving = _followed(program)
-    versions = collections.defaultdict(list)  # A call, and then its revisions.
+    # For each leaf of a call: its step as it was first bound, and then each revision of that step.
+    versions = collections.defaultdict(list)
     for leaf in forms:
         versions[leaf.step.call, leaf.gradient, leaf.param].append(leaf)
     found = {}
@@ -112,16 +116,20 @@ def _problems(program: Program) -> dict[str, str]:
             forms[leaf] & _RIGHT_SUMS or _Form.CHANGED_WEIGHT in leaving[leaf] for leaf in stale
         ):
             found[last.step.name] = _TWO_FACTORS
-        # A factor that comes from the steps, as a clip's does, has measured their rounding.
+        # The second test finds a factor that is computed from the first version's updates, as a
+        # clip's factor is. Those updates are already rounded, so the factor has measured the
+        # rounding.
         elif _Form.CHANGED_WEIGHT in outside or any(
             program.needs([last.place], x.place) for x in stale
         ):
             found[last.step.name] = _CHANGED
-        # Version by version, since a trial step's weights may be cast back where the real one's are not.
+        # Each version is checked separately, since a trial step's weights may be cast back to 16
+        # bits while the real step's weights are not.
         elif any(leaving[leaf] & _RIGHT_SUMS == {_Form.WIDE_SUM} for leaf in leaves):
             found[last.step.name] = _WIDENED
-        # A new weight that stays inside the program may be only for an average. And a master moves
-        # even if nothing is added at all.
+        # The step counts as applied only if the new weight leaves the program, because one that
+        # stays inside may only feed an average. With a master weight it is also a problem if the
+        # update is never added, since the master moves all the same.
         elif _Form.NEW_WEIGHT not in outside and (
             outside or (last.step.has_master and not is_added)
         ):
@@ -130,7 +138,11 @@ def _problems(program: Program) -> dict[str, str]:
 
 
 def _followed(program: Program) -> tuple[dict[_Leaf, set[_Form]], dict[_Leaf, set[_Form]]]:
-    """The forms that each step takes, and those that reach a result, a loop's end or the next step."""
+    """Follows every whole step forward through the program, and returns two sets of forms for it.
+
+    The first dictionary has all the forms that each step takes. The second has only the forms that
+    reach a result of the program, a result of a loop, or the parameter of a step.
+    """
     held: Held = collections.defaultdict(set)
     forms: dict[_Leaf, set[_Form]] = {}
     leaving: dict[_Leaf, set[_Form]] = collections.defaultdict(set)
@@ -163,7 +175,7 @@ def _followed(program: Program) -> tuple[dict[_Leaf, set[_Form]], dict[_Leaf, se
 def _next_forms(
     program: Program, node: Node, value: Value, leaf: _Leaf, form: _Form, held: Held
 ) -> Iterator[tuple[Value, _Form]]:
-    """What becomes of a form in a node that reads it."""
+    """Yields the node's results that derive from `value`, which has `form`, with their forms."""
     others = [x for x in node.inputs if x is not value]
     dtypes = [getattr(x.type, "dtype", None) for x in node.outputs]
     is_narrow = dtypes == [leaf.param.type.dtype]
@@ -172,7 +184,9 @@ def _next_forms(
     elif _keeps_values(program, node, form, others, held):
         if form is _Form.OLD_WEIGHT and node.name == "add" and not is_narrow:
             form = _Form.OTHER_SUM  # Even an update of zeros can widen the weight.
-        is_paired = len(node.inputs) == len(node.outputs)  # As in a `device_put` of several.
+        # Some nodes map each input to the output at its index, as a `device_put` of several arrays
+        # does.
+        is_paired = len(node.inputs) == len(node.outputs)
         results = [node.outputs[node.inputs.index(value)]] if is_paired else node.outputs
         yield from ((result, form) for result in results)
     elif (
@@ -192,7 +206,12 @@ def _next_forms(
 def _sum(
     program: Program, node: Node, leaf: _Leaf, form: _Form, other: Value, held: Held
 ) -> _Form | None:
-    """What a sum or difference with another array is, if it has the weight in it."""
+    """Returns the form of the sum or difference of an array of this `form` and `other`.
+
+    A step, changed or not, gives the sum a form only if `other` is the weight or made from it. The
+    old weight gives it one only if `other` has no form for that weight, since otherwise the sum is
+    classified from the side of `other`. In all other cases the result is None.
+    """
     pairs = (pair for source in _sources(program, other) for pair in held.get(source, ()))
     forms = {found for owner, found in pairs if owner.param is leaf.param}
     if form is _Form.OLD_WEIGHT:
@@ -206,20 +225,24 @@ def _sum(
 def _keeps_values(
     program: Program, node: Node, form: _Form, others: list[Value], held: Held
 ) -> bool:
-    if node.name in ("mul", "add") and others:  # By a flag, as `optax.MultiSteps` does, or by 1.
+    # Adding 0 or multiplying by 1 changes nothing. Multiplying by a flag, as `optax.MultiSteps`
+    # does, either keeps the step or drops it whole.
+    if node.name in ("mul", "add") and others:
         return _is_neutral(program, others[0], int(node.name == "mul"))
-    if node.name == "select_n" and form is _Form.SAME:  # Any other choice than zero is a change.
+    # A select keeps a step only if each other choice is zero or is itself being followed.
+    if node.name == "select_n" and form is _Form.SAME:
         return all(x in held or _is_neutral(program, x, 0) for x in others[1:])
     is_bounded = node.name in _BOUNDS and form not in (_Form.SAME, _Form.CHANGED)
     return isinstance(node, Crossing) or node.name in MOVES or node.name == "select_n" or is_bounded
 
 
 def _is_neutral(program: Program, value: Value, number: int) -> bool:
-    """Whether it is surely that number everywhere, or in the case of 1, a flag."""
+    """Whether every element of the value is surely `number`. A boolean flag also counts as 1."""
     if value.is_literal or (number and value.type.dtype == jnp.bool):
         return value.type.dtype == jnp.bool or value.constant == number
     node = program.maker(value)
-    # A loop's carry is its first value only in the first round.
+    # A value is followed across the edge of a branch, but not of a loop: a loop's carry equals its
+    # initial value only in the first iteration.
     is_moved = node and (node.name == "cond" if isinstance(node, Crossing) else node.name in MOVES)
     return bool(node and is_moved and all(_is_neutral(program, x, number) for x in node.inputs))
 

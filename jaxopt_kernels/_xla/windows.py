@@ -1,8 +1,11 @@
-"""Inside `shard_map`: gives each device the scales or packed codes of its own columns of a leaf.
+"""Inside `shard_map`: gives each device the scales or packed codes of its columns of a leaf.
 
-Such an array is narrower than its leaf, so it may be split elsewhere, and two devices may have bits
-of one of its words. Each row of it is seen as a string of bits, and a device's *window* is a few
-fields of that string, each in a word of its own.
+Such an array is narrower than its leaf, so it may not be split where the leaf is, and two devices
+may need bits of the same 32-bit word. For example, if a leaf's 384 columns are split over two
+devices, both need the scale of the block that covers columns 128 to 255.
+
+Each row of the array is treated as a string of bits. A device's *window* is the few stretches of
+that string (*fields*) that it needs, each placed in a separate word.
 """
 
 import collections
@@ -19,7 +22,8 @@ from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._xla import shards
 from jaxopt_kernels.reference import blocks
 
-# To share a collective, an array is copied twice. For a larger one, that costs more than it saves.
+# An array that shares a collective with others is copied twice, to join them and to split them
+# again. For an array of more words than this, the copies cost more than sharing saves.
 _MOST_WORDS_COPIED = 2**18
 
 
@@ -43,14 +47,17 @@ def first_column(leaf: ArrayType) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """On the scales or the packed codes of a leaf. Both types are those of whole arrays."""
+    """Converts between the shards of a leaf's scales or packed codes, and the devices' windows.
+
+    `leaf` and `array` are the types of the whole arrays, and not of their shards.
+    """
 
     leaf: ArrayType
     array: ArrayType
 
     @classmethod
     def needed(cls, leaf: ArrayType, array: ArrayType) -> "Window | None":
-        """None for an array whose shards are already those of the leaf."""
+        """Returns a window on the array, or None if its shards already line up with the leaf's."""
         whole_words = array.dtype in blocks.PACKED and shards.shard_shape(leaf)[-1] % 8 == 0
         return None if whole_words or array.shape == leaf.shape else cls(leaf, array)
 
@@ -82,7 +89,10 @@ class Window:
 
     @functools.cached_property
     def _fields(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each device and each word of its window: the first bit, and how many it has."""
+        """Returns the first bit of each field in its row, and the field's length in bits.
+
+        Both arrays have a row for each device, and a column for each word of that device's window.
+        """
         width = self.leaf.shape[-1] // self._devices
         first = np.arange(self._devices, dtype=np.int64)[:, None] * width
         if self.is_on_scales:
@@ -96,7 +106,7 @@ class Window:
         return 4 * (first + column), 4 * np.clip(np.where(in_head, head, width) - column, 0, 8)
 
     def _cut(self, words: jax.Array, device: jax.Array | slice) -> jax.Array:
-        """The windows of some devices, from whole rows."""
+        """Cuts the windows of one device, or of a slice of the devices, out of whole rows."""
         starts, shifts = (jnp.uint32(x)[device] for x in np.divmod(self._fields[0], 32))
         low = jnp.take(words, starts, axis=-1, mode="clip")
         if self.is_on_scales:
@@ -105,14 +115,18 @@ class Window:
         return (low >> shifts) | (high << (31 - shifts) << 1)  # A shift by 32 is not portable.
 
     def _joined(self, windows: jax.Array) -> jax.Array:
-        """Whole rows from every device's window. A block gets the largest of its scales."""
+        """Puts whole rows together from the windows of all devices.
+
+        If several devices hold a scale for the same block, the block gets the largest.
+        """
         starts, lengths = (x.ravel() for x in self._fields)
-        own, spilled = np.flatnonzero(lengths), np.flatnonzero(starts % 32 + lengths > 32)
-        # Each part of a field that lies in one word: that word, its field, and how it is shifted.
-        words = np.concatenate([starts[own] // 32, starts[spilled] // 32 + 1])
-        fields = np.concatenate([own, spilled])
-        left = np.concatenate([starts[own] % 32, 0 * spilled])
-        right = np.concatenate([0 * own, 32 - starts[spilled] % 32])
+        occupied, spilled = np.flatnonzero(lengths), np.flatnonzero(starts % 32 + lengths > 32)
+        # A field lies in one word of the row, or spills over into the next. For each of those one
+        # or two parts, list the word that it goes to, the field that it comes from, and its shifts.
+        words = np.concatenate([starts[occupied] // 32, starts[spilled] // 32 + 1])
+        fields = np.concatenate([occupied, spilled])
+        left = np.concatenate([starts[occupied] % 32, 0 * spilled])
+        right = np.concatenate([0 * occupied, 32 - starts[spilled] % 32])
         order = np.argsort(words, kind="stable")
         words = words[order]
         layers = np.arange(len(words)) - np.searchsorted(words, words)
@@ -124,11 +138,14 @@ class Window:
             (jnp.take(flat, np.int32(field), axis=-1, mode="clip") & mask) << up >> down
             for field, mask, up, down in table
         )
-        # Magnitudes order as their bits do.
+        # Scales are never negative, so comparing their bits as integers finds the largest.
         return functools.reduce(jnp.maximum if self.is_on_scales else jnp.bitwise_or, parts)
 
     def offer_of_shard(self, shard: jax.Array) -> jax.Array | None:
-        """What this device sends to each, so that they can make their windows."""
+        """Returns what this device sends to each device, so that they can make their windows.
+
+        Axis 0 is the receiver. It returns None if every device already holds all that it needs.
+        """
         words = shard.view(jnp.uint32)
         if self._is_split_by_rows:
             return jnp.moveaxis(self._cut(words, slice(None)), -2, 0)
@@ -147,9 +164,11 @@ class Window:
         return words.view(self.array.dtype)
 
     def offer_of_window(self, window: jax.Array) -> jax.Array:
-        """What this device sends to each, so that they can make their shards."""
+        """Returns what this device sends to each device, so that they can make their shards."""
         words, axis = window.view(jnp.uint32), self._split_axis
-        if self._has_scales_by_columns:  # Each gets only its own blocks, which may be half as many.
+        # Each receiver gets only the scales of the blocks that it stores, which may be half as many
+        # as a window has. So the window is first laid out as a whole row, with zeros elsewhere.
+        if self._has_scales_by_columns:
             starts, lengths = (
                 jnp.int32(x // 32)[jax.lax.axis_index(self.axes)] for x in self._fields
             )
@@ -173,16 +192,19 @@ class Window:
 def _exchanged(
     windows: Sequence[Window], offers: Sequence[jax.Array | None]
 ) -> list[jax.Array | None]:
-    """What each device has offered to this one. Small arrays on the same axes share a collective."""
+    """Exchanges the offers, and returns what each device has offered to this one.
+
+    Small arrays that are exchanged over the same mesh axes share one collective.
+    """
     received, groups = list(offers), collections.defaultdict[Hashable, dict[int, jax.Array]](dict)
     for i, x in enumerate(offers):
         if x is not None:
             groups[windows[i].axes, i if x.size > _MOST_WORDS_COPIED else None][i] = x
-    for own in groups.values():
-        sent = jnp.concatenate([x.reshape(len(x), -1) for x in own.values()], axis=1)
-        arrived = jax.lax.all_to_all(sent, windows[min(own)].axes, 0, 0, tiled=True)
-        parts = jax.lax.split(arrived, [math.prod(x.shape[1:]) for x in own.values()], axis=1)
-        for (i, x), part in zip(own.items(), parts, strict=True):
+    for group in groups.values():
+        sent = jnp.concatenate([x.reshape(len(x), -1) for x in group.values()], axis=1)
+        arrived = jax.lax.all_to_all(sent, windows[min(group)].axes, 0, 0, tiled=True)
+        parts = jax.lax.split(arrived, [math.prod(x.shape[1:]) for x in group.values()], axis=1)
+        for (i, x), part in zip(group.items(), parts, strict=True):
             received[i] = part.reshape(x.shape)
     return received
 
@@ -196,4 +218,4 @@ def opened(windows: Sequence[Window], arrays: Sequence[jax.Array]) -> list[jax.A
 def closed(windows: Sequence[Window], arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """This device's shards, from its windows."""
     offers = _exchanged(windows, list(map(Window.offer_of_window, windows, arrays)))
-    return [own.shard(x) for own, x in zip(windows, offers, strict=True) if x is not None]
+    return [window.shard(x) for window, x in zip(windows, offers, strict=True) if x is not None]

@@ -20,7 +20,8 @@ class Bags(NamedTuple):
 class SortedRows(NamedTuple):
     """Entry i adds `weights[i] * values[sources[i]]` to the row `rows[i]`.
 
-    `rows` ascends. Padding is the row past the table, and any row outside it is ignored.
+    `rows` ascends. An entry whose row is outside the table is ignored. Entries that are only
+    padding have the first row past the table's end.
     """
 
     rows: jax.Array
@@ -29,19 +30,23 @@ class SortedRows(NamedTuple):
 
 
 def per_row(x: jax.Array, like: jax.Array) -> jax.Array:
-    """A number for each row, shaped to broadcast against `like`."""
+    """Reshapes `x`, which has a number for each row, so that it broadcasts against `like`."""
     return jnp.expand_dims(x, tuple(range(1, like.ndim)))
 
 
 def bag_ends(lengths: jax.Array, positions: int) -> jax.Array:
     """Where each bag ends. A negative length counts as 0, and no bag reaches past the ids."""
-    # The sum can wrap only after it has passed the limit, which the running maximum remembers.
+    # The uint32 sum can wrap around only after it has passed `positions`. The running maximum keeps
+    # it above that limit from then on.
     totals = jnp.cumsum(jnp.clip(lengths, 0, positions), axis=-1, dtype=jnp.uint32)
     return jnp.minimum(jax.lax.cummax(totals, lengths.ndim - 1), positions).astype(jnp.int32)
 
 
 def bag_of_each(bags: Bags) -> tuple[jax.Array, jax.Array]:
-    """For each position, a bag, and whether the position is in that bag."""
+    """Returns a bag's index for each position in `ids`, and whether the position is in that bag.
+
+    A position that is in no bag still gets a valid index, but its flag is false.
+    """
     positions = jnp.arange(bags.ids.size, dtype=jnp.int32)
     bag = jnp.searchsorted(bags.ends, positions, side="right", method="scan_unrolled")
     bag = jnp.minimum(bag, bags.ends.size - 1).astype(jnp.int32)
@@ -49,7 +54,7 @@ def bag_of_each(bags: Bags) -> tuple[jax.Array, jax.Array]:
 
 
 def rows_of(ids: jax.Array, table_rows: int) -> jax.Array:
-    """The ids as int32, with the row past the table for any that is not in it."""
+    """Returns the ids as int32. An id outside the table becomes `table_rows`, the padding row."""
     return jnp.where((ids >= 0) & (ids < table_rows), ids, table_rows).astype(jnp.int32)
 
 
@@ -91,7 +96,11 @@ def scatter(values: jax.Array, gradient: SortedRows, table_rows: int) -> jax.Arr
 
 
 def merge(values: jax.Array, gradient: SortedRows, table_rows: int) -> tuple[jax.Array, jax.Array]:
-    """Each distinct row and its sum, padded to one for each entry with zeros past the table."""
+    """Sums the entries that share a row, and returns the distinct rows and their sums.
+
+    Both results have one place for each entry, so that their shapes are static. The unused places
+    have the row `table_rows`, which is past the table, and a sum of zero.
+    """
     rows = gradient.rows
     # A row's sum takes the place of its first entry.
     first = jnp.searchsorted(rows, rows, method="scan_unrolled")

@@ -21,10 +21,12 @@ _ONE = np.float32(1).view(np.uint32)
 
 
 class _Grid(NamedTuple):
-    """A code is the bits from `shift` up of the float32 `1 + span * |x| / scale`.
+    """The values that integer codes can stand for.
 
-    So it has even steps within each doubling, as in the mu-law. Unlike a power or a logarithm, this
-    takes only a shift, and rounds without bias.
+    A code is made from the float32 number `1 + span * |x| / scale`: subtract the bits of 1.0 from
+    its bits, and drop the lowest `shift` bits. So the values are evenly spaced within each
+    doubling, as in the mu-law. Unlike a power or a logarithm, this needs only a shift, and rounds
+    without bias.
     """
 
     shift: int
@@ -42,7 +44,9 @@ _GRIDS = {
 }
 _FLOAT16_TOP = 2.0**15
 CODES = (np.dtype(np.float16), *_GRIDS)
-PACKED = (_INT4, _UINT4)  # Eight 4-bit codes, from the low end. Each row starts a new word.
+# These dtypes pack eight 4-bit codes into a word, the first in the lowest bits. Each row starts a
+# new word.
+PACKED = (_INT4, _UINT4)
 UNSIGNED = (_UINT8, _UINT4)
 _SHIFTS = np.arange(0, 32, 4, dtype=np.uint32)
 
@@ -73,10 +77,11 @@ def scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def stand_ins_for_last_axis(splits: Sequence[object]) -> list[int]:
-    """Given what splits each axis of a leaf: the axes that may be split instead of its last.
+    """Returns the axes that may be split instead of the last one, in order of preference.
 
-    A shard's rows stay neighbours in the whole leaf only if no later axis is split. The free axes
-    come first.
+    `splits` has an entry for each axis of a leaf, which is truthy if that axis is split. A shard's
+    rows stay neighbours in the whole leaf only if no later axis is split. So the candidates are the
+    unsplit axes after the last split one, and then that split axis itself.
     """
     last = max((axis for axis, split in enumerate(splits[:-1]) if split), default=-1)
     return [*range(last + 1, len(splits) - 1), *([last] if last >= 0 else [])]
@@ -98,7 +103,7 @@ def _packed(codes: jax.Array) -> jax.Array:
 
 
 def _values(codes: jax.Array, bits: jax.Array, scales: jax.Array) -> jax.Array:
-    """From each element's bits, if the codes are integers, and each element's scale."""
+    """Decodes each element, given its scale. Integer codes are read from their unpacked `bits`."""
     if codes.dtype == jnp.float16:
         return codes.astype(jnp.float32) / _FLOAT16_TOP * scales
     grid = _GRIDS[codes.dtype]
@@ -107,17 +112,21 @@ def _values(codes: jax.Array, bits: jax.Array, scales: jax.Array) -> jax.Array:
 
 
 def decode(codes: jax.Array, scales: jax.Array, width: int | None = None) -> jax.Array:
-    """Packed codes need the `width` of the leaf's last axis."""
+    """Returns the values that the codes stand for.
+
+    For packed codes, pass the `width` of the leaf's last axis, since their shape does not give it.
+    """
     width, bits = width or codes.shape[-1], codes.astype(jnp.uint32)
     bits = _unpacked(bits, width) if codes.dtype in PACKED else bits
     return _values(codes, bits, _spread(scales, width))
 
 
 def finite_only(slots: Sequence[jax.Array]) -> list[jax.Array]:
-    """The slots, with zero in all of them for an element that is not finite in any.
+    """Returns the slots, with an element zeroed in all of them if it is not finite in any one.
 
-    One scale cannot serve such a value and its neighbours. Zeroing that slot alone could leave a
-    huge first moment over a second moment of zero.
+    A block's scale cannot serve both an infinite or NaN value and its neighbours. Zeroing the
+    element in that slot alone could leave a huge first moment to be divided by a second moment of
+    zero.
     """
     finite = functools.reduce(jnp.logical_and, map(jnp.isfinite, slots), jnp.array(True))
     return [jnp.where(finite, slot, 0) for slot in slots]
@@ -126,7 +135,7 @@ def finite_only(slots: Sequence[jax.Array]) -> list[jax.Array]:
 def _largest(x: jax.Array) -> jax.Array:
     *outer, blocks = scales_shape(x.shape)
     padding = [(0, 0)] * len(outer) + [(0, blocks * BLOCK - x.shape[-1])]
-    # Magnitudes order as their bits do.
+    # The bits of non-negative floats, read as integers, are in the same order as their values.
     sizes = jnp.pad(bits_of(jnp.abs(x)), padding).reshape(*outer, blocks, BLOCK)
     return jnp.minimum(from_bits(sizes.max(-1)), _LARGEST_SCALE)
 
@@ -138,7 +147,7 @@ def _inverse(scales: jax.Array) -> jax.Array:
 def _codes(
     x: jax.Array, inverse: jax.Array, dtype: np.dtype, noise: jax.typing.ArrayLike
 ) -> jax.Array:
-    """One for each element, from the inverse of its scale."""
+    """Returns a code for each element, not yet packed. `inverse` is 1 over the element's scale."""
     share = jnp.abs(x) * inverse
     share = jnp.where(share < 1, share, 1)
     # Only zero may get the code 0: a second moment rounded to zero would make the step huge.
@@ -174,17 +183,23 @@ class Coder:
 
 
 def _moved(x: jax.Array, places: jax.Array, width: int) -> jax.Array:
-    """`width` columns of x, once it is moved up to a block to the right. Zeros fill the rest."""
+    """Shifts x right by `places` columns, at most a block, and returns the first `width` columns.
+
+    A negative `places` shifts it left. Zeros fill the columns that x does not cover.
+    """
     padded = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(BLOCK, BLOCK + max(0, width - x.shape[-1]))])
     return jax.lax.dynamic_slice_in_dim(padded, BLOCK - places, width, -1)
 
 
 class Shard(Coder):
-    """For a device's columns of a leaf, which may start and end inside a block.
+    """A coder for one device's columns of a leaf, which may start and end inside a block.
 
-    A row has the old scale of each block that it may touch, and then the new ones. A new scale only
-    grows, so that the largest of another device's part can be put there first. Each part of a block
-    starts a new word of packed codes.
+    Each row of `scales` has two halves: the old scale of each block that the row may touch, and
+    then the new scales of those blocks. `encode` only ever raises a new scale. So the largest
+    magnitude in another device's part of a shared block can be put there beforehand, and both
+    devices then arrive at the same scale.
+
+    In packed codes, each part of a block starts a new word.
     """
 
     def __init__(self, first_column: jax.Array) -> None:
@@ -203,7 +218,11 @@ class Shard(Coder):
         return jax.lax.dynamic_slice_in_dim(repeated, self._shift, width, -1)
 
     def _after_head(self, bits: jax.Array, places: jax.Array, width: int) -> jax.Array:
-        """Moves all but the row's part of its first block, which may end inside a word."""
+        """Shifts the codes that follow a row's *head* by `places`, and leaves the head where it is.
+
+        The head is the row's part of its first block. It may end inside a word, whereas the next
+        block must start a new word.
+        """
         is_head = jnp.arange(width) < BLOCK - self._shift
         return jnp.where(is_head, _moved(bits, 0 * places, width), _moved(bits, places, width))
 
@@ -219,8 +238,8 @@ class Shard(Coder):
     ) -> Sequence[jax.Array]:
         (old, new), width = jnp.split(scales, 2, -1), x.shape[-1]
         new = jnp.maximum(new, _largest(_moved(x, self._shift, new.shape[-1] * BLOCK)))
-        own = _codes(x, self._spread(_inverse(new), width), codes.dtype, noise)
+        new_codes = _codes(x, self._spread(_inverse(new), width), codes.dtype, noise)
         if codes.dtype in PACKED:
-            spaced = self._after_head(own, self._shift % 8, 8 * codes.shape[-1])
-            own = _packed(spaced if width % 8 else own)
-        return own.astype(codes.dtype), jnp.concatenate([old, new], -1)
+            spaced = self._after_head(new_codes, self._shift % 8, 8 * codes.shape[-1])
+            new_codes = _packed(spaced if width % 8 else new_codes)
+        return new_codes.astype(codes.dtype), jnp.concatenate([old, new], -1)

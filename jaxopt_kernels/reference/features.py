@@ -24,14 +24,18 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Feature:
-    """Bags of one table's ids. Without `starts` and `ends`, each lies along the last axis of `ids`."""
+    """Bags of one table's ids.
+
+    If `starts` and `ends` are None, the bags have equal lengths and lie along the last axis of
+    `ids`. For example, ids of shape (32, 5) are 32 bags of 5 ids.
+    """
 
     table_rows: int = dataclasses.field(metadata=_STATIC)
     ids: Any
     starts: Any = None
     ends: Any = None
     weights: Any = None
-    # Bag b's sum begins at the row `first + b * step`.
+    # In the array that the features share, bag b's sum begins at the row `first + b * step`.
     first: int = dataclasses.field(default=0, metadata=_STATIC)
     step: int = dataclasses.field(default=1, metadata=_STATIC)
 
@@ -50,14 +54,18 @@ class Feature:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Gradient:
-    """Of a table of this shape. Each source names the row of `values` at which its term begins."""
+    """The sparse gradient of a table of this `shape`.
+
+    Each entry adds one term to a row of the table. The entry's source is the row of `values` at
+    which that term begins. A term spans several rows if `values` is narrower than the table.
+    """
 
     shape: Shape = dataclasses.field(metadata=_STATIC)
     values: Any
     entries: SortedRows
 
     def whole(self) -> jax.Array:
-        """In float32 or wider. The entries need not be sorted."""
+        """Returns the dense gradient, in float32 or wider. The entries need not be sorted."""
         return bags.scatter(*self.terms(), self.shape[0])
 
     def merged(self) -> tuple[jax.Array, jax.Array]:
@@ -81,13 +89,17 @@ def laid_out(features: Sequence[Feature], widths: Sequence[int]) -> list[Feature
     unit = math.gcd(*widths)
     *firsts, step = itertools.accumulate((width // unit for width in widths), initial=0)
     return [
-        dataclasses.replace(own, first=first, step=step)
-        for own, first in zip(features, firsts, strict=True)
+        dataclasses.replace(feature, first=first, step=step)
+        for feature, first in zip(features, firsts, strict=True)
     ]
 
 
 def joined_shape(count: int, rows: Sequence[Shape]) -> Shape:
-    """One feature's array keeps the shape of its table's rows, and so their sharding."""
+    """Returns the shape of the array that features with `count` bags and these row shapes share.
+
+    A single feature's array keeps the shape of its table's rows, so that it can keep their
+    sharding.
+    """
     if len(rows) == 1:
         return count, *rows[0]
     widths = list(map(math.prod, rows))
@@ -96,20 +108,21 @@ def joined_shape(count: int, rows: Sequence[Shape]) -> Shape:
 
 
 def side_by_side(arrays: Sequence[jax.Array]) -> jax.Array:
-    """The one array of features that each have a row for each bag."""
+    """Joins the features' arrays, which each have a row for each bag, into their shared array."""
     count = arrays[0].shape[0]
     if len(arrays) == 1:
         return arrays[0]
-    joined = jnp.concatenate([own.reshape(count, -1) for own in arrays], axis=1)
-    return joined.reshape(joined_shape(count, [own.shape[1:] for own in arrays]))
+    joined = jnp.concatenate([array.reshape(count, -1) for array in arrays], axis=1)
+    return joined.reshape(joined_shape(count, [array.shape[1:] for array in arrays]))
 
 
 def own_rows(joined: jax.Array, feature: Feature, row: Shape) -> jax.Array:
-    """One feature's part of that array."""
+    """Returns one feature's part of the shared array, with a row of shape `row` for each bag."""
     if joined.shape == (feature.count, *row):
         return joined
     unit = math.prod(joined.shape[1:])
-    if joined.shape[0] != feature.count * feature.step:  # It follows other features' rows.
+    # Here the features are not interleaved: this feature's rows follow those of the others.
+    if joined.shape[0] != feature.count * feature.step:
         return joined[feature.first :][: feature.count]
     columns = joined.reshape(feature.count, -1)[:, feature.first * unit :]
     return columns[:, : math.prod(row)].reshape(feature.count, *row)
@@ -117,13 +130,13 @@ def own_rows(joined: jax.Array, feature: Feature, row: Shape) -> jax.Array:
 
 def entries(features: Sequence[Feature]) -> SortedRows:
     """An entry for each position of features that share a table, not yet sorted."""
-    weights = next((own.weights for own in features if own.weights is not None), None)
+    weights = next((feature.weights for feature in features if feature.weights is not None), None)
     parts = []
-    for own in features:
-        rows, bag, own_weights = bags.entries(own.bags(), own.table_rows)
-        if weights is not None and own_weights is None:
-            own_weights = jnp.ones(rows.shape, widened(weights).dtype)
-        parts.append(SortedRows(rows, own.first + bag * own.step, own_weights))
+    for feature in features:
+        rows, bag, feature_weights = bags.entries(feature.bags(), feature.table_rows)
+        if weights is not None and feature_weights is None:
+            feature_weights = jnp.ones(rows.shape, widened(weights).dtype)
+        parts.append(SortedRows(rows, feature.first + bag * feature.step, feature_weights))
     return jax.tree.map(lambda *columns: jnp.concatenate(columns), *parts)
 
 

@@ -22,9 +22,11 @@ import numpy as np
 
 from jaxopt_kernels.reference.rules import Scalar, square
 
-_SMALLEST_SCALE = 1e-8  # Of "aol" and "schatten". Optax does not let `eps` set it.
+# The lower limit on the bound by which the "aol" and "schatten" preconditionings scale X. It is a
+# constant, because Optax does not let `eps` set it.
+_SMALLEST_SCALE = 1e-8
 
-# These need the first R, and so belong to the first step.
+# These preconditionings need the first R, so they are applied as part of the first step.
 IN_FIRST_STEP = ("aol", "schatten")
 
 
@@ -34,7 +36,8 @@ class Products(NamedTuple):
     dtype: np.dtype  # Of the factors.
     precision: str | None  # As `jax.default_matmul_precision` takes it.
     has_few_bits: bool  # Whether the dtype or the precision rounds them to less than float32.
-    in_strips: bool  # Whether a symmetric product leaves out one of its four quarters.
+    # Whether a symmetric product computes only three quarters, and mirrors one to get the fourth.
+    in_strips: bool
 
     def of(self, left: jax.Array, right: jax.Array, subscripts: str) -> jax.Array:
         wide = jnp.promote_types(self.dtype, jnp.float32)
@@ -78,7 +81,11 @@ class _Symmetric(NamedTuple):
     rest: jax.Array
 
     def rounded(self, products: Products) -> "_Symmetric":
-        """As a product's factor. Only products with few bits repay moving the whole diagonal out."""
+        """Rounds the matrix to the dtype in which it enters a product.
+
+        If the products have few bits, the diagonal of `rest` is first moved into `diagonal`, where
+        it is not rounded. With more bits, that is not worth its cost.
+        """
         if not products.has_few_bits:
             return self._replace(rest=self.rest.astype(products.dtype))
         moved = jnp.diagonal(self.rest, 0, -2, -1)[..., None]
@@ -87,7 +94,7 @@ class _Symmetric(NamedTuple):
         return _Symmetric(diagonal, rest.astype(products.dtype))
 
     def times(self, other: "_Symmetric", products: Products) -> "_Symmetric":
-        """Both are polynomials in the same R, so their product is symmetric too."""
+        """Multiplies two matrices. Both are polynomials in R, so the product is symmetric too."""
         size = self.rest.shape[-1]
 
         def part(rows: slice, columns: slice) -> jax.Array:
@@ -117,7 +124,9 @@ def _rescaled(
     x: jax.Array, preconditioning: str, products: Products
 ) -> tuple[jax.Array, jax.Array]:
     """X and R for the first step, scaled by a bound on the singular values that R gives."""
-    # X has any magnitude so far, and float16 has little range. R does not depend on this divisor.
+    # X is not yet normalised, and float16 has little range. So each row is divided by its largest
+    # magnitude for the product, and R is multiplied back afterwards. That leaves R independent of
+    # the divisor, which therefore needs no derivative.
     largest = jax.lax.stop_gradient(jnp.abs(x).max(-1, keepdims=True))
     largest = jnp.where(largest > jnp.finfo(largest.dtype).tiny, largest, 1)
     r = _gram(x / largest, products) * (largest * largest.mT)

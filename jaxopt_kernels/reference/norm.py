@@ -10,12 +10,19 @@ from jaxopt_kernels.reference.rules import Scalar, square
 
 
 def _shrink(x: jax.Array) -> float:
-    """Brings the largest number down to where 2^40 of its squares still add up to a finite sum."""
+    """Returns a factor that keeps a sum of squares in the dtype of x from overflowing.
+
+    Once the dtype's largest number is multiplied by it, 2^40 of its squares still have a finite
+    sum.
+    """
     return 2.0 ** -(jnp.finfo(x.dtype).maxexp // 2 + 21)
 
 
 def sums_of_squares(leaves: Sequence[jax.Array]) -> tuple[Scalar, Scalar]:
-    """The plain sum, and a shrunk one for when that overflows."""
+    """Returns the sum of squares, and a second sum to use if the first overflows.
+
+    For the second, each element is multiplied by `_shrink` before it is squared.
+    """
     dtype = real_dtype(arithmetic_dtype(leaf.dtype for leaf in leaves))
     wide = [leaf.astype(jnp.promote_types(dtype, widened(leaf).dtype)) for leaf in leaves]
     plain = sum(jnp.sum(square(leaf)) for leaf in wide)
@@ -23,10 +30,14 @@ def sums_of_squares(leaves: Sequence[jax.Array]) -> tuple[Scalar, Scalar]:
 
 
 def root(plain: jax.Array, shrunk: jax.Array) -> jax.Array:
-    """The norm from those sums, held to the dtype's largest value if every element is finite."""
+    """Returns the norm, given the two results of `sums_of_squares`.
+
+    If every element is finite, so is the norm: it is capped at the dtype's largest value.
+    """
     overflowed = jnp.isinf(plain)
     total = jnp.where(overflowed, shrunk, plain)
-    # The root's derivative is infinite at zero, where a clip does nothing.
+    # The square root has an infinite derivative at zero. A clip does nothing there, so the two
+    # `where`s keep that infinity out of its derivative.
     norm = jnp.where(total == 0, 0, jnp.sqrt(jnp.where(total == 0, 1, total)))
     restored = jnp.minimum(norm / _shrink(plain), jnp.finfo(plain.dtype).max)
     return jnp.where(overflowed & jnp.isfinite(shrunk), restored, norm)

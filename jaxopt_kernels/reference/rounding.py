@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 
 Rounding = Literal["nearest", "stochastic", "truncate"]
 
-# Rounding adds 16 bits of noise below the last place, and then truncates. A constant 0 truncates,
-# and this one rounds to nearest with ties away from zero.
+# Rounding adds 16 bits of noise below the last bit that is kept, and then truncates. Random noise
+# rounds stochastically, and a constant 0 just truncates. The constant HALF rounds to nearest, with
+# ties away from zero.
 HALF = 0x8000
 
 _GOLDEN = np.uint32(0x9E3779B1)
@@ -42,9 +43,10 @@ def fold_in(key: ArrayLike, value: ArrayLike) -> jax.Array:
 def element_indices(
     shape: tuple[int, ...], whole: tuple[int, ...] | None = None, rows: jax.Array | None = None
 ) -> jax.Array:
-    """Each element's place, modulo 2^32, in a leaf of the shape `whole` that starts with these.
+    """Returns each element's flat index in its whole leaf, modulo 2^32.
 
-    `rows` gives the places along axis 0.
+    The elements are an array of `shape`, which lies at the start of each axis of a leaf of the
+    shape `whole`. If `rows` is given, it has their indices along axis 0 instead.
     """
     index = jnp.zeros(shape, jnp.uint32)
     for axis, size in enumerate(whole or shape):
@@ -66,7 +68,7 @@ def uniform(noise: ArrayLike) -> jax.Array:
 
 
 def to_grid(x: jax.Array, dtype: np.dtype, noise: ArrayLike) -> jax.Array:
-    """One of the two values of a 16-bit dtype around x, as float32."""
+    """Rounds x to one of its two neighbours in a 16-bit dtype, and returns that as float32."""
     noise, size = jnp.asarray(noise, jnp.uint32), jnp.abs(x)
     info = jnp.finfo(dtype)
     if dtype == jnp.bfloat16:
@@ -102,7 +104,8 @@ def join_master(param: jax.Array, remainder: jax.Array) -> jax.Array:
 def remainder_of(master: jax.Array, rounded: jax.Array, dtype: np.dtype) -> jax.Array:
     if dtype == jnp.float32:
         return jnp.where(jnp.isfinite(rounded), master - rounded, 0)
-    # The difference has the master's own low 16 bits. Taking those directly is miscompiled on a GPU:
-    # ptxas 13.0 turns the store into a conversion from float to integer.
+    # The difference has the same low 16 bits as the master itself. Taking them from the master
+    # directly is miscompiled on a GPU: ptxas 13.0 turns the store into a conversion from float to
+    # integer.
     low = (bits_of(master) - bits_of(rounded)).astype(jnp.uint16)
     return jax.lax.bitcast_convert_type(low, dtype)

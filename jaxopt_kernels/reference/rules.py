@@ -47,7 +47,7 @@ class Sgd(NamedTuple):
 
 
 class Average(NamedTuple):
-    """Its "parameter" is a running average or total, and its "gradient" the next value."""
+    """Steps a running average or total, which it takes as p. The next value to add is g."""
 
     added: Scalar
     dropped: Scalar
@@ -120,7 +120,9 @@ class Rmsprop(NamedTuple):
     correction: Scalar
     eps: Scalar
     eps_root: Scalar
-    # 0, or 1 plus the least variance that the stored state can resolve, as a share of mu's square.
+    # It is 0 if the rule is not centered. Otherwise it is 1 + r, where r times the square of mu is
+    # the smallest variance that the stored state can resolve. The variance is kept at least that
+    # large.
     centered: Scalar
     momentum: Scalar
     nesterov: Scalar
@@ -168,11 +170,11 @@ class Ftrl(NamedTuple):
 
 
 class Muon(NamedTuple):
-    """It has no `step` of its own, since it is not elementwise. A step is:
+    """Muon's scalars. There is no `step` method, since Muon is not elementwise. It has 3 stages:
 
-    1. `momentum`, on the gradient times `one_minus_beta`. Its update is `mu_weight * mu`.
-    2. That plus `gradient_weight * g` is orthogonalised, and multiplied by `scale`.
-    3. `weights`, with the result as its gradient.
+    1. The rule `momentum` runs on `one_minus_beta * g`. Its update is `mu_weight * mu`.
+    2. That update plus `gradient_weight * g` is orthogonalised, and multiplied by `scale`.
+    3. The rule `weights` moves the parameter, with the result of stage 2 as its gradient.
     """
 
     learning_rate: Scalar

@@ -12,12 +12,17 @@ from jaxopt_kernels.reference.rounding import Rounding
 
 
 class Storage(NamedTuple):
-    """A leaf's state is its slots; then their scales, if scaled; then its remainder, if master."""
+    """How a leaf's parameter and state are stored and rounded.
+
+    A leaf's state is a flat sequence of arrays. Its slots come first. If `scaled`, the scales of
+    each slot follow. If `master`, the parameter's remainder comes last.
+    """
 
     rounding: Rounding = "nearest"
     master: bool = False  # Whether a remainder completes the parameter to a float32 master.
     scaled: bool = False  # Whether the slots are codes, with a scale for each block.
-    salt: int = 0  # Tells this leaf's noise from the others'.
+    # It is mixed into the hash, so that this leaf's noise differs from that of other leaves.
+    salt: int = 0
 
     @property
     def noisy(self) -> bool:
@@ -34,7 +39,9 @@ class Storage(NamedTuple):
         return (arrays - self.master) // (1 + self.scaled)
 
 
-Noise = Callable[[int], jax.Array]  # Takes a stream: 0 for the parameter, and the slots from 1.
+# Takes the number of a stream, and returns its noise. Stream 0 is for the parameter, and the
+# streams from 1 on are for the slots.
+Noise = Callable[[int], jax.Array]
 
 
 WHOLE = blocks.Coder()
@@ -59,7 +66,7 @@ class Stored(NamedTuple):
         return tuple(x for x in (*self.slots, *self.scales, self.remainder) if x is not None)
 
     def values(self, like: jax.Array, coder: blocks.Coder = WHOLE) -> list[jax.Array]:
-        """The parameter and the slots that they stand for, in the dtype of `like`."""
+        """Returns the decoded parameter and then the decoded slots, in the dtype of `like`."""
         p = jnp.zeros_like(like) if self.param is None else self.param
         if self.param is not None and self.remainder is not None:
             p = rounding.join_master(self.param, self.remainder)
@@ -74,7 +81,10 @@ class Stored(NamedTuple):
         new: Sequence[jax.Array],
         coder: blocks.Coder = WHOLE,
     ) -> "Stored":
-        """With these values in its slots, each rounded in its own mode or encoded."""
+        """Returns a copy whose slots hold the `new` values.
+
+        A slot that has scales is encoded. Any other is rounded as its entry in `modes` says.
+        """
         if any(scales is not None for scales in self.scales):
             new = blocks.finite_only([x.astype(jnp.float32) for x in new])
         pairs = [
@@ -96,7 +106,11 @@ class Stored(NamedTuple):
         new: Sequence[jax.Array],
         coder: blocks.Coder = WHOLE,
     ) -> tuple[jax.Array, "Stored"]:
-        """The update that reaches the parameter, and the new arrays. The parameter stays wide."""
+        """Stores the results of a rule. Returns the update to apply, and the leaf's new arrays.
+
+        For a whole step, the update is the difference between the rounded new parameter and the old
+        one. The new parameter is not cast back to its stored dtype here.
+        """
         stored = self.with_slots([mode] * len(new), noise, new, coder)
         new_param, remainder, param = p + update, self.remainder, self.param
         if param is not None and Storage(mode, remainder is not None).whole_step(param.dtype):

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxopt_kernels.reference.rules import Scalar
 
 MOST_SLOTS, MOST_NUMBERS, MOST_INSTRUCTIONS, MOST_RESULTS = 5, 64, 96, 8
-# The values are the gradient, the parameter and the slots; the numbers; and each instruction's result.
+# A tape refers to its values by index. First come the gradient (0), the parameter (1) and the
+# slots. The scalar numbers start at FIRST_NUMBER, and the instructions' results at FIRST_RESULT.
 FIRST_NUMBER = 2 + MOST_SLOTS
 FIRST_RESULT = FIRST_NUMBER + MOST_NUMBERS
 
@@ -32,17 +33,21 @@ OPERATIONS: dict[str, Callable[..., jax.Array]] = {
 
 
 class Tape(NamedTuple):
-    instructions: tuple[
-        tuple[str, tuple[int, ...]], ...
-    ]  # An operation, and the values that it takes.
-    results: tuple[int, ...]  # The update and the new slots; or values to sum.
+    # Each instruction is the name of an operation, and the indices of the values that it takes.
+    instructions: tuple[tuple[str, tuple[int, ...]], ...]
+    # The indices of the update and the new slots. In a tape that only takes sums, they are the
+    # indices of the values to sum.
+    results: tuple[int, ...]
 
     @property
     def reads_param(self) -> bool:
         return 1 in self.results or any(1 in operands for _, operands in self.instructions)
 
     def times(self, number: int) -> "Tape | None":
-        """With its first result multiplied by that one of its numbers; or None if it has no room."""
+        """Returns a tape whose first result is multiplied by the scalar with the index `number`.
+
+        It returns None if a tape has no room for that scalar, or for one more instruction.
+        """
         if number >= MOST_NUMBERS or len(self.instructions) >= MOST_INSTRUCTIONS:
             return None
         product = "mul", (self.results[0], FIRST_NUMBER + number)
