@@ -61,7 +61,8 @@ struct GroupAt {
   int64_t first, second;
 };
 
-// Fetching is apart from unpacking so that a thread has all its loads in flight at once.
+// A group's bits as they are loaded. Fetching and unpacking are separate steps, so that a thread
+// can have all its loads in flight at once.
 struct RawGroup {
   uint4 first, second;
 };

@@ -5,7 +5,7 @@
 namespace jk::cuda {
 namespace {
 
-// Enough to fill a GPU, and few enough to cost nothing when the flag is not set.
+// This many blocks fill a GPU, yet cost next to nothing when the flag is not set.
 constexpr int64_t kMostBlocks = 1024;
 constexpr int64_t kChunk = 4 * kSpan;
 

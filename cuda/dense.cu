@@ -30,13 +30,13 @@ JK_DEVICE void step_group(const Rule& rule, float factor, const PlainLeaf& leaf,
   Group update;
 #pragma unroll
   for (int i = 0; i < kGroup; ++i) {
-    float own[kMaxSlots];
+    float slots[kMaxSlots];
 #pragma unroll
-    for (int slot = 0; slot < Rule::kSlots; ++slot) own[slot] = state[slot].values[i];
-    update.values[i] = rule.step(g.values[i] * factor, p.values[i], own);
+    for (int slot = 0; slot < Rule::kSlots; ++slot) slots[slot] = state[slot].values[i];
+    update.values[i] = rule.step(g.values[i] * factor, p.values[i], slots);
     p.values[i] += update.values[i];
 #pragma unroll
-    for (int slot = 0; slot < Rule::kSlots; ++slot) state[slot].values[i] = own[slot];
+    for (int slot = 0; slot < Rule::kSlots; ++slot) state[slot].values[i] = slots[slot];
   }
 
 #pragma unroll

@@ -8,7 +8,8 @@
 namespace jk::cuda {
 namespace {
 
-// What is left of a leaf after some whole tiles. If it has scales, that must be one tile.
+// Returns the rest of a leaf after its first `count` elements, which are whole tiles. If the leaf
+// has scales, that rest must be a single tile.
 Leaf after(Leaf leaf, int64_t count) {
   const auto advance = [](Stream& stream, int64_t elements) {
     const int64_t bytes = bytes_before(stream.dtype, elements, kTileWidth);
@@ -25,8 +26,8 @@ Leaf after(Leaf leaf, int64_t count) {
 
 bool is_aligned(const Leaf& leaf) {
   bool all = true;
-  for (const Stream& own : {leaf.gradient, leaf.param, leaf.remainder})
-    all &= cuda::is_aligned(own);
+  for (const Stream& stream : {leaf.gradient, leaf.param, leaf.remainder})
+    all &= cuda::is_aligned(stream);
   for (const Stream& slot : leaf.state) all &= cuda::is_aligned(slot);
   return all;
 }
@@ -70,8 +71,8 @@ auto takers_of(RuleList<Rules...> /*rules*/) {
 }  // namespace
 
 void enqueue_fixed(cudaStream_t stream, int rule, std::vector<Leaf>& leaves) {
-  void (*const take_own)(cudaStream_t, std::vector<Leaf>&) = takers_of(DenseRules{}).at(rule);
-  take_own(stream, leaves);
+  void (*const take_for_rule)(cudaStream_t, std::vector<Leaf>&) = takers_of(DenseRules{}).at(rule);
+  take_for_rule(stream, leaves);
 }
 
 }  // namespace jk::cuda

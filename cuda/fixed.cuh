@@ -1,5 +1,6 @@
-// One optimizer step on the whole tiles of leaves in one format. The code is that of any other
-// leaf, but has no branches, so a thread has all its loads in flight before it computes.
+// One optimizer step on the whole tiles of leaves that have one format (core/formats.h). The source
+// is the same as for any other leaf. But the format is known while compiling, so no branches
+// remain, and a thread has all its loads in flight before it computes.
 #pragma once
 
 #include "core/formats.h"
@@ -10,22 +11,23 @@ namespace jk::cuda {
 
 using FixedBatch = Batch<Leaf, 64>;
 
-// The kernel takes leaves that are a multiple of this: a tile for each half of a warp.
+// A leaf's size must be a multiple of this, so that both halves of a warp have a whole tile.
 inline constexpr int64_t kWarpTiles = int64_t{2} * kTileWidth;
 
-// In each turn a block steps one span. tests/gpu/tune.cu times other numbers of turns and of
-// resident blocks.
+// A block loops `block_turns` times, and steps one span in each turn. tests/gpu/tune.cu times other
+// numbers of turns and of resident blocks.
 template <class Rule, class Format, int kResident>
 __global__ void __launch_bounds__(kThreads, kResident)
     fixed_kernel(const __grid_constant__ FixedBatch batch, int block_turns) {
-  // Eight float32 neighbours would take two accesses, each of half a memory sector.
+  // With float32 state, a lane takes two runs of four elements. Eight neighbours would need two
+  // accesses, each of which uses only half of a memory sector.
   using Team = HalfWarpTeam<true, Format::kState == Dtype::kFloat32 ? 4 : kGroup>;
   const int index = batch.leaf_of(blockIdx.x);
   Leaf leaf = batch.leaves[index];
   if (is_set(leaf.skip)) return;
   uint32_t key[2];
   Format::template assume<Rule::kSlots>(leaf, key);
-  // As copies, which no store can change, these are read once and not in every turn.
+  // These are copies, which no store can change, so they are read once and not in every turn.
   const float factor = leaf.scalars[0];
   const Rule rule = *reinterpret_cast<const Rule*>(leaf.scalars + 1);
 
@@ -46,7 +48,8 @@ __global__ void __launch_bounds__(kThreads, kResident)
   }
 }
 
-// More turns share the work of finding a leaf, but a GPU needs several thousand blocks to be full.
+// Chooses how many turns a block takes. A block searches for its leaf only once, so more turns make
+// that cheaper. But they also mean fewer blocks, and a GPU needs several thousand to be full.
 inline int turns_for(const std::vector<Leaf>& leaves) {
   constexpr int64_t kMostTurns = 8;  // As in tests/native/count_instructions.py.
   constexpr int64_t kEnoughBlocks = 4096;

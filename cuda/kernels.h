@@ -20,8 +20,9 @@ inline void check(cudaError_t status) {
 
 void enqueue_dense(cudaStream_t stream, int rule, std::vector<Leaf> leaves);
 
-// Two parts of `enqueue_dense`. The first takes what is in a usual format out of the list, and the
-// second is for any leaves that are `precise`.
+// Two parts of `enqueue_dense`. `enqueue_fixed` steps whatever is in one of the usual formats
+// (core/formats.h), and removes that from `leaves`. `enqueue_precise` steps any leaves that are
+// `precise`.
 void enqueue_fixed(cudaStream_t stream, int rule, std::vector<Leaf>& leaves);
 void enqueue_precise(cudaStream_t stream, int rule, const std::vector<Leaf>& leaves);
 
@@ -32,28 +33,31 @@ inline constexpr int kNormPartials = 1024;
 void enqueue_norm(cudaStream_t stream, const bool* skip, const std::vector<Values>& leaves,
                   double* partials, float* norm);
 
-// Each leaf's own norm. `partials` has room for as many sums as the first function says.
+// `enqueue_leaf_norms` takes a separate norm of each leaf. Its `partials` must have room for
+// `count_leaf_partials(leaves)` sums.
 int64_t count_leaf_partials(const std::vector<Values>& leaves);
 void enqueue_leaf_norms(cudaStream_t stream, const bool* skip, const std::vector<Values>& leaves,
                         double* partials, float* norms);
 
 void enqueue_clear(cudaStream_t stream, const bool* flag, const std::vector<Values>& leaves);
 
-// XLA sorts the entries of many tables at once, as if they were one table. In that one, each has a
-// row more, for its padding.
+// XLA sorts the entries of many tables at once, as if the tables were stacked into one. In that
+// joined table, each has one extra row, which its padding goes to. For example, tables of 10 and 20
+// rows get the `first_row`s 0 and 11, and their padding has the rows 10 and 31.
 struct JoinedFeature {
   Bags bags;
   int64_t table_rows, first_row, first_entry;
 };
 
 struct JoinedTable {
-  Entries own;
+  Entries sorted;
   int64_t entries, first_row, first_entry;
 };
 
 void enqueue_bounds(cudaStream_t stream, const std::vector<Lengths>& features);
 void enqueue_join(cudaStream_t stream, const std::vector<JoinedFeature>& features, Entries joined);
-// The rows of `joined` are sorted. So is the rest of it, or else `order` says where to read that.
+// Splits the joined entries into each table's. `joined.rows` is sorted. If `order` is null, so are
+// the sources and weights. Otherwise those of sorted entry i are at the index order[i].
 void enqueue_split(cudaStream_t stream, const std::vector<JoinedTable>& tables, Entries joined,
                    const int32_t* order);
 

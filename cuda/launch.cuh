@@ -14,7 +14,8 @@
 namespace jk::cuda {
 
 inline constexpr int kThreads = 256;
-// Leaves a thread 80 registers. Left to itself, ptxas aims lower on some GPUs, and spills.
+// Asking for three resident blocks on a multiprocessor allows each thread 80 registers. Without
+// that bound, ptxas uses fewer on some GPUs, and spills.
 inline constexpr int kResidentBlocks = 3;
 template <class Rule>
 inline constexpr int kResidentBlocksFor = Rule::kSlots > 2 ? 2 : kResidentBlocks;
@@ -29,7 +30,7 @@ JK_DEVICE T warp_sum(T value) {
   return value;
 }
 
-// What one block covers with one group for each thread.
+// A span is the elements that one block covers when each of its threads takes one group.
 inline constexpr int64_t kSpan = int64_t{kThreads} * kGroup;
 
 // Which of a span's elements each thread takes.
@@ -70,7 +71,8 @@ struct Placement {
   Grouping grouping;
 };
 
-// Leaves cut into chunks, which are numbered through all of them.
+// The leaves of one launch. Each is cut into chunks, and the chunks of all leaves are numbered in
+// one sequence. For example, leaves of 3 and 2 chunks have the `first_chunk`s 0 and 3.
 template <class AnyLeaf, int kCapacity>
 struct Batch {
   static constexpr int kLeaves = kCapacity;
@@ -136,7 +138,8 @@ void launch(void (*kernel)(Parameters...), int64_t blocks, cudaStream_t stream,
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
-// Gives each leaf `blocks(leaf)` blocks of a kernel that takes a batch, and then the arguments.
+// Launches a kernel on batches of the leaves, with `blocks(leaf)` blocks for each leaf. The
+// kernel's parameters are a batch, followed by `arguments`.
 template <class AnyBatch, class... Parameters, class AnyLeaf, class Blocks, class... Arguments>
 void launch_batches(void (*kernel)(AnyBatch, Parameters...), const std::vector<AnyLeaf>& leaves,
                     Blocks blocks, cudaStream_t stream, const Arguments&... arguments) {

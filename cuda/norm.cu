@@ -26,8 +26,8 @@ JK_DEVICE double add_chunk(double sum, const Values& leaf, Grouping grouping, in
                              : RawGroup{};
   }
 #pragma unroll
-  for (const RawGroup& own : raw) {
-    const Group group = unpack(own, leaf.stream.dtype);
+  for (const RawGroup& raw_group : raw) {
+    const Group group = unpack(raw_group, leaf.stream.dtype);
 #pragma unroll
     for (const float value : group.values) sum = add_square(sum, value);
   }
@@ -59,7 +59,8 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) *norm = saturated(sqrt(sum));
 }
 
-// A block sums so many elements of one leaf. As in jaxopt_kernels/_dense/leaf_norms.py.
+// For the norms of single leaves, a block sums this many elements of one leaf. As in
+// jaxopt_kernels/_dense/leaf_norms.py.
 constexpr int64_t kPart = int64_t{1} << 15;
 static_assert(kPart % kChunk == 0);
 

@@ -16,9 +16,9 @@ offload::Pool::Memory pinned(int64_t bytes) {
       static_cast<char*>(std::aligned_alloc(offload::kBlock, bytes)), std::free);
   if (!memory) throw std::bad_alloc();
   cuda::check(cudaHostRegister(memory.get(), bytes, cudaHostRegisterPortable));
-  return {memory.release(), [](char* own) {
-            cudaHostUnregister(own);
-            std::free(own);
+  return {memory.release(), [](char* allocation) {
+            cudaHostUnregister(allocation);
+            std::free(allocation);
           }};
 }
 

@@ -27,7 +27,8 @@ JK_DEVICE void prefetch(const Leaf& leaf, int64_t index) {
   for (const Stream& slot : leaf.state) ask(slot);
 }
 
-// With two slots in any format, a thread needs more registers than kResidentBlocks leave it.
+// A rule with two or more slots needs more registers here than kResidentBlocks would allow a
+// thread, because this kernel handles every format.
 template <class Rule>
 __global__ void __launch_bounds__(kThreads, Rule::kSlots > 1 ? 2 : kResidentBlocks)
     precise_kernel(const __grid_constant__ PreciseBatch batch) {

@@ -10,16 +10,18 @@
 namespace jk::cuda {
 namespace {
 
-// A bag or a segment is many rows, and its kernel has registers to spare. Most runs are one row.
+// Summing a bag or a segment reads many rows, and those kernels have registers to spare, so their
+// team keeps more rows in flight. Most runs have only one entry, so a step's team keeps fewer.
 using SummingTeam = WarpTeam<8>;
 using SteppingTeam = WarpTeam<4>;
 
-// Each is as many as fit a kernel's arguments.
+// Each batch holds as many features or tables as fit in a kernel's arguments.
 using BagBatch = Batch<BagCall, 208>;
 using GradientBatch = Batch<SortedRows, 256>;
 using StepBatch = Batch<SparseCall, 50>;
 
-// Of this warp, among those that a feature or table has.
+// The index of this warp among all the warps of its feature or table. `block` counts from that
+// feature's or table's first block.
 JK_DEVICE int64_t warp_in(int64_t block) { return block * kWarpsPerBlock + threadIdx.x / kWarp; }
 
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
@@ -66,7 +68,7 @@ __global__ void __launch_bounds__(kThreads, kPrecise ? 2 : kResidentBlocks)
   const int64_t index = warp_in(block);
   if (call.every_row ? index >= s.table_rows : index >= s.entries || !starts_run(s, index)) return;
   const int64_t row = call.every_row ? index : s.rows[index];
-  // The row is on its way while the gradient is merged.
+  // Prefetch the stored row now, so that it arrives while the gradient is merged.
   prefetch_stored_row<SteppingTeam, Rule>(call, row);
   const Run run = run_at(s, row, call.every_row ? first_entry_from<SteppingTeam>(s, row) : index);
   const Rule& rule = *reinterpret_cast<const Rule*>(call.leaf.scalars + 1);
@@ -77,8 +79,9 @@ __global__ void __launch_bounds__(kThreads, kPrecise ? 2 : kResidentBlocks)
   }
 }
 
-// PreciseTile is right for a plain leaf too, and each kernel lengthens the build. So only the rules
-// that do little but wait for one row get a kernel with fewer registers, and so more warps.
+// PreciseTile is right for a plain leaf too, and each kernel lengthens the build. So a separate
+// kernel for plain leaves exists only for the rules that do little but wait for one row. It needs
+// fewer registers, so more warps can wait at once.
 template <class Rule>
 constexpr bool kHasPlainKernel = kIsRowwise<Rule> || Rule::kSlots == 0;
 
@@ -127,10 +130,10 @@ void enqueue_sparse(cudaStream_t stream, const std::vector<SparseCall>& calls) {
   const auto blocks = [](const SparseCall& call) {
     return blocks_for_warps(call.every_row ? call.gradient.table_rows : call.gradient.entries);
   };
-  for (const std::vector<SparseCall>& own : plain_and_precise) {
-    if (!own.empty())
-      launch_batches(kernel_for(own[0].rule, own[0].leaf.precise, SparseRules{}), own, blocks,
-                     stream);
+  for (const std::vector<SparseCall>& same_kind : plain_and_precise) {
+    if (!same_kind.empty())
+      launch_batches(kernel_for(same_kind[0].rule, same_kind[0].leaf.precise, SparseRules{}),
+                     same_kind, blocks, stream);
   }
 }
 

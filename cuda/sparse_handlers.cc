@@ -45,9 +45,10 @@ ffi::Error table_join(cudaStream_t stream, Operands operands, Results results,
   });
 }
 
-// Record of a table: its rows, its entries, and whether it is weighted. Operands: the sorted rows
-// and sources; or the sorted rows, the unsorted sources and weights, and their order. Results: as
-// the CPU's table_sort.
+// A table's record has its number of rows, its number of entries, and whether it is weighted. If no
+// table is weighted, the operands are the sorted rows and the sorted sources. Otherwise they are
+// the sorted rows, the unsorted sources and weights, and the order that sorts those. The results
+// are those of the CPU's table_sort.
 ffi::Error table_split(cudaStream_t stream, Operands operands, Results results,
                        RecordNumbers numbers) {
   return catching_errors([&] {
@@ -59,11 +60,11 @@ ffi::Error table_split(cudaStream_t stream, Operands operands, Results results,
     for (Records records(numbers); records.more();) {
       const int64_t table_rows = records.table_rows();
       const int64_t count = records.count();
-      const Entries own = decode_entries(cursor, count, records.flag());
-      tables.push_back({own, count, rows, entries});
+      const Entries sorted = decode_entries(cursor, count, records.flag());
+      tables.push_back({sorted, count, rows, entries});
       rows += table_rows + 1;
       entries += count;
-      weighted = weighted || own.weights != nullptr;
+      weighted = weighted || sorted.weights != nullptr;
     }
     const Entries joined{data_of<ffi::S32>(cursor.operand(), entries),
                          data_of<ffi::S32>(cursor.operand(), entries),

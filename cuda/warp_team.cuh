@@ -12,7 +12,8 @@ inline int64_t blocks_for_warps(int64_t warps) {
   return (warps + kWarpsPerBlock - 1) / kWarpsPerBlock;
 }
 
-// More rows in flight shorten a long run, and take more registers.
+// `add_rows` loads kRowsInFlight rows before it adds any. A larger number sums a long run faster,
+// but takes more registers.
 template <int kRowsInFlight>
 struct WarpTeam {
   using V = float;
@@ -97,10 +98,10 @@ struct WarpTeam {
   }
 
   static JK_DEVICE bool any(const float* tile, int /*count*/) {
-    bool own = false;
+    bool has_nonzero = false;
 #pragma unroll
-    for (int k = 0; k < kVectors; ++k) own = own || tile[k] != 0.0F;
-    return __any_sync(kWholeWarp, own ? 1 : 0) != 0;
+    for (int k = 0; k < kVectors; ++k) has_nonzero = has_nonzero || tile[k] != 0.0F;
+    return __any_sync(kWholeWarp, has_nonzero ? 1 : 0) != 0;
   }
 
   static JK_DEVICE float total(const float* sums) { return warp_sum(sums[0]); }
@@ -111,23 +112,24 @@ struct WarpTeam {
     if (offset < bytes) prefetch_line(static_cast<const char*>(address) + offset);
   }
 
-  // Each lane finds one term, so 32 take a single wait for memory. Their rows then take one wait
-  // for each kRowsInFlight.
+  // Each lane looks up one term, so 32 terms cost a single wait for memory. The warp then loads the
+  // terms' rows, with one wait for every kRowsInFlight rows.
   template <class TermAt>
   static JK_DEVICE int32_t add_rows(float* sum, const Columns& rows, int count, int64_t begin,
                                     int64_t end, TermAt term_at) {
     int32_t added = 0;
 #pragma unroll 1
     for (int64_t first = begin; first < end; first += kWarp) {
-      const Term own = first + element(0) < end ? term_at(first + element(0)) : Term{-1, 0.0F};
-      const unsigned present = __ballot_sync(kWholeWarp, own.row >= 0 ? 1 : 0);
+      const Term lane_term =
+          first + element(0) < end ? term_at(first + element(0)) : Term{-1, 0.0F};
+      const unsigned present = __ballot_sync(kWholeWarp, lane_term.row >= 0 ? 1 : 0);
       added += __popc(present);
 #pragma unroll 1
       for (int lane = 0; lane < kWarp && present >> lane != 0; lane += kRowsInFlight) {
         if (rows.stream.dtype == Dtype::kFloat32) {
-          add_some<uint32_t>(sum, rows, count, own, lane, present);
+          add_some<uint32_t>(sum, rows, count, lane_term, lane, present);
         } else {
-          add_some<uint16_t>(sum, rows, count, own, lane, present);
+          add_some<uint16_t>(sum, rows, count, lane_term, lane, present);
         }
       }
     }
@@ -140,8 +142,8 @@ struct WarpTeam {
   static JK_DEVICE int64_t search(int64_t begin, int64_t end, IsBefore is_before) {
 #pragma unroll 1
     for (int64_t stride = 1; begin < end; stride = pieces(end - begin, kWarp)) {
-      const int64_t own = begin + (element(0) + 1) * stride - 1;
-      const int before = __popc(__ballot_sync(kWholeWarp, own < end && is_before(own) ? 1 : 0));
+      const int64_t probe = begin + (element(0) + 1) * stride - 1;
+      const int before = __popc(__ballot_sync(kWholeWarp, probe < end && is_before(probe) ? 1 : 0));
       begin += before * stride;
       if (before < kWarp && begin + stride - 1 < end) end = begin + stride - 1;
     }
@@ -149,20 +151,21 @@ struct WarpTeam {
   }
 
  private:
-  // Adds the terms of the lanes from `lane` on.
+  // Adds the terms that the kRowsInFlight lanes from `lane` on hold. `present` has a bit for each
+  // lane whose term has a row.
   template <class Element>
-  static JK_DEVICE void add_some(float* sum, const Columns& rows, int count, Term own, int lane,
-                                 unsigned present) {
+  static JK_DEVICE void add_some(float* sum, const Columns& rows, int count, Term lane_term,
+                                 int lane, unsigned present) {
     uint32_t raw[kRowsInFlight][kVectors];
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
-      const int32_t row = __shfl_sync(kWholeWarp, own.row, lane + i);
+      const int32_t row = __shfl_sync(kWholeWarp, lane_term.row, lane + i);
       read_bits<Element>(rows.stream.in, row * rows.stride + rows.first, row >= 0 ? count : 0,
                          [&](int k, uint32_t bits) { raw[i][k] = bits; });
     }
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
-      const float weight = __shfl_sync(kWholeWarp, own.weight, lane + i);
+      const float weight = __shfl_sync(kWholeWarp, lane_term.weight, lane + i);
       if ((present >> (lane + i) & 1U) == 0) continue;
 #pragma unroll
       for (int k = 0; k < kVectors; ++k) {

@@ -27,24 +27,27 @@ JK_INLINE int32_t row_of_bag(const Bags& bags, int64_t bag) {
   return static_cast<int32_t>(bags.first + bag * bags.step);
 }
 
-// For the bags [begin, end), after earlier ones of `total` ids. A negative length counts as 0, and
-// no bag reaches past the ids. Returns the new total.
-JK_INLINE int64_t write_bounds(const Lengths& own, int64_t begin, int64_t end, int64_t total) {
+// Turns the lengths of the bags [begin, end) into their start and end positions. `total` is the
+// number of ids in the earlier bags, and the new total is returned. For example, the lengths 2, 3
+// give the starts 0, 2 and the ends 2, 5. A negative length counts as 0, and no bag reaches past
+// the last id.
+JK_INLINE int64_t write_bounds(const Lengths& feature, int64_t begin, int64_t end, int64_t total) {
   const auto bound = [&] {
-    return static_cast<int32_t>(total < own.positions ? total : own.positions);
+    return static_cast<int32_t>(total < feature.positions ? total : feature.positions);
   };
   for (int64_t bag = begin; bag < end; ++bag) {
-    if (own.starts != nullptr) own.starts[bag] = bound();
-    total += own.lengths[bag] > 0 ? own.lengths[bag] : 0;
-    own.ends[bag] = bound();
+    if (feature.starts != nullptr) feature.starts[bag] = bound();
+    total += feature.lengths[bag] > 0 ? feature.lengths[bag] : 0;
+    feature.ends[bag] = bound();
   }
   return total;
 }
 
-// Returns the largest id that this member saw, which the caller may want to report.
+// Returns the largest id that this member of the team saw, so that the caller can report an id that
+// is out of range.
 template <class Team>
 JK_INLINE int64_t sum_bag(const BagCall& call, int64_t bag) {
-  // Enough rows on their way to cover the latency of memory.
+  // Prefetching this many rows ahead is enough to hide the latency of memory.
   constexpr int64_t kRowsAhead = 16;
   const Bags& bags = call.bags;
   const Positions positions = positions_of(bags, bag);

@@ -1,4 +1,5 @@
-// The usual ways to store a leaf. A back end gives each a loop in which nothing is left to look up.
+// The usual combinations of dtypes and rounding in which a leaf is stored. A back end compiles a
+// separate loop for each, which does not have to look them up at run time.
 #pragma once
 
 #include <type_traits>
@@ -9,8 +10,9 @@
 namespace jk {
 inline namespace JK_TARGET {
 
-// The gradient has the parameter's dtype, the parameter is written, and the update is not.
-// Integer state is a signed first moment, and then perhaps a second.
+// In every format the gradient has the parameter's dtype, the new parameter is written, and the
+// update is not. If the state is integer codes, slot 0 is a first moment and is signed, and slot 1,
+// if there is one, is a second moment and is unsigned.
 template <Dtype kParam, Dtype kStateDtype, Rounding kRounding = Rounding::kNearest,
           bool kMaster = false>
 struct Format {
@@ -37,8 +39,10 @@ struct Format {
     return all;
   }
 
-  // Changes nothing in a leaf that fits, but tells the compiler all that the format says of it.
-  // The key is copied to `key`, which no store can change, so that it is read only once.
+  // Overwrites the leaf's fields with the format's constants. A leaf that `fits` is stepped just as
+  // before, but the compiler now knows those fields and can drop the branches on them. The noise's
+  // key is copied to the caller's array `key`. No store to the leaf's arrays can change that copy,
+  // so the key is read from memory only once.
   template <int kSlots>
   static JK_INLINE void assume(Leaf& leaf, uint32_t (&key)[2]) {
     const auto present = [](Stream& stream, Dtype dtype) {
@@ -75,7 +79,8 @@ struct Float16State : Format<Dtype::kBfloat16, Dtype::kFloat16, Rounding::kStoch
 struct EightBit : Format<Dtype::kBfloat16, Dtype::kInt8, Rounding::kStochastic> {};
 struct FourBit : Format<Dtype::kBfloat16, Dtype::kInt4, Rounding::kStochastic> {};
 
-// Every loop lengthens the build, so the rules that train large models have the most.
+// Each loop for a rule and a format lengthens the build. So only the rules that train large models
+// get loops for most of the formats.
 template <class Rule>
 inline constexpr bool kTrainsLargeModels = std::is_same_v<Rule, Adam> || std::is_same_v<Rule, Lion>;
 

@@ -67,8 +67,9 @@ JK_INLINE auto is_number(V x) {
   return x == x;  // NOLINT(misc-redundant-expression)
 }
 
-// For a rule's scalar. Subnormals are flushed, so they count as zero. A CPU tests the bits in its
-// integer unit, which is idle, while a comparison of floats would take a turn from the vectors.
+// Tests one of a rule's scalars for zero. The kernels flush subnormals, so those count as zero. On
+// a CPU the test is on the bits, because the integer unit is idle, while a comparison of floats
+// would compete with the vector arithmetic.
 JK_INLINE bool is_zero(float x) {
 #ifdef __CUDA_ARCH__
   return x == 0.0F;
@@ -93,14 +94,15 @@ JK_INLINE V sign(V x) {
 template <class V>
 JK_INLINE V square_root(V x);
 
-// True only if no lane is below `least`. It serves to skip work, so an instruction set defines it
-// for its own vector only if that is fast.
+// Returns true only if no lane is below `least`, but may return false even then. Callers use it
+// only to choose a shortcut, so this default is always safe. An instruction set specializes it for
+// its vector type only if it has a fast test.
 template <class Bits>
 JK_INLINE bool none_below(Bits /*x*/, uint32_t /*least*/) {
   return false;
 }
 
-// The same for no lane above `most`, where all are below 2^31.
+// Like `none_below`, but true only if no lane is above `most`. All values must be below 2^31.
 template <class Bits>
 JK_INLINE bool none_above(Bits /*x*/, uint32_t /*most*/) {
   return false;
@@ -111,7 +113,7 @@ JK_INLINE V quotient(V x, V divisor) {
   return x / divisor;
 }
 
-// For a number that is not negative.
+// Returns min(x, 1). `x` must not be negative or NaN.
 template <class V>
 JK_INLINE V at_most_one(V x) {
   return x < 1.0F ? x : splat<V>(1.0F);
@@ -123,8 +125,9 @@ JK_INLINE float at_most_one(float x) {
   return fminf(x, 1.0F);
 }
 
-// A GPU's exact root and division call a slow routine for a zero, and fresh state and unused rows
-// are all zeros. So they get a 1 in its place, whose result times the zero has the same bits.
+// A GPU's exact square root and division call a slow routine when x is zero, which is common: fresh
+// state and unused rows are all zeros. So these functions compute with 1 in place of a zero, and
+// multiply the result by that zero. The bits are the same.
 template <>
 JK_INLINE float square_root(float x) {
   const float root = __fsqrt_rn(x == 0.0F ? 1.0F : x);

@@ -1,5 +1,5 @@
-// The plain structs that handlers give to kernels. They cross the borders between instruction
-// sets and between host and device, so they have no member functions.
+// The plain structs that handlers give to kernels. They are passed between code that is compiled
+// for different instruction sets, and between host and device, so they have no member functions.
 #pragma once
 
 #include <cstdint>
@@ -26,7 +26,8 @@ enum class Rounding : uint8_t { kNearest, kStochastic, kTruncate };
 
 inline constexpr int kMaxSlots = 5;  // As MOST_SLOTS in jaxopt_kernels/reference/tape.py.
 
-// Also the block of block-scaled state: BLOCK in jaxopt_kernels/reference/blocks.py.
+// The number of elements in a tile (see tile.h). It is also the size of a block of block-scaled
+// state: BLOCK in jaxopt_kernels/reference/blocks.py.
 inline constexpr int kTileWidth = 128;
 
 // An array that a step reads, writes or both. `in` and `out` are equal when it works in place.
@@ -46,36 +47,44 @@ struct PlainLeaf {
   Stream state[kMaxSlots];
 };
 
-// An element's noise depends on its index in the whole leaf. Where a leaf is split along an axis
-// other than the first, a shard's elements are not contiguous in the whole: after each `run` of
-// them come `gap` of other shards'. The limit is MAX_CUTS in jaxopt_kernels/_xla/shards.py.
+// An element's noise depends on its index in the whole leaf, not in this device's shard. Where a
+// leaf is split along an axis other than the first, a shard's elements are not contiguous in the
+// whole leaf: after each `run` of them come `gap` elements of other shards. For example, a shard
+// with 2 of a matrix's 8 columns has a run of 2 and a gap of 6. The most cuts that a leaf can have
+// is MAX_CUTS in jaxopt_kernels/_xla/shards.py.
 inline constexpr int kMaxCuts = 3;
 struct Cut {
   int64_t run;  // 0 if unused.
   int64_t gap;
 };
 
-// A device's columns of a scaled leaf may start or end inside a block, whose scale then depends on
-// another device's elements too. Such a shard takes two passes. The first writes only the new
-// scales of its parts of blocks. The devices exchange those, and the second steps with the largest.
-// `Shard` in jaxopt_kernels/reference/blocks.py says how its scales and codes lie.
+// A device's columns of a scaled leaf may start or end inside a block. That block's scale then
+// depends on another device's elements too, so the shard is stepped in two passes. The first
+// (kFindsScales) writes nothing but the new scale of this device's part of each shared block. The
+// devices exchange those, and the second pass (kTakesScales) steps with the largest for each block.
+// `Shard` in jaxopt_kernels/reference/blocks.py describes the layout of the scales and codes.
 enum class Sharing : uint8_t { kNone, kFindsScales, kTakesScales };
 
 struct Tape;
 
 struct Leaf : PlainLeaf {
-  const Tape* tape;  // If that, and no compiled rule, steps it.
-  bool precise;      // Whether it has a master, scales or a rounding other than to nearest.
-  bool scaled;       // Whether its state is codes, with a scale for each block.
+  // The tape that steps this leaf, or null if a compiled rule does.
+  const Tape* tape;
+  bool precise;  // Whether it has a master, scales or a rounding other than to nearest.
+  bool scaled;   // Whether its state is codes, with a scale for each block.
   Rounding rounding;
   Sharing sharing;
   uint32_t salt;
-  uint32_t first;  // If this is a window of a leaf: where it starts, modulo 2^32.
-  // The noise's key, the first element's place in the whole leaf, and with `sharing` its column.
+  // If this is only a window of a larger leaf: the index at which it starts there, modulo 2^32.
+  uint32_t first;
+  // key[0] is the key of the noise, and key[1] is the index of the shard's first element in the
+  // whole leaf. With `sharing`, key[2] is that element's column.
   const uint32_t* key;
   Cut cuts[kMaxCuts];  // The innermost first.
-  int64_t width;       // Tiles restart at each multiple: a scaled leaf's last axis, or a cut's run.
-  Stream remainder;    // Null without a master.
+  // A new tile starts at each multiple of this. It is the last axis of a scaled leaf, or else the
+  // run of the first cut, or else the leaf's size.
+  int64_t width;
+  Stream remainder;  // Null without a master.
   Stream scales[kMaxSlots];
 };
 

@@ -1,4 +1,4 @@
-// What lets one header serve every instruction set and CUDA.
+// Macros that let one header compile for every instruction set and for CUDA.
 #pragma once
 
 #ifdef __CUDACC__

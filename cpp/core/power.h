@@ -57,7 +57,8 @@ JK_INLINE V power(V x, float k) {
   const V whole = nearest_integer(large + small);
   const V fraction = (large - whole) + small;
 
-  // Two factors, so that a result out of range becomes zero or infinity.
+  // 2^whole is applied as two factors, each within the range of `exp2_of_integer`. So a result that
+  // is out of float32's range becomes zero or infinity.
   const V limit = splat<V>(250.0F);
   const V clamped = whole > limit ? limit : (whole < -limit ? -limit : whole);
   const V half = nearest_integer(clamped * 0.5F);

@@ -21,14 +21,15 @@ JK_INLINE Bits mix(Bits x) {
   return x ^ (x >> 16);
 }
 
-// The hash of the element `first + place`. The two are multiplied apart, because `place` is a
-// constant, and so is its product.
+// The hash of the element at index `first + place`. The two terms are multiplied separately because
+// `place` is a constant, so its product is computed while compiling.
 template <class Bits>
 JK_INLINE Bits element_hash(uint32_t leaf_key, uint32_t first, Bits place) {
   return mix((leaf_key + first * kGolden) + place * kGolden);
 }
 
-// 16 bits for the parameter (stream 0) or a slot of the state (from 1).
+// Derives 16 bits of noise from an element's hash. `stream` says what they round: 0 is the
+// parameter, and 1 + i is slot i of the state.
 template <class Bits>
 JK_INLINE Bits noise_of(Bits hash, int stream) {
   if (stream > 3) return mix(hash + stream * kGolden) >> 16;
@@ -52,17 +53,18 @@ JK_INLINE V with_sign_of(V x, V size) {
   return bit_cast<V>((bits_of(size) & ~kSignBit) | (bits_of(x) & kSignBit));
 }
 
-// As to_float16_grid, for zero or a normal float16's magnitude.
+// A cheaper `to_float16_grid`, for a `size` that is zero or in float16's normal range.
 template <class V>
 JK_INLINE V on_normal_float16_grid(V size, BitsOf<V> noise) {
   return bit_cast<V>((bits_of(size) + (noise >> 3)) & 0xFFFFE000U);
 }
 
-// As to_float16_grid, for a magnitude within float16's range.
+// A cheaper `to_float16_grid`, for a magnitude that is known to be within float16's range.
 template <class V>
 JK_INLINE V on_float16_grid(V size, BitsOf<V> noise) {
   const V normal = on_normal_float16_grid(size, noise);
-  // Zero is right either way, and other subnormals are rare.
+  // `normal` is right for zero too, so only subnormals need the code below, and they are rare.
+  // Subtracting 1 wraps a zero around to the largest integer, so that it passes the test.
   const bool is_usual = none_below(bits_of(size) - 1U, bits_of(kSmallestNormalFloat16) - 1U);
   if (__builtin_expect(is_usual, true)) return normal;
   const V units = size * 0x1p24F;
@@ -71,17 +73,18 @@ JK_INLINE V on_float16_grid(V size, BitsOf<V> noise) {
   return size < kSmallestNormalFloat16 ? subnormal : normal;
 }
 
-// As to_bfloat16_grid, for a number within bfloat16's range.
+// A cheaper `to_bfloat16_grid`, for a number that is known to be within bfloat16's range.
 template <class V>
 JK_INLINE V on_bfloat16_grid(V x, BitsOf<V> noise) {
   return bit_cast<V>((bits_of(x) + noise) & kHighHalf);
 }
 
-// One of the two values of a 16-bit dtype around x: it adds the noise below the last place, and
-// truncates.
+// Rounds x to one of its two neighbours in the 16-bit dtype, and returns that as a float32. It adds
+// the noise to the bits that the dtype lacks, and then clears those bits. So random noise rounds
+// stochastically, kHalfNoise rounds to nearest, and a noise of 0 truncates.
 template <class V>
 JK_INLINE V to_bfloat16_grid(V x, BitsOf<V> noise) {
-  // Past the largest value it rounds to nearest, and a NaN not at all.
+  // A value past the largest bfloat16 is rounded to nearest, and a NaN gets no noise at all.
   const auto beyond = is_number(x) ? splat<BitsOf<V>>(kHalfNoise) : BitsOf<V>{};
   return on_bfloat16_grid(x, magnitude(x) <= kLargestBfloat16 ? noise : beyond);
 }
@@ -133,8 +136,9 @@ struct Float16Code {
   }
 };
 
-// The code is the bits from kShift up of the float32 `1 + share * kSpan`, so it has even steps
-// within each doubling. A signed code's top bit is the sign.
+// An integer code is taken from the float32 `1 + share * kSpan`: it is that number's bits, less the
+// bits of 1, shifted right by kShift. So the codes are spaced like floats, evenly between one power
+// of two and the next. A signed code's top bit is the sign.
 template <int kBits, bool kSigned, int kShift>
 struct IntegerCode {
   static constexpr uint32_t kSign = 1U << (kBits - 1);

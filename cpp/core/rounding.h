@@ -16,7 +16,8 @@ JK_INLINE BitsOf<V> nearest_bfloat16_by_carry(V x) {
   return bits + (0x7FFFU + ((bits >> 16) & 1U));
 }
 
-// The same for any result of arithmetic: its NaNs are quiet, so their high half is a NaN too.
+// The same, but `x` may be any result of arithmetic. A NaN is returned as it is: arithmetic gives
+// only quiet NaNs, whose high half is a NaN too.
 template <class V>
 JK_INLINE BitsOf<V> nearest_bfloat16(V x) {
   return is_number(x) ? nearest_bfloat16_by_carry(x) : bits_of(x);

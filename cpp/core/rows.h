@@ -1,8 +1,9 @@
 // Merges the entries of a sparse gradient and steps the table's rows, for any team (see tile.h).
 //
-// The entries of one row are a run. A run is summed in order, except that each aligned segment
-// of kSegment entries inside it is summed first, by itself. So one very frequent id is shared
-// among many teams, and the result does not depend on how many.
+// The entries are sorted by row, and those of one row are called a run. A run is summed in order,
+// with one exception. The list of all entries is cut into segments of kSegment, and a segment that
+// lies wholly inside a run is summed first, by itself. So many teams can share the work for one
+// very frequent id, and the result does not depend on how many do.
 #pragma once
 
 #include <type_traits>
@@ -21,7 +22,7 @@ JK_INLINE bool starts_run(const SortedRows& s, int64_t entry) {
          (entry == 0 || s.rows[entry - 1] != s.rows[entry]);
 }
 
-// The end of the row's entries from `entry` on.
+// Returns the first entry at or after `entry` that does not belong to `row`.
 template <class Team>
 JK_INLINE int64_t end_of_run(const SortedRows& s, int64_t row, int64_t entry) {
   return Team::search(entry, s.entries, [&](int64_t i) { return s.rows[i] == row; });
@@ -42,7 +43,8 @@ JK_INLINE void add_entries(Tile<Team>& sum, const SortedRows& s, int64_t begin, 
   });
 }
 
-// Must run for every whole segment before any row is merged.
+// Sums a segment into `segment_sums` if all its entries belong to one row. This must run for every
+// whole segment before any row is merged.
 template <class Team>
 JK_INLINE void sum_segment(const SortedRows& s, int64_t segment) {
   const int64_t begin = segment * kSegment;
@@ -67,7 +69,8 @@ JK_INLINE void merge(Tile<Team>& sum, const SortedRows& s, Run run, Span span, f
   const int64_t column = span.column;
   const int count = span.count;
   clear<Team>(sum, count);
-  // At most three turns: the entries before the whole segments, those, and the entries after them.
+  // The loop runs at most three times: for the entries before the run's whole segments, for the
+  // sums of those segments, and for the entries after them.
   for (int64_t entry = run.begin; entry < run.end;) {
     const int64_t segment = entry / kSegment;
     const int64_t last = run.end / kSegment;
@@ -110,7 +113,8 @@ class RowGradient {
   Tile<Team> tile_;
 };
 
-// `sum` is null if the table has whole rows, and otherwise this row's among the `WholeRows`.
+// Steps one row with a row-wise rule. `sum` is null if this device has all of the table's columns.
+// Otherwise it points to this row's element of `WholeRows::sums`.
 template <class Team, template <class> class Stored, class Rule>
 JK_INLINE void step_rowwise(const Rule& rule, const SparseCall& call, int64_t row,
                             RowGradient<Team>& gradient, float* sum) {
@@ -124,8 +128,9 @@ JK_INLINE void step_rowwise(const Rule& rule, const SparseCall& call, int64_t ro
       for (int i = 0; i < Team::kSums; ++i) sums[i] += rule.measure(g[k + i], p[k + i]);
     }
   };
-  // It measures the tiles from last to first, and steps them from first to last. So the first,
-  // which is often the only one, is read once for both.
+  // The loop measures the row's tiles from last to first (turn <= 0), and then steps them from
+  // first to last (turn >= 0). So the first tile, which is often the only one, is read once for
+  // both.
   float rate = 0;
   const int64_t last = (width - 1) / kTileWidth * kTileWidth;
   for (int64_t turn = -last; turn <= last; turn += kTileWidth) {
@@ -158,7 +163,8 @@ JK_INLINE void step_rowwise(const Rule& rule, const SparseCall& call, int64_t ro
   }
 }
 
-// The hardware's own prefetcher takes over in a long row.
+// Prefetches at most a tile's worth of a row. In a longer row, the hardware's prefetcher takes
+// over.
 template <class Team>
 JK_INLINE void prefetch_row(const Stream& stream, int64_t row, int64_t width) {
   if (stream.in == nullptr) return;
@@ -169,7 +175,7 @@ JK_INLINE void prefetch_row(const Stream& stream, int64_t row, int64_t width) {
                  tile_count(count, 0) * bytes);
 }
 
-// Asks for all that `step_row` reads of the table and its state.
+// Prefetches what `step_row` reads of a row: its parameter, its remainder and its slots.
 template <class Team, class Rule>
 JK_INLINE void prefetch_stored_row(const SparseCall& call, int64_t row) {
   const int64_t width = call.gradient.width;
@@ -184,7 +190,8 @@ template <class Team, template <class> class Stored, class Rule>
 JK_INLINE void step_row(const Rule& rule, float factor, const SparseCall& call, Run run) {
   const int64_t width = call.gradient.width;
   RowGradient<Team> gradient(call.gradient, run, factor);
-  // Only a precise leaf can be a part of a table, which spares the plain kernels these branches.
+  // A table of which this device has only some columns is always marked as precise. So the branches
+  // for that case are compiled out of the plain kernels.
   constexpr bool kIsPlain = std::is_same_v<Stored<Team>, PlainTile<Team>>;
   const bool is_part = !kIsPlain && call.whole.touched != nullptr;
   const bool is_first_pass = is_part && call.whole.is_first_pass;

@@ -83,8 +83,9 @@ struct Adagrad {
   }
 };
 
-// Its state is nu, then mu if it is centered, then the trace if it has momentum. `centered` is 0,
-// or 1 plus the least variance that the stored state can resolve, as a share of mu's square.
+// The slots are nu, then mu if the rule is centered, then the trace if it has momentum. `centered`
+// is 0 if the rule is not centered. Otherwise it is 1 + r, where r * mu^2 is the least variance
+// that the stored state can resolve. A smaller variance is raised to that.
 template <int kArrays>
 struct Rmsprop {
   static constexpr const char* kName = "rmsprop";
@@ -139,7 +140,8 @@ struct Average {
   }
 };
 
-// With an eps of 0, an element that has never had a gradient must stay where it is.
+// Returns x / (sqrt(sum) + eps), or 0 where that divisor is 0. With an eps of 0, an element that
+// has never had a gradient must stay where it is, and not become NaN.
 template <class V>
 JK_INLINE V over_root(V x, V sum, float eps) {
   const V divisor = square_root(sum) + eps;

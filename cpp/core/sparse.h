@@ -9,9 +9,11 @@ namespace jk {
 
 enum class IdType : uint8_t { kInt32, kUint32, kInt64, kUint64 };
 
-// Bag b holds the ids at positions [starts[b], ends[b]), or without those its own `slots`.
-// Several features' sums lie side by side in one array, and so do their gradients: there, bag b's
-// begins at row `first + b * step`.
+// The bags of one feature. Bag b holds the ids at the positions [starts[b], ends[b]). If `starts`
+// is null, every bag has `slots` ids, and those of bag b begin at `b * slots`.
+//
+// The sums of several features lie side by side in one array, and so do their gradients. In that
+// array, the sum of bag b begins at row `first + b * step`.
 struct Bags {
   const void* ids;
   IdType id_type;
@@ -23,7 +25,8 @@ struct Bags {
   int32_t first, step;
 };
 
-// The lengths of `runs` batches of `bags` each, which share out `positions` ids.
+// The lengths of a ragged feature's bags. There are `runs` separate batches of `bags` bags. The
+// bags of each batch share out `positions` ids, starting from position 0.
 struct Lengths {
   const int32_t* lengths;
   int32_t* starts;  // Or null.
@@ -50,8 +53,9 @@ struct Entries {
 // As _SEGMENT in jaxopt_kernels/_tables/sorted_rows.py.
 inline constexpr int64_t kSegment = 128;
 
-// A sparse gradient: entry i adds weights[i] times the `width` values from `sources[i] * stride` on
-// to the row rows[i]. `rows` ascends, and padding comes last, as the row past the table.
+// A sparse gradient, as a list of entries. Entry i takes the `width` elements of `values` that
+// start at `sources[i] * stride`, multiplies them by weights[i], and adds them to the table's row
+// rows[i]. `rows` ascends. Entries that are padding come last, and have the row `table_rows`.
 struct SortedRows {
   const int32_t* rows;
   const int32_t* sources;
@@ -62,11 +66,13 @@ struct SortedRows {
   float* segment_sums;  // Scratch: a row for each whole segment.
 };
 
-// A device that has only some columns of a table needs to know three things of each whole row:
-// whether it has a gradient, the sum that a row-wise rule measures, and the scales of shared
-// blocks. So it takes two passes. The first writes its own parts of those, and the second gets the
-// totals. Each is kept at the *place* of its row: that of the row's first entry, or with
-// `every_row` the row's own number.
+// A device that has only some columns of a table needs to know three things about each whole row:
+// whether it has a gradient, the sum that a row-wise rule measures, and the scales of the blocks
+// that it shares with other devices. So the kernel runs twice. The first pass writes what this
+// device's columns contribute, and the second is given the totals over all devices.
+//
+// A row's values are kept at an index that is called its *place*. That is the index of the row's
+// first entry, or with `every_row` the number of the row.
 struct WholeRows {
   float* touched;  // 1 or 0 for each place. Null if the table has whole rows.
   float* sums;

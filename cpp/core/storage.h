@@ -74,19 +74,22 @@ class PreciseTile {
     return leaf_.sharing == Sharing::kFindsScales;
   }
 
-  // If it shares blocks: its scales are so many rows further on than its elements.
+  // In a table that shares blocks, a row's scales are kept at the row's place (see WholeRows),
+  // which need not be the row's number. `rows` is the place minus that number.
   JK_INLINE void move_scales(int64_t rows) {
     if (leaf_.sharing != Sharing::kNone) block_ += rows * 2 * blocks_in_row(leaf_);
   }
 
-  // Must be called for each value before anything is written. Called between the steps of the rule,
-  // the hash is nearly free: a CPU computes it while it waits for the rule's division.
+  // Computes the hash from which value k gets its noise. It must be called for each value before
+  // anything is written. Between the steps of the rule it is nearly free, because a CPU computes it
+  // while it waits for the rule's division.
   JK_INLINE void draw_noise(int k) {
     if (leaf_.key != nullptr) hashes_[k] = element_hash(key_, first_, Team::places(k));
   }
 
-  // One scale cannot serve an infinity or a NaN and its neighbours. So an element with one in any
-  // slot starts again from zero in all, which keeps its slots consistent with each other.
+  // An infinity or a NaN would ruin its block's scale, and with that the block's other elements. So
+  // an element that is not finite in one slot is reset to zero. It is reset in all its slots, which
+  // keeps them consistent with each other.
   template <int kSlots>
   JK_INLINE void keep_finite(V* slots) const {
     if (kSlots == 0 || !leaf_.scaled) return;
@@ -132,7 +135,7 @@ class PreciseTile {
     } else {
       Team::read_packed(static_cast<const uint32_t*>(codes.in) + first_word(), count_,
                         [&](int k, Bits code) {
-                          // A row's last word may have codes to spare.
+                          // A row's last word may have unused codes, which must read as zero.
                           if (count_ < kTileWidth)
                             code = Team::places(k) < static_cast<uint32_t>(count_) ? code : Bits{};
                           codes.dtype == Dtype::kInt4 ? decoder(Int4Code{})(k, code)
@@ -141,10 +144,13 @@ class PreciseTile {
     }
   }
 
-  // Must be called before `write_slot`. It ends in a long wait, which the slots can share.
+  // Finds and writes the new scale of a slot's block. It must be called before `write_slot`. It is
+  // a separate function because it ends in a slow reduction and division: if the caller does it for
+  // all slots first, their waits overlap.
   JK_INLINE void write_scale(int slot, const Tile<Team>& x) {
     if (!leaf_.scaled) return;
-    // Magnitudes order as their bits do. Lanes past the tile's end hold zeros.
+    // Floats that are not negative compare as their bits do, so the maximum is taken on integers.
+    // Lanes past the tile's end hold zeros.
     Bits sizes{};
     each([&](int k) {
       const Bits size = bits_of(magnitude(x[k]));
@@ -270,8 +276,9 @@ struct Nothing {
   JK_INLINE void operator()(int /*k*/) const {}
 };
 
-// `g` is the gradient times its factor, and is overwritten with the update. Calls beside(k) after
-// each of its values, which lets the caller spread its prefetches over the arithmetic.
+// `g` is the gradient times its factor, and is overwritten with the update. beside(k) is called
+// after value k of the tile is stepped, which lets the caller spread its prefetches over the
+// arithmetic.
 template <class Team, template <class> class Stored, class Rule, class Beside = Nothing>
 JK_INLINE void step_tile(const Rule& rule, const Leaf& leaf, int64_t index, int count,
                          Tile<Team>& g, Beside beside = {}, int64_t rows_to_scales = 0) {
@@ -282,15 +289,16 @@ JK_INLINE void step_tile(const Rule& rule, const Leaf& leaf, int64_t index, int 
   stored.read_param(p);
   JK_UNROLL_SLOTS
   for (int slot = 0; slot < Rule::kSlots; ++slot) stored.read_slot(slot, state[slot]);
-  // All members read a scale, which one overwrites. It also keeps a GPU's loads in flight together.
+  // Every member of the team must have read the old scales before one of them writes the new ones.
+  // On a GPU this barrier also keeps all the loads above in flight together.
   Team::sync();
   JK_UNROLL
   for (int k = 0; k < Team::vectors(count); ++k) {
-    typename Team::V own[kMaxSlots];
-    for (int slot = 0; slot < Rule::kSlots; ++slot) own[slot] = state[slot][k];
-    g[k] = rule.step(g[k], p[k], own);
-    stored.template keep_finite<Rule::kSlots>(own);
-    for (int slot = 0; slot < Rule::kSlots; ++slot) state[slot][k] = own[slot];
+    typename Team::V slots[kMaxSlots];
+    for (int slot = 0; slot < Rule::kSlots; ++slot) slots[slot] = state[slot][k];
+    g[k] = rule.step(g[k], p[k], slots);
+    stored.template keep_finite<Rule::kSlots>(slots);
+    for (int slot = 0; slot < Rule::kSlots; ++slot) state[slot][k] = slots[slot];
     stored.draw_noise(k);
     beside(k);
   }

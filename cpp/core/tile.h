@@ -32,7 +32,7 @@ inline namespace JK_TARGET {
 template <class Team>
 using Tile = typename Team::V[Team::kVectors];
 
-// A tile's worth of each row of a matrix.
+// The columns of a matrix that one tile covers. In row r they start at `r * stride + first`.
 struct Columns {
   Stream stream;
   int64_t stride, first;
@@ -46,39 +46,43 @@ struct Term {
 
 JK_INLINE bool is_set(const bool* flag) { return flag != nullptr && *flag; }
 
-// A norm stops at the largest float32, so that it is finite exactly if every element is.
+// Converts a norm to float32. A finite norm that is too large becomes the largest float32 and not
+// infinity, so that a norm is finite exactly if every element is.
 JK_INLINE float saturated(double norm) {
   return static_cast<float>(norm > 0x1.FFFFFEp127 && norm < 0x1p1023 ? 0x1.FFFFFEp127 : norm);
 }
 
 JK_ANYWHERE bool is_packed(Dtype dtype) { return dtype == Dtype::kInt4 || dtype == Dtype::kUint4; }
 
-// Of an element, or of a word of packed codes.
+// The size in bytes of one element, or for packed codes that of one word.
 JK_ANYWHERE int64_t byte_width(Dtype dtype) {
   if (dtype == Dtype::kFloat32 || is_packed(dtype)) return 4;
   return dtype == Dtype::kInt8 || dtype == Dtype::kUint8 ? 1 : 2;
 }
 
-// How many groups of kGroup lie before `index`, which must be where one ends. Each row of `width`
-// starts a new one.
+// Counts the groups of kGroup elements before `index`, which must be the end of a group. Each row
+// of `width` elements starts a new group, so a row's last group may be short. For example, a row of
+// 200 has two groups of at most 128, and four of them lie before the index 400.
 template <int kGroup>
 JK_ANYWHERE int64_t groups_before(int64_t index, int64_t width) {
   if (width % kGroup == 0) return index / kGroup;  // Spares a slow division.
   return index / width * (width / kGroup + 1) + (index % width + kGroup - 1) / kGroup;
 }
 
-// What an array with rows of `width` takes before an element.
+// The offset in bytes of the element `index`, in an array whose rows have `width` elements.
 JK_ANYWHERE int64_t bytes_before(Dtype dtype, int64_t index, int64_t width) {
   return byte_width(dtype) *
          (is_packed(dtype) ? groups_before<kCodesPerWord>(index, width) : index);
 }
 
-// How many elements of a row's first block another device has.
+// How many elements of a row's first block belong to other devices. For example, a shard that
+// starts at column 200 has a shift of 72, since its first block starts at column 128.
 JK_INLINE int shift_of(const Leaf& leaf) {
   return leaf.sharing == Sharing::kNone ? 0 : static_cast<int>(leaf.key[2] % kTileWidth);
 }
 
-// The most blocks that a row touches, and the words that its packed codes take.
+// The most blocks that a row can touch, whatever its shift. The next function gives the number of
+// words that are set aside for a row's packed codes.
 JK_ANYWHERE int64_t blocks_in_row(const Leaf& leaf) {
   const int most_shift = leaf.sharing == Sharing::kNone ? 0 : kTileWidth - 1;
   return (leaf.width + most_shift + kTileWidth - 1) / kTileWidth;
@@ -99,13 +103,15 @@ struct Span {
   int count;  // Not positive if the block is past the row's end.
 };
 
-// A row's part of the block that is so many after its first.
+// The columns of a row that lie in its block number `block`, counted from 0. The first block is
+// short by `shift` elements (see `shift_of`).
 JK_INLINE Span span_of(int64_t block, int64_t width, int shift) {
   const int count = tile_count(width + shift, block * kTileWidth);
   return block == 0 ? Span{0, count - shift} : Span{block * kTileWidth - shift, count};
 }
 
-// Only a part of a block has to know another device's scale.
+// Whether this pass has work to do in the span. The pass that only finds scales skips whole blocks:
+// a block can be shared with another device only if this device has just a part of it.
 JK_INLINE bool is_visited(const Leaf& leaf, Span span) {
   return span.count > 0 && (leaf.sharing != Sharing::kFindsScales || span.count < kTileWidth);
 }

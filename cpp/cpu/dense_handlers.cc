@@ -38,8 +38,9 @@ ffi::Error dense_step(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Re
   });
 }
 
-// As `dense_step`. For each of `measures` that is set it has a further result: the norm of each
-// leaf's update, and of each leaf's new parameter.
+// Like `dense_step`, but also takes norms. If measures[0] is set, a further result has the norm of
+// each leaf's update. If measures[1] is set, a last result has the norm of each leaf's new
+// parameter.
 ffi::Error measured_step(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                          ffi::RemainingRets results, std::string_view rule,
                          ffi::Span<const int32_t> rows, ffi::Span<const int32_t> flags,

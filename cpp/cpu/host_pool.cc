@@ -14,7 +14,7 @@ offload::Pool::Memory allocate(int64_t bytes) {
   void* memory = nullptr;
   if (posix_memalign(&memory, kHugePage, bytes) != 0) throw std::bad_alloc();
   prefer_huge_pages(memory, bytes);
-  return {static_cast<char*>(memory), [](char* own) { std::free(own); }};
+  return {static_cast<char*>(memory), [](char* allocation) { std::free(allocation); }};
 }
 
 }  // namespace

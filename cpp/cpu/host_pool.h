@@ -7,7 +7,7 @@ namespace jk {
 // The buffers of the CPU's offloaded steps.
 offload::Pools& host_pools();
 
-// Checkpoints share those of the first shard.
+// Saving and loading a checkpoint uses the buffers of the first shard.
 inline offload::Pool& host_pool() { return host_pools().of_shard(0); }
 
 }  // namespace jk

@@ -17,8 +17,9 @@ inline void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] in
 }
 
 // A result that overwrites no operand is in memory that XLA maps anew for each step. Faulting that
-// in, 4 KiB at a time, takes longer than the step itself. A step's temporaries share one mapping,
-// so the advice covers whole huge pages, or a small result would get none.
+// in, 4 KiB at a time, takes longer than the step itself, so this asks for huge pages. The range is
+// widened to whole huge pages, or a small result would get none. That helps because a step's
+// temporaries share one mapping.
 inline void prepare_new_memory(void* memory, int64_t bytes) {
   constexpr int64_t kWorthASystemCall = int64_t{1} << 17;
   constexpr uintptr_t kHugePage = uintptr_t{1} << 21;

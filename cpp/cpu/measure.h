@@ -12,7 +12,7 @@
 
 namespace jk {
 
-// Each has a number for each leaf, or is null.
+// Where the norms go. Each array has one for each leaf, or is null if those norms are not wanted.
 struct Norms {
   float* updates;
   float* params;
@@ -20,7 +20,9 @@ struct Norms {
 
 using Squares = std::array<double, 2>;  // Of the update, and of the parameter.
 
-// A kernel steps the tiles that start in its range, and those restart in each row.
+// Rounds `index` up to the start of a tile. The kernels for precise leaves and tapes step the tiles
+// that start in their range, and tiles restart in each row. So only a range between such starts is
+// exactly what they write.
 inline int64_t next_start(const Leaf& leaf, int64_t index) {
   if (!leaf.precise && leaf.tape == nullptr) return index;
   const int64_t column = index % leaf.width;
@@ -28,7 +30,8 @@ inline int64_t next_start(const Leaf& leaf, int64_t index) {
 }
 
 inline Squares step_and_measure(int rule, Leaf leaf, int64_t begin, int64_t end, Norms wanted) {
-  // Short, so that the prefetches from one run's end keep the memory busy while it is measured.
+  // The leaf is stepped and measured in runs of this many elements. A run is short, so that the
+  // prefetches issued at its end keep the memory busy while it is measured.
   constexpr int64_t kRun = 1024;
   alignas(64) float scratch[kRun + kTileWidth];
   const Kernels& kernels = active_kernels();
@@ -46,7 +49,8 @@ inline Squares step_and_measure(int rule, Leaf leaf, int64_t begin, int64_t end,
   for (int64_t first = next_start(leaf, begin); first < end;) {
     const int64_t last = next_start(leaf, std::min(first + kRun, end));
     if (borrows) {
-      // Where the whole array would start, if the scratch were this part of it.
+      // The update has no array, so this run of it goes to the scratch. The kernel indexes from the
+      // start of the leaf, so the pointer is moved back until element `first` falls on scratch[0].
       leaf.update.out = reinterpret_cast<void*>(reinterpret_cast<intptr_t>(scratch) -
                                                 first * byte_width(leaf.update.dtype));
     }

@@ -17,7 +17,8 @@ struct Job {
   std::atomic<int64_t> done{0};
 };
 
-// A helper that starts late finds no index left, and so never touches the caller's stack.
+// Runs tasks until none is left. A helper thread may start after `parallel_for` has returned. It
+// then finds no index left, and so never touches `task`, which is on the caller's stack.
 void drain(Job& job) {
   const FlushSubnormals flush;
   int64_t finished = 0;

@@ -11,7 +11,8 @@
 namespace jk {
 namespace {
 
-// A pass writes to 2^this places at once, which should all stay in the cache.
+// A pass of the radix sort writes to up to 2^kMostDigitBits places at once, which should all stay
+// in the cache.
 constexpr int kMostDigitBits = 11;
 constexpr int kMostPasses = 3;
 
@@ -29,16 +30,16 @@ struct Gathered {
   int64_t largest_id = -1;
 };
 
-// Copies the ids that are in a bag and in the rows [first, first + rows). It writes each id, and
-// then keeps it or not, since a CPU could not guess a branch on that.
+// Copies the ids that are in a bag and in the rows [first, first + rows). It writes every id, but
+// advances past it only if it is in those rows, because a CPU could not predict a branch on that.
 template <class Id, class AnyEntry>
 Gathered gather(const Bags bags, int64_t first, int64_t rows, AnyEntry* to, Gathered so_far) {
   const Id* ids = static_cast<const Id*>(bags.ids);
   for (int64_t bag = 0, position = 0; bag < bags.count; ++bag) {
-    const Positions own = positions_of(bags, bag);
+    const Positions in_bag = positions_of(bags, bag);
     const int32_t source = row_of_bag(bags, bag);
-    // Never backwards, so that no position is taken twice.
-    for (position = std::max(position, own.begin); position < own.end; ++position) {
+    // The position never moves backwards, so none is taken twice even if bags overlap.
+    for (position = std::max(position, in_bag.begin); position < in_bag.end; ++position) {
       const auto id = static_cast<uint64_t>(ids[position]);  // A negative one becomes huge.
       const uint64_t shown = std::is_signed_v<Id> ? id : std::min<uint64_t>(id, INT64_MAX);
       so_far.largest_id = std::max(so_far.largest_id, static_cast<int64_t>(shown));

@@ -18,7 +18,8 @@
 namespace jk {
 namespace {
 
-// Bad data never fails a step, since that would cost the user the donated state.
+// Prints a warning, the first time only. Bad data never fails a step, because an error would
+// destroy the user's donated state.
 void report_once(std::atomic<bool>& reported, const char* what, int64_t value, const char* range,
                  int64_t limit) {
   if (reported.exchange(true)) return;
@@ -41,11 +42,14 @@ struct Range {
   int64_t begin, end;
 };
 
-// Cuts the items of many tables into ranges, and gathers those into tasks that repay waking a
-// thread. The cuts depend on the sizes alone, never on the number of threads.
+// Cuts the work items of many tables, such as bags or entries, into ranges. Small ranges are
+// gathered into one task, so that each task is worth waking a thread for. The cuts depend on the
+// sizes alone, never on the number of threads.
 class Ranges {
  public:
-  // The next table's.
+  // Adds the ranges of the next table; tables are numbered in the order of these calls. The table
+  // has `items` work items, each of which costs about as much as `rows_per_item` rows of `width`
+  // elements.
   void add(int64_t items, int64_t rows_per_item, int64_t width) {
     const int64_t cost = std::max(width, kCheapestRow) * std::max<int64_t>(rows_per_item, 1);
     const int64_t step = std::max<int64_t>(kElements / cost, 1);
@@ -62,7 +66,7 @@ class Ranges {
 
   [[nodiscard]] size_t size() const { return ranges_.size(); }
 
-  // Calls visit(number, range).
+  // Calls visit(number, range) for each range, in parallel. `number` is its index among all ranges.
   template <class Visit>
   void run(ffi::ThreadPool& pool, Visit visit) const {
     parallel_for(pool, static_cast<int64_t>(task_starts_.size()), [&](size_t task) {
@@ -82,26 +86,28 @@ class Ranges {
 
 void prepare_new_results(ffi::RemainingRets results) {
   for (size_t i = 0; i < results.size(); ++i) {
-    const ffi::AnyBuffer own = **results.get<ffi::AnyBuffer>(i);
-    prepare_new_memory(own.untyped_data(), static_cast<int64_t>(own.size_bytes()));
+    const ffi::AnyBuffer buffer = **results.get<ffi::AnyBuffer>(i);
+    prepare_new_memory(buffer.untyped_data(), static_cast<int64_t>(buffer.size_bytes()));
   }
 }
 
-void find_bounds(const Lengths& own) {
+void find_bounds(const Lengths& feature) {
   static std::atomic<bool> reported{false};
-  for (int64_t begin = 0; begin < own.runs * own.bags; begin += own.bags) {
-    const int32_t least = *std::min_element(own.lengths + begin, own.lengths + begin + own.bags);
-    if (least < 0) report_once(reported, "the bag length", least, "ids", own.positions);
-    const int64_t total = write_bounds(own, begin, begin + own.bags, 0);
-    if (total > own.positions)
-      report_once(reported, "the sum of the bag lengths", total, "ids", own.positions);
+  for (int64_t begin = 0; begin < feature.runs * feature.bags; begin += feature.bags) {
+    const int32_t least =
+        *std::min_element(feature.lengths + begin, feature.lengths + begin + feature.bags);
+    if (least < 0) report_once(reported, "the bag length", least, "ids", feature.positions);
+    const int64_t total = write_bounds(feature, begin, begin + feature.bags, 0);
+    if (total > feature.positions)
+      report_once(reported, "the sum of the bag lengths", total, "ids", feature.positions);
   }
 }
 
 ffi::Error feature_bounds(ffi::RemainingArgs operands, ffi::RemainingRets results,
                           RecordNumbers numbers) {
   return catching_errors([&] {
-    for (const Lengths& own : decode_lengths({operands, results}, numbers)) find_bounds(own);
+    for (const Lengths& feature : decode_lengths({operands, results}, numbers))
+      find_bounds(feature);
   });
 }
 
@@ -113,15 +119,15 @@ ffi::Error feature_sums(ffi::ThreadPool pool, ffi::RemainingArgs operands,
     for (const BagCall& call : calls)
       ranges.add(call.bags.count, call.bags.positions / call.bags.count, call.width);
     prepare_new_results(results);
-    ranges.run(pool, [&](size_t /*number*/, Range own) {
-      const BagCall& call = calls[own.table];
-      report_id(active_kernels().sum_bags(call, own.begin, own.end), call.table_rows);
+    ranges.run(pool, [&](size_t /*number*/, Range range) {
+      const BagCall& call = calls[range.table];
+      report_id(active_kernels().sum_bags(call, range.begin, range.end), call.table_rows);
     });
   });
 }
 
-// Threads share a table's sort only if it has more than its share of all ids. Each of them reads
-// all of its ids, so more than a few would gain little.
+// How many threads sort one table. It gets several only if it has several threads' share of all the
+// ids. Each of those threads reads all of the table's ids, so more than a few would gain little.
 int64_t stretches_for(int64_t positions, int64_t all_positions, int64_t threads) {
   constexpr int64_t kLeastPositions = 8192;
   constexpr int64_t kMostStretches = 4;
@@ -136,26 +142,26 @@ ffi::Error table_sort(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Re
     const std::vector<Unsorted> tables = decode_unsorted(cursor, numbers);
     std::vector<Entries> sorted;
     int64_t all_positions = 0;
-    for (const Unsorted& own : tables) {
-      sorted.push_back(decode_entries(cursor, own.positions, own.weighted));
-      all_positions += own.positions;
+    for (const Unsorted& table : tables) {
+      sorted.push_back(decode_entries(cursor, table.positions, table.weighted));
+      all_positions += table.positions;
     }
     std::vector<int64_t> stretches;
     Ranges ranges;
-    for (const Unsorted& own : tables) {
-      stretches.push_back(stretches_for(own.positions, all_positions, pool.num_threads()));
-      ranges.add(stretches.back(), own.positions / 4, 1);
+    for (const Unsorted& table : tables) {
+      stretches.push_back(stretches_for(table.positions, all_positions, pool.num_threads()));
+      ranges.add(stretches.back(), table.positions / 4, 1);
     }
     cursor.finish_results();
     prepare_new_results(results);
     std::atomic<bool> has_memory{true};
     ranges.run(pool, [&](size_t /*number*/, Range range) {
-      const Unsorted& own = tables[range.table];
+      const Unsorted& table = tables[range.table];
       try {
         for (int64_t number = range.begin; number < range.end; ++number) {
           const Stretch stretch{number, stretches[range.table]};
-          report_id(sort_ids(own.features, own.table_rows, sorted[range.table], stretch),
-                    own.table_rows);
+          report_id(sort_ids(table.features, table.table_rows, sorted[range.table], stretch),
+                    table.table_rows);
         }
       } catch (const std::bad_alloc&) {  // No exception may leave a thread of the pool.
         has_memory = false;
@@ -167,10 +173,11 @@ ffi::Error table_sort(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Re
 
 void sum_segments(ffi::ThreadPool& pool, const std::vector<SortedRows>& gradients) {
   Ranges ranges;
-  // Most segments are not within one run, and cost next to nothing.
+  // A segment is summed only if it lies within one run. Most do not, and cost next to nothing, so a
+  // segment counts as an eighth of its rows.
   for (const SortedRows& s : gradients) ranges.add(s.entries / kSegment, kSegment / 8, s.width);
-  ranges.run(pool, [&](size_t /*number*/, Range own) {
-    active_kernels().sum_segments(gradients[own.table], own.begin, own.end);
+  ranges.run(pool, [&](size_t /*number*/, Range range) {
+    active_kernels().sum_segments(gradients[range.table], range.begin, range.end);
   });
 }
 
@@ -185,8 +192,9 @@ ffi::Error table_norm(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Re
     Ranges ranges;
     for (const SortedRows& s : gradients) ranges.add(s.entries, 1, s.width);
     std::vector<double> sums(ranges.size());
-    ranges.run(pool, [&](size_t number, Range own) {
-      sums[number] = active_kernels().sum_row_squares(gradients[own.table], own.begin, own.end);
+    ranges.run(pool, [&](size_t number, Range range) {
+      sums[number] =
+          active_kernels().sum_row_squares(gradients[range.table], range.begin, range.end);
     });
     *norm = saturated(std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.0)));
   });
@@ -205,9 +213,9 @@ ffi::Error table_step(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Re
       ranges.add(every_row ? s.table_rows : s.entries, 1, s.width);
     }
     sum_segments(pool, gradients);
-    ranges.run(pool, [&](size_t /*number*/, Range own) {
-      const SparseCall& call = calls[own.table];
-      active_kernels().sparse[call.rule](call, own.begin, own.end);
+    ranges.run(pool, [&](size_t /*number*/, Range range) {
+      const SparseCall& call = calls[range.table];
+      active_kernels().sparse[call.rule](call, range.begin, range.end);
     });
   });
 }

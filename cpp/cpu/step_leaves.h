@@ -14,12 +14,15 @@ inline void step_leaves(xla::ffi::ThreadPool& pool, int rule, const std::vector<
   parallel_for(pool, chunks.count(), [&](int64_t chunk) { chunks.for_each_piece(chunk, kernel); });
 }
 
-// Each leaf's total of what visit(leaf, begin, end) gives for its pieces, whatever the threads.
+// Calls visit(leaf, begin, end) on the pieces of the leaves in parallel, and returns each leaf's
+// total of the results. They are added in a fixed order, so the totals do not depend on the
+// threads.
 template <class Sums, class AnyLeaf, class Visit>
 std::vector<Sums> sum_by_leaf(xla::ffi::ThreadPool& pool, const std::vector<AnyLeaf>& leaves,
                               Visit visit) {
   const Chunks chunks(leaves);
-  // From one piece to the next, the chunk or the leaf advances, so their sum names the piece.
+  // A piece is the part of one leaf that is in one chunk. From one piece to the next, the index of
+  // the chunk or of the leaf grows, so the sum of the two is a unique index for the piece.
   std::vector<Sums> pieces(chunks.count() + leaves.size());
   parallel_for(pool, chunks.count(), [&](int64_t chunk) {
     chunks.for_each_piece(chunk, [&](const AnyLeaf& leaf, int64_t begin, int64_t end) {

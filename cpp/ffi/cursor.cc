@@ -131,7 +131,7 @@ Leaf Cursor::leaf(LeafAttributes attributes, int64_t size, int64_t width, int64_
           "this leaf cannot share blocks");
   const int64_t scaled_rows = leaf.scaled ? size / width : 0;
 
-  // Whether it may leave elements unwritten.
+  // Whether the kernel may leave some elements of its results unwritten.
   const bool partly = rows > 0 || has(kGuarded | kFindsScales);
   leaf.param = stream(leaf.size, kFloats, has(kReadsParam), has(kWritesParam), partly);
   leaf.update = stream(leaf.size, kFloats, false, has(kWritesUpdate), partly);

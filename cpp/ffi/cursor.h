@@ -50,7 +50,8 @@ std::array<RuleShape, sizeof...(Rules)> shapes_of(RuleList<Rules...> /*rules*/) 
                     kIsRowwise<Rules>, nullptr}...};
 }
 
-// A name may end in "/" and a number of slots, which chooses among the forms of one rule.
+// Looks a rule up by its name. The name may end in "/" and a number of slots, which chooses among
+// the forms of one rule: "rmsprop/2" is Rmsprop<2>.
 template <class List>
 RuleShape find_rule(std::string_view name, List rules) {
   if (std::is_same_v<List, DenseRules> && name.substr(0, kTapePrefix.size()) == kTapePrefix) {
@@ -89,15 +90,17 @@ class Cursor {
   ffi::AnyBuffer result();
   ffi::AnyBuffer last_result();  // Reads from the end.
 
-  // For a kernel that leaves parts of a result unwritten: makes it start as the operand. An alias
-  // usually sees to that, but on a GPU XLA ignores the alias of an operand that is a slice.
+  // Copies the operand to the result, unless they are one buffer. A kernel that leaves parts of a
+  // result unwritten needs this. The two are usually aliased, but on a GPU XLA ignores the alias of
+  // an operand that is a slice.
   void start_as(const ffi::AnyBuffer& operand, void* result) const;
 
   // Reads the matrix of scalars, which comes before any leaf.
   void scalars(const RuleShape& rule);
 
-  // Reads a leaf's operands after its gradient. `width` is its last axis. `rows` is a table's
-  // number of rows, and 0 for a dense leaf. A table that shares blocks has only `rows_of_scales`.
+  // Reads the operands that follow a leaf's gradient. `width` is the leaf's last axis. `rows` is a
+  // table's number of rows, and 0 for a dense leaf. A table that shares blocks with other devices
+  // has scales for only `rows_of_scales` rows: one for each place (see WholeRows).
   Leaf leaf(LeafAttributes attributes, int64_t size, int64_t width, int64_t rows,
             const std::vector<Dtype>* stored = nullptr, int64_t rows_of_scales = 0);
 
@@ -116,7 +119,9 @@ class Cursor {
   }
 
  private:
-  // Packed codes take `words` for their `size` elements.
+  // Takes an operand if `reads` and a result if `writes`. Each must have `size` elements, or
+  // `words` if it holds packed codes. `partly` says that the kernel may not write all of the
+  // result.
   Stream stream(int64_t size, const DtypeSet& allowed, bool reads, bool writes, bool partly,
                 int64_t words = 0);
 

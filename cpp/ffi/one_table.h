@@ -1,5 +1,5 @@
-// The handlers that programs exported with a call for each table still name. Each writes its
-// attributes as the records of sparse_operands.h, and hands on to the handler for many tables.
+// Handlers for a single table, which exported programs may call by name. Each turns its attributes
+// into the records that sparse_operands.h describes, and then calls the handler for many tables.
 #pragma once
 
 #include "ffi/sparse_operands.h"
@@ -10,14 +10,17 @@ using Operands = ffi::RemainingArgs;
 using Results = ffi::RemainingRets;
 using Record = std::vector<int64_t>;
 
-// Of a group of one feature, or of a table with one: ragged, and in the rows of its own array.
+// The record of a group that has a single feature. The feature is ragged, and has the array of sums
+// to itself, so `first` is 0 and `step` is 1. `unsorted` gives the record of a table with one such
+// feature.
 inline Record feature(bool weighted) { return {1, 1, weighted ? 1 : 0, 0, 1}; }
 
 inline Record unsorted(bool weighted, int64_t table_rows) {
   return {table_rows, 1, 1, weighted ? 1 : 0, 0, 1};
 }
 
-// The width is that of the values, which are the operand at `place`.
+// The record of a sparse gradient. Its width is that of a row of the gradient's values, which are
+// the operand at index `place`.
 inline Record gradient(Operands operands, size_t place, bool weighted, int64_t table_rows) {
   const auto values = operands.get<ffi::AnyBuffer>(place);
   const bool has_rows =

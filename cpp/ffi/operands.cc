@@ -8,9 +8,9 @@ void set_cuts(Leaf& leaf, ffi::Span<const int64_t> cuts, size_t index, size_t le
   if (cuts.size() == 0) return;
   require(cuts.size() == leaves * kMaxCuts * 2, "`cuts` has the wrong length");
   const int64_t* runs_and_gaps = &cuts[index * kMaxCuts * 2];
-  for (Cut& own : leaf.cuts) {
-    own = {runs_and_gaps[0], runs_and_gaps[1]};
-    require(own.run == 0 || (own.run > 0 && leaf.size % own.run == 0),
+  for (Cut& cut : leaf.cuts) {
+    cut = {runs_and_gaps[0], runs_and_gaps[1]};
+    require(cut.run == 0 || (cut.run > 0 && leaf.size % cut.run == 0),
             "a cut does not divide its leaf");
     runs_and_gaps += 2;
   }

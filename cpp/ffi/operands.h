@@ -44,9 +44,12 @@ struct DenseCall {
 };
 
 // Operands: a float32 matrix of scalars, then for each leaf its gradient, parameter, key, skip flag
-// and state. Results: for each leaf its new parameter, update and new state. A leaf's `flags` say
-// which of parameter, new parameter and update are there, and `rows` which row of the matrix is its
-// own. `cuts` is empty, or holds each leaf's. A leaf that is skipped leaves its update unwritten.
+// and state. Results: for each leaf its new parameter, update and new state.
+//
+// A leaf's entry in `flags` says which of the parameter, the new parameter and the update are
+// there. Its entry in `rows` says which row of the matrix has its scalars. `cuts` is empty, or
+// holds the cuts of every leaf (see `set_cuts`). A leaf that is skipped leaves its update
+// unwritten.
 DenseCall decode_dense(Cursor cursor, std::string_view rule, ffi::Span<const int32_t> rows,
                        ffi::Span<const int32_t> flags, ffi::Span<const uint32_t> salts,
                        ffi::Span<const int64_t> cuts);
@@ -79,10 +82,12 @@ auto bind_norm(Binding&& binding) {
   return std::forward<Binding>(binding).RemainingArgs().template Ret<ffi::BufferR0<ffi::F32>>();
 }
 
-// `cuts` is empty, or has the run and gap of kMaxCuts for each of so many leaves.
+// Sets the cuts of leaf number `index` in a call with `leaves` leaves. `cuts` is empty, or has
+// kMaxCuts pairs of a run and a gap for each leaf.
 void set_cuts(Leaf& leaf, ffi::Span<const int64_t> cuts, size_t index, size_t leaves);
 
-// A copy of a small array. Its other operands only make XLA run it after they are computed.
+// Checks the call `copy_after`, which copies a small array. The call's other operands are not read:
+// they only make XLA run it after they are computed.
 void check_copy(const ffi::AnyBuffer& value, const ffi::AnyBuffer& copy);
 
 template <class Binding>

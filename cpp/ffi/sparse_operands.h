@@ -1,6 +1,8 @@
-// As operands.h, for the sparse calls. The values of ids and indices are the kernels' to check.
+// Like operands.h, but for the sparse calls. The values of ids and indices are not checked here:
+// the kernels do that.
 //
-// Each call serves many features or tables, and its attribute `numbers` has a record for each.
+// Each call serves many features or tables. Its attribute `numbers` is a flat list of integers,
+// with a few of them, called a record, for each feature or table.
 #pragma once
 
 #include "core/sparse.h"
@@ -35,11 +37,13 @@ class Records {
 // Record: the number of ids. Operand: the lengths. Results: the starts and the ends.
 std::vector<Lengths> decode_lengths(Cursor cursor, RecordNumbers numbers);
 
-// A feature's own record is whether it is ragged, whether it is weighted, `first` and `step`. Its
-// operands are the ids, the starts and ends if it is ragged, and any weights.
+// A feature's record says whether it is ragged and whether it is weighted, and then has the `first`
+// and `step` of its Bags. Its operands are the ids, the starts and ends if it is ragged, and any
+// weights.
 //
-// Record of a group: its number of features, then their records. Operands of a feature: its table,
-// then its own. Results of a group: the sums, and for each feature the members of its bags.
+// A group is some features whose sums lie in one array. Its record is the number of its features,
+// followed by their records. Each feature has its table as an operand, before those above. A group
+// has two results: the sums, and for each feature the number of members in each bag.
 std::vector<BagCall> decode_sums(Cursor cursor, RecordNumbers numbers);
 
 struct Unsorted {
@@ -59,9 +63,10 @@ Entries decode_entries(Cursor& cursor, int64_t count, bool weighted);
 // and any weights. Result: one scratch array for all.
 std::vector<SortedRows> decode_gradients(Cursor& cursor, RecordNumbers numbers);
 
-// As a dense call whose gradients are those above, and whose records go on with the row of scalars,
-// the flags and the salt. It writes some rows, so an update needs an operand of zeros. Any further
-// operands only make XLA run it after they are computed.
+// Laid out like a dense call, but each gradient is a sparse one, as above. A table's record goes on
+// with its row in the matrix of scalars, its flags and its salt. The kernel writes only some rows,
+// so a table whose update is wanted has an operand of zeros from which the update starts. Any
+// further operands only make XLA run the call after they are computed.
 //
 // With `may_be_parts`, a record goes on with the width of the whole table. If that is more than the
 // width here, a flag for the first pass follows, and the table has one more operand: the two arrays

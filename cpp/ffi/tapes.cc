@@ -51,7 +51,7 @@ Tape parse_tape(Numbers numbers) {
   };
   for (; !numbers.done(); ++tape.length) {
     require(tape.length < kMaxInstructions, "a tape is malformed, or too large");
-    // Braces read their members in order.
+    // The elements of a braced list are evaluated in order, so the numbers are read in order.
     tape.instructions[tape.length] = {
         static_cast<Operation>(numbers.next(static_cast<int>(Operation::kSqrt))),
         read(numbers.next()),

@@ -10,9 +10,10 @@ namespace jk {
 
 inline constexpr std::string_view kTapePrefix = "tape/";
 
-// The text is kTapePrefix, and a tape for each leaf with ";" between. A tape is numbers with ","
-// between: its slots, its scalars, how many results it has, those, and then the members of each
-// instruction. Throws std::invalid_argument unless each reads only values that are set before it.
+// The text is kTapePrefix, followed by a tape for each leaf, separated by ";". A tape is a list of
+// numbers, separated by ",": how many slots, scalars and results it has, the index of each result,
+// and then the six members of each Instruction. Throws std::invalid_argument if an instruction
+// reads a value that is not set before it.
 std::vector<Tape> parse_tapes(std::string_view text);
 
 }  // namespace jk

@@ -21,7 +21,8 @@ Stream& stream_of(Leaf& leaf, int array) {
   return is_scales(array) ? leaf.scales[array - kStoredSlots] : leaf.state[array];
 }
 
-// So that the kernels read no more than the layout has set aside.
+// Checks that a leaf matches its entry in the layout, so that the kernels touch no more memory than
+// the layout has set aside for it.
 void check_fit(const Leaf& leaf, const StoredLeaf& stored, int slots) {
   const bool shares = leaf.sharing != Sharing::kNone;
   const bool has_stored_scales = leaf.scaled && !shares;
@@ -39,8 +40,8 @@ void advance(Stream& stream, int64_t bytes) {
   if (stream.out != nullptr) stream.out = static_cast<char*>(stream.out) + bytes;
 }
 
-// Some elements of the window as a leaf of its own. No cut lies among them, but at the end of a
-// row.
+// Returns a Leaf for just the elements [first, first + count) of the window, with its state in
+// `blocks`. No cut may lie among those elements, except one that comes at the end of every row.
 Leaf narrowed(Leaf leaf, const StoredLeaf& stored, const Window& window, char* blocks,
               int64_t first, int64_t count) {
   for (Stream* stream : {&leaf.gradient, &leaf.param, &leaf.update})
@@ -65,8 +66,9 @@ Leaf narrowed(Leaf leaf, const StoredLeaf& stored, const Window& window, char* b
   return leaf;
 }
 
-// An element's noise goes by its place in the whole leaf, which jumps at each cut. The kernels
-// follow only cuts at the end of every row, so a window is divided at the others.
+// An element's noise depends on its index in the whole leaf, and that index jumps at each cut (see
+// Cut). The kernels follow only a cut that comes at the end of every row. So the window is divided
+// at the other cuts, and each part becomes a Leaf.
 void append_parts(const Leaf& leaf, const StoredLeaf& stored, const Window& window, char* blocks,
                   std::vector<Leaf>& parts) {
   const auto is_between_rows = [&](const Cut& cut) { return cut.run > leaf.width; };
@@ -119,14 +121,14 @@ Call decode_call(Cursor cursor, ffi::Dictionary attributes, bool scratch) {
 
   cursor.scalars(rule);
   for (size_t i = 0; i < rows.size(); ++i) {
-    const StoredLeaf& own = stored_leaves.at(stored[i]);
+    const StoredLeaf& stored_leaf = stored_leaves.at(stored[i]);
     std::vector<Dtype> dtypes;
-    for (const std::optional<Dtype> dtype : own.dtypes) {
+    for (const std::optional<Dtype> dtype : stored_leaf.dtypes) {
       if (dtype) dtypes.push_back(*dtype);
     }
     Leaf& leaf = call.leaves[stored[i]] = cursor.dense_leaf({rows[i], flags[i], salts[i]}, &dtypes);
     set_cuts(leaf, cuts, i, rows.size());
-    check_fit(leaf, own, rule.slots);
+    check_fit(leaf, stored_leaf, rule.slots);
   }
 
   call.skip = data_of<ffi::PRED>(cursor.operand(), 1);
@@ -167,7 +169,8 @@ void run(const Call& call, Handle& handle, Pools& pools, const StepPiece& step_p
     if (call.is_sharded) std::fprintf(stderr, "jaxopt_kernels: %s\n", error.what());
     throw;
   }
-  // The directory may have moved since `init`.
+  // The last call of a step puts the directory's id back in the handle. It takes the id from the
+  // call's attributes, because the directory may have moved since `init`.
   if (call.end_leaf == call.leaves.size()) handle.set(Handle::kPlaceAt, call.place);
 }
 

@@ -23,15 +23,17 @@ struct Call {
   size_t handle_words;
   char* scratch;  // Room for one piece, if the back end cannot work in the pool.
   Tapes tapes;
-  // If so, the handle's last word is the number of this device's shard, and completes the
-  // directory.
+  // If this is set, the handle's last word is the number of this device's shard, which is appended
+  // to the directory's path.
   bool is_sharded;
 };
 
-// Operands and results: a dense step's without the state, and then the handle. Before the
-// handle comes one more operand, a flag that skips the whole step. With `scratch`, that is one more
-// result. `stored` gives each leaf's position in the layout. A leaf that shares blocks with other
-// devices has its scales among the operands. Only a step on a mesh has the attribute `cuts`.
+// The operands and results are those of a dense step without the state. Two more operands follow: a
+// flag that skips the whole step, and the handle. The new handle is one more result, and with
+// `scratch` a scratch array comes after it.
+//
+// The attribute `stored` gives each leaf's position in the layout. A leaf that shares blocks with
+// other devices has its scales among the operands. Only a step on a mesh has the attribute `cuts`.
 Call decode_call(Cursor cursor, ffi::Dictionary attributes, bool scratch);
 
 template <class Binding>

@@ -36,7 +36,7 @@ int open_file(const std::string& path, File::Mode mode) {
   return descriptor;
 }
 
-// A call may move only some of the bytes.
+// Repeats a read or a write until all bytes are moved, since one system call may move only some.
 template <class Move>
 void move_all(const char* action, const std::string& path, int descriptor, int64_t bytes,
               Move move) {

@@ -21,13 +21,16 @@ struct Stamp {
   uint64_t token, block;
 };
 
-// The sum of the 32-bit words, and of each times its distance from the end, as Fletcher's. Neither
-// can overflow, so no change of one or two words escapes. It keeps up with any disk.
+// Two sums, as in Fletcher's checksum: that of the 32-bit words, and that of each word times its
+// distance from the end. Neither can overflow, so every change of one or two words is detected. It
+// is fast enough to keep up with any disk.
 Checksum checksum(const char* bytes, int64_t size) {
   using Pairs = uint64_t __attribute__((vector_size(16)));
   constexpr int64_t kVectors = 2;
   constexpr int64_t kBytesAhead = 2048;
-  // A lane sums pairs of words as 64 bits, and the high words again, so nothing is widened.
+  // Each lane adds up two neighbouring words as one 64-bit number, and also adds up the high words
+  // alone. The sum of the low words follows from those two at the end, so the loop never has to
+  // widen a word.
   struct {
     Pairs pairs, highs, pair_sums, high_sums;
   } running[kVectors] = {};
@@ -36,26 +39,28 @@ Checksum checksum(const char* bytes, int64_t size) {
     __builtin_prefetch(
         reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(bytes) + kBytesAhead));
 #pragma GCC unroll 2
-    for (auto& own : running) {
+    for (auto& totals : running) {
       Pairs next;
       std::memcpy(&next, bytes, sizeof next);
       bytes += sizeof next;
-      own.pair_sums += own.pairs += next;
-      own.high_sums += own.highs += next >> 32;
+      totals.pair_sums += totals.pairs += next;
+      totals.high_sums += totals.highs += next >> 32;
     }
   }
   Checksum sums{};
   for (uint64_t lane = 0; lane < 2 * kVectors; ++lane) {
-    const auto own = running[lane / 2];
-    const uint64_t words = (own.pairs - (own.highs << 32) + own.highs)[lane % 2];
-    const uint64_t word_sums = (own.pair_sums - (own.high_sums << 32) + own.high_sums)[lane % 2];
+    const auto totals = running[lane / 2];
+    const uint64_t words = (totals.pairs - (totals.highs << 32) + totals.highs)[lane % 2];
+    const uint64_t word_sums =
+        (totals.pair_sums - (totals.high_sums << 32) + totals.high_sums)[lane % 2];
     sums[0] += words;
-    sums[1] += 4 * kVectors * word_sums - 2 * lane * words - own.highs[lane % 2];
+    sums[1] += 4 * kVectors * word_sums - 2 * lane * words - totals.highs[lane % 2];
   }
   return sums;
 }
 
-// The checksum is of the bytes with zeros in its own place. Returns what was there before.
+// Writes the checksum into the bytes, at kChecksumAt. It is computed with zeros in that field.
+// Returns what the field held before.
 Checksum seal(char* bytes, int64_t size) {
   Checksum before{};
   std::memcpy(before.data(), bytes + kChecksumAt, sizeof before);

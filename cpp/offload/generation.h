@@ -19,7 +19,8 @@ class Generation {
 
   [[nodiscard]] const std::string& path() const { return file_.path(); }
   [[nodiscard]] int64_t blocks() const { return static_cast<int64_t>(header_.blocks); }
-  // Unique to the write that it holds, or 0 if that is not complete.
+  // A random number that identifies the write that the file holds, or 0 if that write is not
+  // complete.
   [[nodiscard]] uint64_t token() const { return header_.token; }
   // Higher for a later write.
   [[nodiscard]] uint64_t sequence() const { return header_.sequence; }

@@ -27,13 +27,15 @@ struct StoredLeaf {
   std::array<std::optional<Dtype>, kArrays> dtypes;
   bool has_whole_rows;  // Whether a window never ends inside a row.
 
-  // What an array takes for whole rows, or for a part of one that starts at a tile.
+  // The bytes that one of the leaf's arrays takes for this many elements. They must be whole rows,
+  // or a part of a row that starts at a tile.
   [[nodiscard]] int64_t bytes(int array, int64_t elements) const;
 };
 
 struct Layout {
-  // Takes the fingerprint, and then for each leaf the members above, with -1 for no array. The
-  // last of those is the sign of the width: negative for whole rows.
+  // `numbers` has the fingerprint, and then for each leaf its size, its width, its kind and the
+  // dtype of each array, with -1 for an array that it lacks. A negative width means that
+  // `has_whole_rows` is set.
   Layout(const int64_t* numbers, size_t count);
 
   [[nodiscard]] int64_t count_blocks() const;

@@ -11,16 +11,18 @@
 
 namespace jk::offload {
 
-// While one is stepped, the others keep the disk's queue full.
+// While the state in one buffer is stepped, the others are read or written, which keeps the disk's
+// queue full.
 inline constexpr int kBuffers = 6;
 
-// A quarter of the budget is left for the threads and the lists of windows. Larger buffers than
-// these are no faster. As `piece_bytes` in jaxopt_kernels/_offload/place.py.
+// The size of one buffer. Each gets an eighth of the budget, which leaves a quarter for the threads
+// and the lists of windows. Buffers of more than 256 blocks are no faster. As `piece_bytes` in
+// jaxopt_kernels/_offload/place.py.
 inline int64_t buffer_bytes(int64_t budget) {
   return std::clamp<int64_t>(budget / 8 / kBlock, 1, 256) * kBlock;
 }
 
-// A back end keeps one from step to step, since fresh pages are slow to fault in or to pin.
+// A back end keeps its pool from step to step, since fresh pages are slow to fault in or to pin.
 class Pool {
  public:
   using Memory = std::unique_ptr<char, void (*)(char*)>;
@@ -54,7 +56,8 @@ class Pool {
   int64_t bytes_each_ = 0;
 };
 
-// One for each shard of a state on a mesh, so that the devices of a process work side by side.
+// A pool for each shard of a state on a mesh, so that the devices of one process do not wait for
+// each other's buffers.
 class Pools {
  public:
   explicit Pools(Pool::Allocate allocate) : allocate_(allocate) {}

@@ -40,8 +40,10 @@ void fill_initial(const Layout& layout, const Handle& handle, const Piece& piece
 // The blocks that hold any of a span of leaves.
 struct Blocks {
   int64_t first, end;
-  bool shares_first;  // Whether the first also holds earlier leaves.
-  Packer packer;      // About to pack the first.
+  // Whether the first block also holds leaves from before the span.
+  bool shares_first;
+  // A packer whose next block is the first block.
+  Packer packer;
 };
 
 Blocks blocks_of(const Layout& layout, const Pass& pass) {
@@ -75,8 +77,8 @@ void Store::stream(Handle& handle, const Pool::Lease& pool, const Pass& pass) co
   Generation second(path_of(directory, 1), layout, false);
   const uint64_t wanted = handle.get(Handle::kTokenAt);
   const Generation* source = nullptr;
-  for (const Generation* own : {&first, &second}) {
-    if (wanted != kInitial && own->token() == wanted) source = own;
+  for (const Generation* generation : {&first, &second}) {
+    if (wanted != kInitial && generation->token() == wanted) source = generation;
   }
   if (pass.reads && wanted != kInitial && source == nullptr) {
     throw Error("the state is out of date, or from another run: neither " + first.path() + " nor " +
@@ -107,7 +109,8 @@ void Store::stream(Handle& handle, const Pool::Lease& pool, const Pass& pass) co
   const auto blocks_in = [&](int64_t piece) {
     return std::min(stride, blocks.end - start_of(piece));
   };
-  // Empties the buffer of one piece, and fills it with the next piece that uses it.
+  // Writes out the piece `done`, and fills its buffer with the next piece that uses it. A negative
+  // `done` only fills a buffer for the first time.
   const auto recycle = [&](int64_t done) {
     if (done >= 0 && pass.writes)
       target.write(buffer_of(done), start_of(done), blocks_in(done), token);
@@ -119,7 +122,8 @@ void Store::stream(Handle& handle, const Pool::Lease& pool, const Pass& pass) co
       std::memset(buffer_of(next), 0, blocks_in(next) * kBlock);
     }
   };
-  // If anything throws, these wait for their threads before the files close.
+  // A future for each buffer, which is ready once that is filled. If anything throws, their
+  // destructors wait for the threads before the files close.
   std::vector<std::future<void>> ready;
   ready.reserve(buffers);
   for (int64_t i = -buffers; i < 0; ++i)
@@ -131,22 +135,23 @@ void Store::stream(Handle& handle, const Pool::Lease& pool, const Pass& pass) co
     piece.bytes = blocks_in(index) * kBlock;
     piece.windows.clear();
     for (int64_t at = 0; at < piece.bytes; at += kBlock) blocks.packer.pack(at, piece.windows);
-    std::future<void>& own = ready[index % buffers];
-    own.get();
+    std::future<void>& buffer_ready = ready[index % buffers];
+    buffer_ready.get();
     // The checksums are verified here, not on the reading threads. Reads often end together, and
     // their checks would then compete for the cores and delay the piece that is needed first.
     if (pass.reads && source != nullptr)
       source->verify(piece.blocks, start_of(index), blocks_in(index), wanted);
     if (pass.reads && source == nullptr) fill_initial(layout, handle, piece);
     if (index == 0 && blocks.shares_first && pass.writes) {
-      // The pass before has stepped its own leaves in this block, and written it.
+      // This block also holds leaves of the pass before, which has stepped them and written the
+      // block to the target. Read it from there, so that their new state is kept.
       target.read(piece.blocks, blocks.first, 1);
       target.verify(piece.blocks, blocks.first, 1, token);
     }
     pass.visit(piece);
-    own = std::async(std::launch::async, recycle, index);
+    buffer_ready = std::async(std::launch::async, recycle, index);
   }
-  for (std::future<void>& own : ready) own.get();
+  for (std::future<void>& buffer_ready : ready) buffer_ready.get();
   if (!pass.writes) return;
   if (is_last) target.mark(token, sequence);
   handle.set(is_last ? Handle::kTokenAt : Handle::kPlaceAt, token);

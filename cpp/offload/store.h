@@ -40,8 +40,9 @@ struct Pass {
   bool writes;  // If so, the handle then names what was written.
   int buffers;  // How many of the pool's it may use.
   std::function<void(const Piece&)> visit;
-  // A step of many leaves is several passes, each over the blocks of the next span of leaves. Until
-  // the last is done, the handle holds the new write's token in the place of the directory's id.
+  // The span of leaves whose blocks this pass visits. A step of many leaves takes several passes,
+  // over one span after another. Each needs the token of the new write, so until the last is done,
+  // the handle holds that token at kPlaceAt, where the directory's id otherwise is.
   size_t first_leaf, end_leaf;
 };
 

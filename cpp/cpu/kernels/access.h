@@ -37,7 +37,8 @@ JK_INLINE Element* destination(const Stream& stream, int64_t index) {
   return static_cast<Element*>(stream.out) + index;
 }
 
-// Reads a struct of floats, and gives every NaN among them a low half of zero.
+// Reads a struct of floats. Every NaN is replaced by one whose low 16 bits are zero, as
+// `nearest_bfloat16_by_carry` needs.
 template <class Scalars>
 JK_INLINE Scalars load_scalars(const float* from) {
   float values[sizeof(Scalars) / 4];
@@ -63,8 +64,8 @@ struct AllFloat32 {
   }
 };
 
-// Splits the elements into even and odd, which takes no shuffle. That order is harmless only
-// when every stream of the leaf has it.
+// Puts the even elements in the first vector and the odd ones in the second, which needs no
+// shuffle. That order is harmless only if every stream of the leaf is read and written in it.
 struct AllBfloat16 {
   static JK_INLINE int64_t width(const Stream& /*stream*/) { return 2; }
 
@@ -77,7 +78,8 @@ struct AllBfloat16 {
 #ifdef JK_AVX512_BF16
     const Bits both = interleave_bfloat16(values.first, values.second);
 #else
-    // Every NaN here is a bfloat16 that was read, a scalar from `load_scalars`, or the CPU's own.
+    // Rounding by carry needs each NaN to have a low half of zero. That holds here: a NaN is a
+    // bfloat16 that was read, a scalar from `load_scalars`, or the CPU's default NaN.
     const Bits both = (nearest_bfloat16_by_carry(values.first) >> 16) |
                       (nearest_bfloat16_by_carry(values.second) & kHighHalf);
 #endif

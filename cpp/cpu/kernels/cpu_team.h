@@ -13,8 +13,8 @@ namespace {  // NOLINT(misc-anonymous-namespace-in-header)
 
 inline constexpr int kAnyWidth = 0;
 
-// With any other kWidth, every tile is taken to be that wide. Its loops then unroll, and it can
-// stay in registers.
+// With a kWidth other than kAnyWidth, every tile is assumed to have exactly that many elements. The
+// loops over a tile then unroll, and the tile can stay in registers.
 template <int kWidth>
 struct ThreadTeam {
   using V = Floats;
@@ -97,8 +97,9 @@ struct ThreadTeam {
         const int element = k * kLanes + lane;
         return splat<Bits>(kFull || element < count ? words[element / kCodesPerWord] : 0U);
       };
-      const Bits own = kLanes > kCodesPerWord ? (places(0) < 8U ? word(0) : word(8)) : word(0);
-      visit(k, own >> (places(k) % 8U * 4U) & 15U);
+      const Bits lane_words =
+          kLanes > kCodesPerWord ? (places(0) < 8U ? word(0) : word(8)) : word(0);
+      visit(k, lane_words >> (places(k) % 8U * 4U) & 15U);
     }
   }
 
@@ -137,7 +138,8 @@ struct ThreadTeam {
     return (bits & ~kSignBit) != 0;
   }
 
-  // In the order of a warp's shuffles: each sum is paired with the one half way along.
+  // Adds the 32 sums in the order of a CUDA warp's shuffles, so that both give the same bits: sum i
+  // is added to sum i + 16, then to i + 8, and so on.
   static JK_INLINE float total(const V* sums) {
     using Quad = float __attribute__((vector_size(16)));
     Quad quads[8];

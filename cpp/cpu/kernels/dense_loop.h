@@ -48,8 +48,8 @@ class LookAhead {
   JK_INLINE explicit LookAhead(const Leaf& leaf) {
     const Stream* others[] = {&leaf.gradient, &leaf.param, &leaf.remainder};
     for (int i = 0; i < kStreams; ++i) {
-      const Stream& own = i < 3 ? *others[i] : leaf.state[i - 3];
-      const Stream& stream = own.in != nullptr ? own : leaf.gradient;
+      const Stream& candidate = i < 3 ? *others[i] : leaf.state[i - 3];
+      const Stream& stream = candidate.in != nullptr ? candidate : leaf.gradient;
       starts_[i] = reinterpret_cast<intptr_t>(stream.in);
       eighths_[i] = bytes_before(stream.dtype, 8, kTileWidth);
     }

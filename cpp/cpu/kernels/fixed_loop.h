@@ -1,8 +1,9 @@
 // Steps whole tiles of a leaf in one of the usual precise formats (core/formats.h).
 //
-// It gives the bits of PreciseTile (core/storage.h), which serves any format. But these formats are
-// bound by arithmetic and not by memory, so here the format is known while compiling, and the
-// instructions that only an infinity, a NaN or a huge value needs are behind a branch.
+// The results have the same bits as those of PreciseTile (core/storage.h), which serves any format.
+// But the speed of these formats is limited by arithmetic and not by memory. So here the format is
+// known while compiling, and the instructions that only an infinity, a NaN or a huge value needs
+// are behind a branch.
 #pragma once
 
 #include "core/formats.h"
@@ -13,7 +14,8 @@ namespace jk {
 inline namespace JK_TARGET {
 namespace {  // NOLINT(misc-anonymous-namespace-in-header): see cpu_team.h.
 
-// Magnitudes order as their bits do, and a NaN's bits are the largest of all.
+// Updates the largest magnitude of each lane, as bits. Floats that are not negative compare as
+// their bits do, and a NaN's bits are the largest of all.
 JK_INLINE Bits largest_size(Bits sizes, Pair values) {
   const auto larger = [](Bits a, Bits b) { return a > b ? a : b; };
   return larger(sizes, larger(bits_of(magnitude(values.first)), bits_of(magnitude(values.second))));
@@ -51,7 +53,8 @@ class FixedLoop {
   }
 
   JK_INLINE void step_tile(int64_t start) const {
-    // Codes can be written only when the whole tile's scales are known, so these wait till then.
+    // Codes can be written only when the scales of the whole tile are known, so these arrays hold
+    // the new values until then.
     Pair state[kRoom][kPairs];
     BitsPair hashes[kPairs];
     Pair exact[kPairs];
@@ -198,8 +201,9 @@ class FixedLoop {
     }
   }
 
-  // An element that is not finite in any slot starts again from zero in all. A value past the
-  // largest scale becomes that scale, whose code it gets in any case.
+  // The rare path for a block with an infinity, a NaN or a huge value. An element that is not
+  // finite in one slot is reset to zero in all. A magnitude above kLargestScale is lowered to it,
+  // which does not change its code. `largest` is then computed again.
   [[gnu::noinline]] static void bring_within_range(Pair (&state)[kRoom][kPairs],
                                                    uint32_t* largest) {
     const auto capped = [](Floats x) {
@@ -223,7 +227,8 @@ class FixedLoop {
     for (int slot = 0; slot < kSlots; ++slot) largest[slot] = FullTeam::largest(sizes[slot]);
   }
 
-  // No magnitude is over the scale, and a number times its rounded inverse is never over 1.
+  // Unlike PreciseTile, this need not clamp a share to 1. No magnitude exceeds the scale, and a
+  // number times its rounded inverse never exceeds 1.
   JK_INLINE void write_codes(int slot, int64_t index, Pair x, float inverse, BitsPair noise) const {
     const auto encoded = [&](auto code) __attribute__((always_inline)) {
       using Code = decltype(code);
@@ -242,8 +247,8 @@ class FixedLoop {
     }
   }
 
-  // Copies, since a store through one of the leaf's pointers could change the leaf, as far as the
-  // compiler knows.
+  // These are copies of the leaf's fields. As far as the compiler knows, a store through one of the
+  // leaf's pointers could change the leaf, so it would read the originals again after each store.
   Rule rule_;
   float factor_;
   uint32_t key_, first_;
@@ -253,7 +258,8 @@ class FixedLoop {
   Stream scales_[kRoom] = {};
 };
 
-// Steps the whole tiles that start in the range, if the leaf has the format. Says where it ended.
+// Steps the whole tiles that start in the range, and returns the index after them. If the leaf does
+// not have the format, it does nothing and returns `begin`.
 template <class Rule, class Format>
 [[gnu::noinline]] int64_t step_fixed(const Leaf& leaf, int64_t begin, int64_t end) {
   if (!Format::fits(leaf, Rule::kSlots)) return begin;

@@ -8,10 +8,13 @@ namespace jk {
 inline namespace JK_TARGET {
 namespace {  // NOLINT(misc-anonymous-namespace-in-header): see cpu_team.h.
 
-// Where a value is for each tile: in one of the machine's own, or in a float32 array.
+// Where to find a value for the tile at a given index of the leaf. The value is either in one of
+// the Machine's tiles, which has the same address for every index, or in a float32 array of the
+// leaf.
 struct Place {
   intptr_t start;
-  int64_t stride;  // In bytes for each element of the leaf: 0 for the machine's own.
+  // Bytes for each element of the leaf, or 0 for a tile of the Machine.
+  int64_t stride;
 
   [[nodiscard]] JK_INLINE intptr_t at(int64_t index) const { return start + index * stride; }
 };
@@ -20,8 +23,10 @@ JK_INLINE Floats vector_at(intptr_t tile, int k) {
   return load<Floats>(reinterpret_cast<const Floats*>(tile) + k);
 }
 
-// kScaled is right for any operand. The others spare a product with 1, or the load of a scalar's
-// whole tile. They serve only arithmetic, which flushes a subnormal as that product would.
+// How an instruction reads an operand. kScaled multiplies a tile by the factor, and is right for
+// any operand. The other two are shortcuts: kPlain skips the product where there is no factor, and
+// kNumber loads a scalar once instead of loading its whole tile. Only arithmetic operations use the
+// shortcuts, because they flush a subnormal just as the product with 1 would.
 enum class Form : uint8_t { kScaled, kPlain, kNumber };
 
 struct Operand {

@@ -16,13 +16,15 @@ class Machine {
       for (Floats& vector : values_[kFirstNumber + i])
         vector = splat<Floats>(load_scalars<float>(leaf.scalars + 1 + i));
     }
-    // Every instruction takes whole tiles, also where the leaf has only a part of one.
+    // Every instruction reads whole tiles, even where the leaf fills only a part of one, so the
+    // input tiles must be initialized.
     for (int input = 0; input < kFirstNumber; ++input) clear<FullTeam>(values_[input], kTileWidth);
     link(!leaf.precise);
     watch_streams();
   }
 
-  // With `in_arrays`, float32 inputs are read where they are, which needs whole tiles.
+  // Gives each instruction the addresses of its operands. With `in_arrays`, float32 inputs are read
+  // straight from the leaf's arrays and not copied first, which is safe only for whole tiles.
   void link(bool in_arrays) {
     uint32_t results = 0;
     for (int i = 0; i < tape_.result_count; ++i)
@@ -31,12 +33,12 @@ class Machine {
       places_[value] = {reinterpret_cast<intptr_t>(values_[value]), 0};
     copied_ = reads_;
     for (int input = 0; in_arrays && input < kFirstSlot + tape_.slots; ++input) {
-      const Stream& own = stream(input);
+      const Stream& stored = stream(input);
       // An input that is also a result could be overwritten before it is stored.
-      const bool is_as_stored = own.in != nullptr && own.dtype == Dtype::kFloat32 &&
+      const bool is_as_stored = stored.in != nullptr && stored.dtype == Dtype::kFloat32 &&
                                 (results >> input & 1U) == 0 && (input > 0 || *leaf_.scalars == 1);
       if (!is_as_stored) continue;
-      places_[input] = {reinterpret_cast<intptr_t>(own.in), sizeof(float)};
+      places_[input] = {reinterpret_cast<intptr_t>(stored.in), sizeof(float)};
       copied_ &= ~(1U << input);
     }
     link_instructions();
@@ -72,8 +74,9 @@ class Machine {
     return {factor == kOne ? Form::kPlain : Form::kScaled, places_[value], scale};
   }
 
-  // A selection by a scalar, as in Optax's clip, goes the same way for a whole leaf. It becomes a
-  // selection between equals, so that nothing computes the other side.
+  // A selection by a scalar, as in Optax's clip, goes the same way for a whole leaf. So both of its
+  // operands are replaced by the chosen one, and the instructions that only the other side needs
+  // are then dropped.
   [[nodiscard]] Instruction decided(Instruction given) const {
     if (given.operation != Operation::kSelect || !is_number_value(given.condition)) return given;
     if (values_[given.condition][0][0] == 0.0F) given.x = given.y, given.a = given.b;
@@ -102,8 +105,9 @@ class Machine {
     return input == 0 ? leaf_.gradient : input == 1 ? leaf_.param : leaf_.state[input - kFirstSlot];
   }
 
-  // Shares a later tile's lines of the cache among the instructions. Prefetches in one burst, or
-  // of one stream after another, would stall the arithmetic.
+  // Plans the prefetches: lists the cache lines of a tile further on, and spreads them evenly over
+  // the instructions. Prefetching them in one burst, or one stream after another, would stall the
+  // arithmetic.
   void watch_streams() {
     const Stream* streams[kFirstNumber + 1];
     int count = 0;
@@ -134,7 +138,8 @@ class Machine {
   Place places_[kValues];
   Linked linked_[kMaxInstructions];  // The instructions that are needed.
   int length_ = 0;
-  const Place* lines_ends_[kMaxInstructions];  // Of the lines that are prefetched before each.
+  // For each instruction, the end of the part of `lines_` that is prefetched before it runs.
+  const Place* lines_ends_[kMaxInstructions];
   Place lines_[int64_t{kFirstNumber + 1} * kTileWidth * 4 / kCacheLine];
   uint32_t reads_;
   uint32_t copied_ = 0;

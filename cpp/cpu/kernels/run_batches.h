@@ -34,7 +34,8 @@ class Runs {
   int64_t starts_[kMostEntries + 1];
 };
 
-// Of the first entries only: the loads of a long run overlap each other without help.
+// Prefetches the gradient's values for only the first few entries of the range. In a long run, the
+// loads overlap each other without help.
 JK_INLINE void prefetch_values(const SortedRows& s, int64_t begin, int64_t end) {
   constexpr int64_t kMost = 16;
   const int64_t bytes = byte_width(s.values.dtype);
@@ -47,9 +48,10 @@ JK_INLINE void prefetch_values(const SortedRows& s, int64_t begin, int64_t end) 
 
 // Calls visit(runs, count) on the runs of the table's rows that start in the range of entries.
 //
-// Each row is shown to `find_page` kFar rows before its turn, and to `prefetch` kNear before.
-// Most rows of a large table are on a page whose address the CPU must first look up. A prefetch
-// waits for that, so the lookups overlap only if a tight loop asks for one line of each row.
+// Each row is passed to `find_page` kFar rows before it is visited, and to `prefetch` kNear rows
+// before. There are two stages because most rows of a large table are on a page whose address the
+// CPU must first translate (a TLB miss). A prefetch waits for that, so the translations overlap
+// only if a tight loop asks for just one cache line of each row.
 template <int kRunsInBatch, class FindPage, class Prefetch, class Visit>
 JK_INLINE void for_each_batch(const SortedRows& s, int64_t begin, int64_t end, FindPage find_page,
                               Prefetch prefetch, Visit visit) {

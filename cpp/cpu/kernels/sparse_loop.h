@@ -11,8 +11,9 @@
 namespace jk {
 inline namespace JK_TARGET {
 
-// Calls body(team), with a team of that very width for the usual ones. Narrow vectors have too few
-// registers to gain.
+// Calls body(team). For the usual widths, the team has that width as a constant, so a row can stay
+// in registers. Instruction sets with narrow vectors have too little room in their registers to
+// gain from that.
 template <class Body>
 JK_INLINE void with_team(int64_t width, Body body) {
   if constexpr (kLanes >= 8) {
@@ -52,8 +53,8 @@ static int64_t sum_bags_as(Team /*team*/, BagCall call, int64_t begin, int64_t e
       CpuTeam::prefetch(call.sums + row_of_bag(call.bags, bag + kBagsAhead) * call.stride,
                         int64_t{4} * tile_count(call.width, 0));
     }
-    const int64_t own = sum_bag<Team>(call, bag);
-    if (own > largest) largest = own;
+    const int64_t largest_in_bag = sum_bag<Team>(call, bag);
+    if (largest_in_bag > largest) largest = largest_in_bag;
   }
   return largest;
 }
@@ -174,7 +175,8 @@ static void step_rows(const SparseCall& call, int64_t begin, int64_t end) {
     step_any_rows<Rule, SharedTile>(call, begin, end);
     return;
   }
-  // The other rules have whole rows of state, and wait on memory in any case.
+  // Only a row-wise rule gets a loop for its exact width. The other rules read whole rows of state,
+  // so they wait for memory in any case.
   with_team(kIsRowwise<Rule> && !call.every_row ? call.gradient.width : 0, [&](auto team) {
     if constexpr (kIsRowwise<Rule> && decltype(team)::kFull) {
       step_rowwise_batches<Rule>(team, call, begin, end);

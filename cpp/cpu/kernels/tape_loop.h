@@ -46,14 +46,15 @@ template <class Team>
 [[gnu::noinline]] void step_any_tile(Machine& machine, const Leaf& leaf, int64_t index, int count) {
   SharedTile<Team> stored(leaf, index, count);
   run_tile<Team>(machine, leaf, stored, index, count);
-  // A result may be a scalar or be used twice, and a precise tile rounds its values in place.
+  // The results are copied out of the machine, because a precise tile rounds its values in place.
+  // That must not change a result that is one of the scalars, or that is used twice.
   Tile<Team> results[1 + kMaxSlots];
   const int slots = leaf.tape->slots;
   for (int k = 0; k < Team::vectors(count); ++k) {
-    Floats own[kMaxSlots] = {};
-    for (int i = 0; i < slots; ++i) own[i] = within(machine.result(1 + i)[k], k, count);
-    stored.template keep_finite<kMaxSlots>(own);
-    for (int i = 0; i < slots; ++i) results[1 + i][k] = own[i];
+    Floats new_slots[kMaxSlots] = {};
+    for (int i = 0; i < slots; ++i) new_slots[i] = within(machine.result(1 + i)[k], k, count);
+    stored.template keep_finite<kMaxSlots>(new_slots);
+    for (int i = 0; i < slots; ++i) results[1 + i][k] = new_slots[i];
     results[0][k] = machine.result(0)[k];
     stored.draw_noise(k);
   }
