@@ -38,13 +38,13 @@ class MultiSteps(optax.MultiSteps):
         should_skip_update_fn: Takes the gradients, the step count and the parameters, and returns
             whether to drop these gradients, and anything to keep in the state.
         accumulator_dtype: The dtype of the totals, or None for the parameters'.
-        sparse_rows: Keeps the gradients of embedding tables as rows. A prefix of the parameters'
-            tree, or a function of them that returns one. For a table it holds the number of ids in
-            a whole window, padding and duplicates included, and for any other leaf None. It needs
-            an integer k.
+        sparse_rows: Which embedding tables accumulate their gradients as rows, not as dense arrays.
+            It is a prefix of the parameters' tree, or a function of the parameters that returns
+            one. For a table it holds the number of ids in all k micro-steps together, padding and
+            duplicates included, and for any other leaf None. It needs an integer k.
         backend: "auto", "native" or "reference", as for the optimizers.
-        rounding: "nearest" or "stochastic", for 16-bit totals. To nearest, a long window rounds its
-            later gradients away.
+        rounding: "nearest" or "stochastic", for 16-bit totals. With "nearest" and a large k, the
+            later gradients are too small to change the total, and are lost.
         seed: The seed of the noise in stochastic rounding.
 
     >>> tx, params = jk.MultiSteps(jk.sgd(1.0), 2), jnp.ones(1)
@@ -178,8 +178,8 @@ class MultiSteps(optax.MultiSteps):
         )
 
     def _empty(self, param: Shaped, capacity: int | None, leaves: Leaves, index: int) -> Total:
-        own = jnp.result_type(param) if is_trainable(param) else np.dtype(np.float32)
-        dtype = own if self._dtype is None or own.kind == "c" else self._dtype
+        param_dtype = jnp.result_type(param) if is_trainable(param) else np.dtype(np.float32)
+        dtype = param_dtype if self._dtype is None or param_dtype.kind == "c" else self._dtype
         if capacity is None:
             return (
                 jnp.zeros_like(param, dtype)
@@ -236,7 +236,7 @@ class MultiSteps(optax.MultiSteps):
         taken: jax.Array,
         skip: jax.Array,
     ) -> tuple[Total, Total]:
-        """The leaf's new total as it is stored, and before it was rounded for that."""
+        """Returns the leaf's new total as it is stored, and as it was before rounding."""
         if isinstance(old, AccumulatedRows):
             gradients.check_shape(
                 index, old.values, "state's rows", (len(old.ids), *gradient.shape[1:])

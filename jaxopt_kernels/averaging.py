@@ -22,7 +22,10 @@ def params_ema(
     seed: Scalar = None,
     backend: Backend = "auto",
 ) -> optax.GradientTransformationExtraArgs:
-    """Keeps `ema = decay * ema + (1 - decay) * new_params`, from the first parameters on.
+    """Keeps an exponential moving average of the parameters.
+
+    The average starts at the first parameters, and each step sets `ema = decay * ema + (1 - decay)
+    * new_params`.
 
     Put it last in a chain: it passes the updates on as they are. A 16-bit average is rounded
     stochastically, since at a decay of 0.999 or more nearly every step would be rounded away.
@@ -30,7 +33,7 @@ def params_ema(
 
     Args:
         decay: In [0, 1], or a schedule of that.
-        dtype: Of the average, or None for the parameters'.
+        dtype: The dtype of the average, or None for the parameters' dtype.
         seed: The seed of the noise.
         backend: "auto", "native" or "reference", as for the optimizers.
 
@@ -63,20 +66,20 @@ def params_ema(
             "decay", decay(state.count) if callable(decay) else decay, check.FRACTION
         )
         narrow = {}
-        for index, own in enumerate(new):
-            if emas[index] is None or not is_trainable(own):
+        for index, param in enumerate(new):
+            if emas[index] is None or not is_trainable(param):
                 continue
-            old = leaves.array(index, emas[index], "state's ema", jnp.shape(own))
+            old = leaves.array(index, emas[index], "state's ema", jnp.shape(param))
             if is_16_bit(old.dtype):
                 narrow[leaves.short_names[index]] = index
             else:  # In plain jnp, which `fuse` can put on a tape.
-                emas[index] = (old + rate * (own - old)).astype(old.dtype)
-        olds, values = ({name: own[i] for name, i in narrow.items()} for own in (emas, new))
+                emas[index] = (old + rate * (param - old)).astype(old.dtype)
+        olds, values = ({name: arrays[i] for name, i in narrow.items()} for arrays in (emas, new))
         rule = Average(rate, rate)
-        for name, own in averages.advanced(
+        for name, average in averages.advanced(
             olds, values, rule, (seed,), state.count, backend
         ).items():
-            emas[narrow[name]] = own
+            emas[narrow[name]] = average
         count = optax.safe_increment(state.count)
         return updates, ParamsEmaState(count, leaves.unflatten(emas, state.ema))
 

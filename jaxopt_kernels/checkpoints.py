@@ -1,4 +1,4 @@
-"""Checkpoints that hold offloaded state, of which any other checkpoint holds only the handle."""
+"""Checkpoints that include offloaded state. Any other checkpoint would save only its handle."""
 
 import collections
 import contextlib
@@ -23,9 +23,9 @@ from jaxopt_kernels._offload.split import split_in
 def save_offloaded(path: str | os.PathLike[str], state: Tree) -> None:
     """Writes a tree of arrays to one file, with any offloaded state in place of its handle.
 
-    If a state is on the disks of a mesh, or the arrays are on several processes, the file only lists
-    them, and their shards go into the folder `path + ".parts"`. Every process must then call this, with
-    one path that they all share.
+    If a state is on the disks of a mesh, or the arrays are on several processes, the file only
+    lists them, and their shards go into the folder `path + ".parts"`. Every process must then call
+    this, with one path that they all share.
 
     Args:
         path: The file. One that is there already is replaced only by a complete one.
@@ -61,8 +61,8 @@ def save_offloaded(path: str | os.PathLike[str], state: Tree) -> None:
 def restore_offloaded(path: str | os.PathLike[str], like: Tree) -> Tree:
     """Reads what `save_offloaded` wrote, and keeps each array where `like` keeps it.
 
-    So this also converts between memory and disk, and between meshes. If it fails, the state of `like`
-    is still whole. If `like` is on several processes, every process must call this.
+    So this also converts between memory and disk, and between meshes. If it fails, the state of
+    `like` is still whole. If `like` is on several processes, every process must call this.
 
     Args:
         path: The file.
@@ -108,7 +108,10 @@ def _has_files_on_a_mesh(tree: Tree) -> bool:
 
 
 def _pieces(state: Tree, processes: Processes) -> tuple[archive.Index, parts.Contents]:
-    """Each distinct shard is written once. What is on no mesh is taken from the first process."""
+    """Returns the index of the whole arrays, and the pieces that this process writes.
+
+    Each distinct shard is written once. The first process writes the arrays that are on no mesh.
+    """
     opened = Opened(state, "state")
     index, leaves = _encoded(opened.tree, "state")
     pieces, arrays = list[archive.Entry](), {}
@@ -167,7 +170,7 @@ def _restored(source: parts.Source, number: int, like: Shaped) -> Shaped:
 
 
 def _written(source: parts.Source, files: Files, leaves: list[Shaped], shard: Shard) -> np.ndarray:
-    """The new handle of one device's files, once they have its shards of the checkpoint's arrays."""
+    """Writes one device's shards of the checkpoint into its files, and returns the new handle."""
     readers = {}
     for number, leaf in enumerate(leaves):
         if isinstance(leaf, Filed) and leaf.files is files and leaf.location:
@@ -203,8 +206,8 @@ def _described(entry: archive.Entry | None) -> str:
     return f"{entry.name} as {entry.type or f'{entry.array.dtype}{list(entry.array.shape)}'}"
 
 
-def _on_host(leaf: Shaped, own: StoredArray) -> np.ndarray:
+def _on_host(leaf: Shaped, stored: StoredArray) -> np.ndarray:
     # JAX caches an array's host copy for as long as the array lives, so read a short-lived twin.
     if isinstance(leaf, jax.Array):
         leaf = jax.device_put(leaf, leaf.sharding)
-    return np.asarray(leaf, own.dtype)
+    return np.asarray(leaf, stored.dtype)

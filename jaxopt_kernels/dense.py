@@ -168,7 +168,8 @@ def lion(
     >>> print(optax.apply_updates(params, updates))
     [0.9 1.  1.1]
     """
-    given = (b1,)  # In Optax, b2's dtype reaches the state and not the update.
+    # In Optax, the dtype of `b2` affects the state but not the update, so it is left out.
+    given = (b1,)
     b1 = check.scalar("b1", b1, check.FRACTION)
     b2 = check.scalar("b2", b2, check.FRACTION)
     return Optimizer(
@@ -341,7 +342,8 @@ def rmsprop(
             nesterov,
         )
 
-    # Two of the four classes of its state have no public name.
+    # Two of the four classes that this state can have are not public in Optax, so the class is
+    # taken from a state that Optax makes.
     scaling = (optax.scale_by_stddev if centered else optax.scale_by_rms)(bias_correction=corrects)
     return Optimizer(
         name="rmsprop",
@@ -361,7 +363,7 @@ def rmsprop(
 
 
 class FtrlState(NamedTuple):
-    """The `n` and `z` of `ftrl`.
+    """The state of `ftrl`: `sum_of_squares` is the `n` of its formula, and `linear` is `z`.
 
     >>> print(jk.ftrl(0.1).init(jnp.ones(2))[0].sum_of_squares)
     [0.1 0.1]
@@ -393,7 +395,8 @@ def ftrl(
         learning_rate: A number, or a schedule of the step count.
         l1: The strength of the L1 penalty, which sets small weights to exactly zero.
         l2: The strength of the L2 penalty.
-        lr_power: How the rate falls with `n`. At most 0, which keeps it constant.
+        lr_power: The power of `n` that scales the rate. It is at most 0, and 0 keeps the rate
+            constant.
         initial_accumulator_value: The first value of `n`.
         **options: The keywords of every optimizer.
 

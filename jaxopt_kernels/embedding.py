@@ -26,7 +26,7 @@ Name = TypeVar("Name", bound=Hashable)
 
 
 def embedding_lookup(table: jax.Array, ids: Integers, *, backend: Backend = "auto") -> jax.Array:
-    """The rows for ids of any shape, as an array of shape `ids.shape + table.shape[1:]`.
+    """Looks up the row of each id, giving an array of shape `ids.shape + table.shape[1:]`.
 
     Args:
         table: The embeddings, with a row for each id along axis 0.
@@ -49,13 +49,13 @@ def embedding_bag(
     pooling: Pooling = "sum",
     backend: Backend = "auto",
 ) -> jax.Array:
-    """The sum or mean of the rows in each bag, accumulated in float32.
+    """Computes the sum or mean of the rows in each bag of ids, accumulated in float32.
 
     Args:
         table: The embeddings, with a row for each id along axis 0.
         ids: With `lengths`, the ids of all bags end to end. Without, an array of shape
             `[..., slots]`, padded with negative ids.
-        lengths: The number of ids in each bag. They may leave ids over at the end.
+        lengths: The number of ids in each bag. Any ids after the last bag are ignored.
         weights: Multiplies each id's row. It has the shape of `ids`, and can be differentiated.
         pooling: "sum" or "mean". A mean is over the ids that are not padding, and is zero for an
             empty bag.
@@ -81,17 +81,18 @@ def embedding_bags(
     concatenate: bool = False,
     backend: Backend = "auto",
 ) -> Any:
-    """`embedding_bag` for many features in one call, with the same bits.
+    """Runs `embedding_bag` for many features in one call, with bit-identical results.
 
     Features may share a table, whose gradient stays sparse under `jax.grad`.
 
     Args:
         tables: The tables by name, of any sizes, widths and dtypes.
-        ids: Each feature's by name, as `embedding_bag` takes them.
-        lengths: Those of the features whose bags are ragged.
-        weights: Those of the features that have any.
+        ids: The ids of each feature, by its name, in a form that `embedding_bag` takes.
+        lengths: The bag lengths, by name, of the features whose bags are ragged.
+        weights: The weights, by name, of the features that have weights.
         pooling: "sum" or "mean"; or one of those by feature, with "sum" for any that is missing.
-        table_of: The name of a feature's table, where that is not the feature's own.
+        table_of: Maps a feature's name to its table's name. By default a feature reads the table
+            with the same name.
         concatenate: Whether to give one array of all features side by side, in the order of their
             sorted names. Otherwise the result is a dictionary of them.
         backend: "auto", "native" or "reference", as for the optimizers.
@@ -107,17 +108,24 @@ def embedding_bags(
     if not isinstance(pooling, Mapping):
         pooling = dict.fromkeys(ids, pooling)
     given = {"lengths": lengths, "weights": weights, "pooling": pooling, "table_of": table_of}
-    own = {key: checking.by_name(key, {} if x is None else x, ids) for key, x in given.items()}
+    by_argument = {
+        key: checking.by_name(key, {} if x is None else x, ids) for key, x in given.items()
+    }
     names, asked = sorted(ids), []  # type: ignore[type-var]
     for name in names:
-        if (table := own["table_of"].get(name, name)) not in tables:
+        if (table := by_argument["table_of"].get(name, name)) not in tables:
             raise ValueError(
                 f"The feature {name!r} reads the table {table!r}, which is not in `tables`. Name "
                 "its table in `table_of`."
             )
-        arrays = tables[table], ids[name], own["lengths"].get(name), own["weights"].get(name)
+        arrays = (
+            tables[table],
+            ids[name],
+            by_argument["lengths"].get(name),
+            by_argument["weights"].get(name),
+        )
         try:
-            asked.append(checking.feature(*arrays, own["pooling"].get(name, "sum")))
+            asked.append(checking.feature(*arrays, by_argument["pooling"].get(name, "sum")))
         except (TypeError, ValueError) as error:
             error.args = (f"In the feature {name!r}: {error}",)
             raise
@@ -132,7 +140,7 @@ def embedding_bags(
 
 
 def sparse_gradient(table: jax.Array, ids: Integers, values: ArrayLike) -> jax.Array:
-    """The gradient of `table` that is zero but for `values`, added at the rows `ids`.
+    """Builds a gradient for `table` that is zero except for `values`, added at the rows `ids`.
 
     The result is a real array of the table's shape and dtype. Under `jit`, a sparse optimizer takes
     the rows instead, and the array is never made.
@@ -166,14 +174,14 @@ def sparse_gradient(table: jax.Array, ids: Integers, values: ArrayLike) -> jax.A
 
 
 def padded_rows(rows: int, devices: int) -> int:
-    """The fewest rows, and at least `rows`, that divide evenly among the devices.
+    """Rounds a number of rows up so that it divides evenly among the devices.
 
-    Give a table this many. The rows that no id names are never read or stepped.
+    Give the table that many rows. The extra rows, which no id names, are never read or stepped.
 
     Args:
         rows: The rows that the table needs.
-        devices: How many share it. For a checkpoint to fit several meshes, pass a multiple of all
-            their sizes.
+        devices: The number of devices that share the table. For a checkpoint to fit several meshes,
+            pass a multiple of all their sizes.
 
     >>> jk.padded_rows(671, 8)
     672

@@ -25,7 +25,8 @@ _COPIED = (
     "XLA copies the whole array, to keep its old value for a later reader or to pass it through a "
     "branch; outside the loss, read the new parameters and state and not the old"
 )
-# Optax's wrappers are a usual cause of these three. Ours take their place without that cost.
+# Optax's wrappers often cause these three findings, so the advice for them also names this
+# package's wrappers, which do not.
 _MENDED_BY_WRAPPERS = (NOT_ADDED, OLD_VALUES_READ, _COPIED)
 _WRAPPERS = {
     "MultiSteps": "to accumulate gradients, use jk.MultiSteps",
@@ -47,7 +48,7 @@ _UNREADABLE = (
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """Leaves that a step treats alike. `backend` is "cpu", "cuda" or "reference".
+    """Describes leaves that a step treats alike. `backend` is "cpu", "cuda" or "reference".
 
     `in_place` says that the parameters and state are overwritten in one pass, with no copy.
     `state_in` is "device", "host" or "disk", and `state_bytes` counts all shards. `passes` is
@@ -126,7 +127,7 @@ class SlotFormat:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """What `explain` returns. It is `ok`, and true, if it has groups and no findings.
+    """The result of `explain`. It is `ok`, and truthy, if it has groups and no findings.
 
     Its `memory` is the step's peak, and its `slots` are the formats that `fuse` chose. A report
     from `explaining` has `saw_compiled_program` false, and then all of its `memory` is zero.
@@ -199,7 +200,7 @@ def explain(fn: Any, /, *args: Tree, **kwargs: Tree) -> Report:
 
 
 def report_without_program(found: Sequence[Record]) -> Report:
-    """What the operations know of themselves, where the compiled program cannot be had."""
+    """Makes a report from the operations' records alone, when there is no compiled program."""
     return _report(found, (), None, Memory())
 
 
@@ -255,12 +256,12 @@ def _groups(
 def _obstacles(
     found: Sequence[Record], copies: Sequence[Copy], program: Program | None
 ) -> Iterator[tuple[str, str, str]]:
-    """Each finding's kind, its "cause; mend", and one subject."""
+    """Yields each finding as its kind, a text of the form "cause; mend", and one subject."""
     for record in found:
         if record.obstacle and not record.leaves:
             yield "fallback", record.obstacle, record.name
         for leaf in record.leaves:
-            own = {
+            by_kind = {
                 "fallback": leaf.about.to_kernel or record.obstacle,
                 "left to XLA": leaf.about.to_tape,
                 "no effect": leaf.about.to_precision,
@@ -273,7 +274,7 @@ def _obstacles(
                 "rounding": leaf.rounding,
                 "unknown": _UNREADABLE if program and not program.shows(record) else None,
             }
-            yield from ((kind, text, leaf.about.name) for kind, text in own.items() if text)
+            yield from ((kind, text, leaf.about.name) for kind, text in by_kind.items() if text)
     parts = {part for record in found for leaf in record.leaves for part in leaf.undonated}
     undonated = sorted(parts) or ["parameters", "state"]
     for copy in copies:

@@ -12,8 +12,8 @@ from jaxopt_kernels.explanation import Report, report_without_program
 
 EXPLAIN_VARIABLE = "JAXOPT_KERNELS_EXPLAIN"
 
-# It is part of the key of JAX's caches. So inside each block, JAX lowers a step again even if it has
-# compiled that step before, and the block gets to see it.
+# This context is part of the key of JAX's caches, and each `explaining` block gives it a new value.
+# So JAX lowers a step again even if it has compiled that step before, and the block gets to see it.
 _block = jax.make_user_context(None)
 
 
@@ -21,9 +21,10 @@ _block = jax.make_user_context(None)
 def explaining() -> Iterator[Callable[[], Report]]:
     """Watches the steps that run inside a `with` block, and gives a function that reports on them.
 
-    Use it where a library such as Brax, Tunix or Equinox calls `jit` itself. The steps run as usual,
-    but each is compiled once more for the block. Unlike `explain`, this never sees the compiled
-    program. So it cannot know the peak of memory or the copies that XLA adds, and its report says so.
+    Use it where a library such as Brax, Tunix or Equinox calls `jit` itself. The steps run as
+    usual, but each is compiled once more for the block. Unlike `explain`, this never sees the
+    compiled program. So it cannot know the peak of memory or the copies that XLA adds, and its
+    report says so.
 
     With `JAXOPT_KERNELS_EXPLAIN=1` in the environment, such a report on each optimizer goes to
     standard error whenever a step is compiled, with no change to your program.

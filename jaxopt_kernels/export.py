@@ -6,7 +6,7 @@ from jaxopt_kernels._xla import native
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
-    """The `disabled_checks` that let `jax.export` keep the kernels of `backend="native"`.
+    """Returns the `disabled_checks` that let `jax.export` keep `backend="native"` kernels.
 
     Such a program runs only in a process that has imported this package. With `backend="auto"`
     an exported program holds the reference instead: it needs no checks disabled, and runs anywhere.

@@ -32,7 +32,7 @@ def optimizer(
     mask: Prefix = None,
     **options: Unpack[Keywords],
 ) -> Transformation:
-    """An optimizer that steps each element with a rule.
+    """Builds an optimizer that steps each element with your rule.
 
     A rule is a named tuple of scalars with a method `step(g, p, *slots)`, which returns the update
     and then the new slots. It must be elementwise, and is refused with the reason if it is not. It
@@ -42,7 +42,8 @@ def optimizer(
         rule: Makes the rule for one step from a `StepInfo`.
         state_class: A named tuple's class, with a field for each slot. A field `count` counts the
             steps. `optax.EmptyState` has no slots.
-        learning_rate: A number or a schedule. The rule applies it, and the sign.
+        learning_rate: A number or a schedule. The rule must multiply by it, and supply the minus
+            sign.
         slots: A `Slot` for each field, in the order in which `step` takes them. By default they
             are in the order of the fields, and start at zero.
         weight_decay: A number or a schedule. The rule applies it.
@@ -75,14 +76,14 @@ def optimizer(
 
 
 def register_kernel(rule_class: RuleClass, name: str) -> None:
-    """Lets a native kernel run the rules of this very class, and of no subclass.
+    """Registers a native kernel for the rules of exactly this class, not of its subclasses.
 
     The kernel takes the rule's scalars and slots in order. Only their numbers can be checked, so
     test `backend="native"` against `backend="reference"`. Call this before a step is traced.
 
     Args:
         rule_class: The rule's class.
-        name: The `kName` of its twin among the `DenseRules` of cpp/core/rules.h.
+        name: The `kName` of the matching C++ rule among the `DenseRules` of cpp/core/rules.h.
 
     >>> from typing import NamedTuple
     >>> class Descent(NamedTuple):

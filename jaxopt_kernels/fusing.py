@@ -44,11 +44,11 @@ def fuse(
     state_dtype: Prefix = None,
     format_version: int | None = None,
 ) -> Transformation:
-    """`tx`, with each leaf's elementwise work in one pass, and with the precision modes.
+    """Wraps `tx` to do each leaf's elementwise work in one pass, optionally in low precision.
 
-    Under `jit` it traces `tx.update`, and a CPU's kernel runs each leaf's arithmetic in place. A sum
-    over a whole leaf, as in LAMB or a clip, takes one more read. Scalars, and any leaf that needs
-    more than that, stay in XLA. On a GPU, XLA fuses the same arithmetic itself.
+    Under `jit` it traces `tx.update`, and a CPU's kernel runs each leaf's arithmetic in place. A
+    sum over a whole leaf, as in LAMB or a clip, takes one more read. Scalars, and any leaf that
+    needs more than that, stay in XLA. On a GPU, XLA fuses the same arithmetic itself.
 
     Without precision keywords, the state is that of `tx`. With any, it is a `FusedState`; `tx` then
     sees float32 parameters, gradients and state, and this does all the rounding.
@@ -71,13 +71,15 @@ def fuse(
     >>> print(step(params, jnp.array([1.0, 0.0])))
     [2.5 4. ]
     """
-    checked = [Options(state_dtype=own) for own in jax.tree.leaves(state_dtype)]
+    checked = [Options(state_dtype=dtype) for dtype in jax.tree.leaves(state_dtype)]
     options = Options(
         backend=backend,
         master_weights=master_weights,
         rounding=rounding,
         seed=seed,
-        state_dtype=max(checked, key=lambda own: own.scaled, default=Options()).state_dtype,
+        state_dtype=max(
+            checked, key=lambda candidate: candidate.scaled, default=Options()
+        ).state_dtype,
     )
     definition = Definition(
         name="fuse",
@@ -124,7 +126,10 @@ def _update(
 
 
 def _lines_up(gradients: Tree, params: Tree) -> bool:
-    """Whether each gradient has one parameter, if any has. `optax.lookahead` has two for each."""
+    """Whether each gradient has exactly one parameter, or `params` is None.
+
+    This is false for `optax.lookahead`, for example, which has two parameters for each gradient.
+    """
     leaves = Leaves(gradients, "gradients")
     try:
         pairs = zip(leaves.values, leaves.matching(params, "params"), strict=True)

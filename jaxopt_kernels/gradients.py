@@ -20,12 +20,13 @@ def value_and_grad(
     holomorphic: bool = False,
     allow_int: bool = False,
 ) -> Callable[..., Tree]:
-    """As `jax.value_and_grad`, but a table's gradient stays sparse where JAX's would not.
+    """Differentiates like `jax.value_and_grad`, but keeps tables' gradients sparse in more cases.
 
-    Under `jit`, that is if the table is looked up several times or not at all, inside an inner `jit`
-    or `remat`, or by `nn.Embed`, `nnx.Embed`, `eqx.nn.Embedding`, `jnp.take` or `table[ids]`, whose
-    own rules for indices then stand. The values are JAX's, except that the rows of a repeated id
-    are summed in float32, where JAX would sum them in 16 bits.
+    Under `jit`, a table's gradient stays sparse even if the table is looked up several times or not
+    at all, or inside an inner `jit` or `remat`. It also does if the lookup is `nn.Embed`,
+    `nnx.Embed`, `eqx.nn.Embedding`, `jnp.take` or `table[ids]`, each of which keeps its own rules
+    for indices. The values are JAX's, except that the rows of a repeated id are summed in float32,
+    where JAX would sum them in 16 bits.
 
     Args:
         fun: The function to differentiate. It returns a scalar, or with `has_aux` a pair.
@@ -47,7 +48,8 @@ def value_and_grad(
     @functools.wraps(fun)
     def sparse_value_and_grad(*args: Tree, **kwargs: Tree) -> Tree:
         if not any(map(primitive.is_jit_tracer, jax.tree.leaves((args, kwargs)))):
-            return plain(*args, **kwargs)  # Nothing could carry a note.
+            # Only `jit` tracers can carry the note that marks a gradient as sparse.
+            return plain(*args, **kwargs)
 
         outputs: list[Tree] = []
 
@@ -83,7 +85,8 @@ def _noted(values: list[find_sparse.Value]) -> list[Shaped]:
             # JAX sums a repeated id's rows in 16 bits, and would end far from the note's total.
             arrays[index] = table_gradient(features, rows, jax.typeof(arrays[index]))
     if sparse:
-        # Every read of a table feeds one of these results. Once they are done, it may be overwritten.
+        # Every read of a table feeds one of these results. Once they are done, it may be
+        # overwritten.
         results = [sparse[i][1] if i in sparse else array for i, array in enumerate(arrays)]
         done = copy_after(jnp.zeros((), jnp.float32), results, "auto")
         for index, (features, rows) in sparse.items():

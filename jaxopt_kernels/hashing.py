@@ -18,16 +18,16 @@ Words = tuple[Any, Any]  # The low and the high uint32 of some numbers, in NumPy
 
 
 def hash_ids(ids: Integers, rows: int) -> Any:
-    """A row for each 64-bit id, as int32. NumPy ids give a NumPy array, and JAX's one of JAX's.
+    """Hashes 64-bit ids to int32 row numbers, in a NumPy or a JAX array to match `ids`.
 
-    Only -1, or all 64 bits set, is padding, and stays -1. Any other negative number is an id, as half
-    of all signed hashes are.
+    Only -1, or all 64 bits set, is padding, and stays -1. Any other negative number is an id, as
+    half of all signed hashes are.
 
     Args:
         ids: 64-bit integers. Without `jax_enable_x64`, `jit` cuts those to 32 bits, so hash them
             beforehand, or pass `ids[..., None].view(np.uint32)`: an array of uint32 is taken as
             pairs along its last axis, with the low half first.
-        rows: The table's number of rows. Another number gives other rows.
+        rows: The table's number of rows. Changing it changes the row that an id maps to.
 
     >>> import numpy as np
     >>> ids = np.array([7, 7 + 2**32, -1])
@@ -41,7 +41,8 @@ def hash_ids(ids: Integers, rows: int) -> Any:
     low, high = _words(ids)
     with np.errstate(over="ignore"):  # NumPy warns when a 0-d product wraps.
         hashed = _mixed((low, high))
-        # The top of the product with `rows` is even for any number of rows, and needs no division.
+        # The row is `hash * rows >> 64`. That spreads the ids evenly for any number of rows, and
+        # needs no division.
         _, carried = _product(hashed[0], rows)
         _, row = _sum(_product(hashed[1], rows), (carried, np.uint32(0)))
     where = jnp.where if isinstance(ids, jax.Array) else np.where
@@ -49,7 +50,10 @@ def hash_ids(ids: Integers, rows: int) -> Any:
 
 
 def _from_python(ids: object) -> np.ndarray:
-    """NumPy would make floats of a list that has both small numbers and ones past 2^63."""
+    """Converts Python integers to uint64, one by one.
+
+    NumPy alone would make floats of a list that has both small numbers and ones past 2^63.
+    """
     numbers = np.asarray(ids, object)
     if not all(isinstance(x, int | np.integer) and -(2**63) <= x < 2**64 for x in numbers.flat):
         raise TypeError("`ids` must be integers of at most 64 bits.")
@@ -81,7 +85,7 @@ def _sum(a: Words, b: Words) -> Words:
 
 
 def _product(word: Any, factor: int) -> Words:
-    """All 64 bits, from products of 16-bit parts."""
+    """Multiplies two 32-bit numbers into all 64 bits, from products of their 16-bit halves."""
     (a, b), (c, d) = (word & 0xFFFF, word >> 16), map(np.uint32, (factor & 0xFFFF, factor >> 16))
     middle = b * c + (a * c >> 16)
     return word * np.uint32(factor), b * d + (middle >> 16) + ((middle & 0xFFFF) + a * d >> 16)

@@ -20,13 +20,13 @@ from jaxopt_kernels.reference import rounding
 
 
 def master_params(state: State, params: Tree) -> Tree:
-    """The float32 weights behind the 16-bit parameters of `master_weights=True`.
+    """Returns the float32 weights behind the 16-bit parameters of `master_weights=True`.
 
     A 16-bit leaf with no master is only widened, and any other leaf is returned as it is.
 
     Args:
-        state: The optimizer's, or that of a whole chain or partition, wherever it is kept. One on
-            disk can be read only outside `jit`.
+        state: The state of the optimizer, or of a whole chain or partition, offloaded or not. A
+            state on disk can be read only outside `jit`.
         params: The parameters that belong to this state.
 
     >>> tx, params = jk.sgd(2.0**-10, master_weights=True), jnp.ones(1, jnp.bfloat16)
@@ -37,8 +37,8 @@ def master_params(state: State, params: Tree) -> Tree:
     """
     remainders: dict[str, Shaped] = {}
     for node in jax.tree.leaves(state, _is_whole):
-        own = opened.Opened(node, "state").tree[-1] if _has_some_in_files(node, params) else node
-        remainders |= by_path(opened.loaded(_remainders_of(own)))
+        holder = opened.Opened(node, "state").tree[-1] if _has_some_in_files(node, params) else node
+        remainders |= by_path(opened.loaded(_remainders_of(holder)))
     _check_fit(remainders, params)
 
     def master(path: KeyPath, param: Shaped) -> Shaped:
@@ -50,16 +50,17 @@ def master_params(state: State, params: Tree) -> Tree:
 
 
 def set_master_params(state: State, params: Tree, masters: Tree) -> tuple[Tree, State]:
-    """The parameters and state whose `master_params` are `masters`, in the middle of a run.
+    """Sets the float32 master weights during a run, and returns the new parameters and state.
 
     The rest of the state is kept as it is. So any other copy of the weights in it goes stale: an
     average, or the `z` of a schedule-free optimizer, which then pulls the weights back to the old
-    ones. To begin a run from a checkpoint, use `start_from`. A leaf with no master is rounded to its
-    parameter's dtype.
+    ones. To begin a run from a checkpoint, use `start_from`. A leaf with no master is rounded to
+    its parameter's dtype.
 
     Args:
-        state: Of an optimizer with `master_weights=True`, or of a chain or partition with one,
-            wherever it is kept. One on disk passes through memory whole, and only outside `jit`.
+        state: The state of an optimizer with `master_weights=True`, or of a chain or partition with
+            one, offloaded or not. A state on disk is loaded into memory whole, and can be set only
+            outside `jit`.
         params: The parameters that belong to this state. Only their dtypes and shardings are kept.
         masters: The new weights, in a tree like `params`.
 
@@ -80,7 +81,10 @@ def set_master_params(state: State, params: Tree, masters: Tree) -> tuple[Tree, 
 def with_masters(
     state: State, params: Tree, masters: Tree, write: opened.Write
 ) -> tuple[Tree, State, bool]:
-    """Also says whether the state has any. `write` gets a state on disk with its new remainders."""
+    """Returns the new parameters, the new state, and whether the state has master weights.
+
+    For a state on disk, `write` is called to store that state with its new remainders.
+    """
     leaves = Leaves(params, "params")
     given = leaves.matching(masters, "masters")
     new, exact = list(leaves.values), {}
@@ -113,14 +117,17 @@ def with_masters(
 
 @jax.jit(static_argnums=(1, 2))
 def _split(master: jax.Array, dtype: np.dtype, remainder: np.dtype) -> tuple[jax.Array, jax.Array]:
-    """As a step splits it. An unsigned remainder is that of `rounding="truncate"`."""
+    """Splits a master into a 16-bit weight and a remainder, as a step does.
+
+    An unsigned remainder means `rounding="truncate"`.
+    """
     master = master.astype(jnp.float32)
     rounded = rounding.to_grid(master, dtype, 0 if remainder == jnp.uint16 else rounding.HALF)
     return rounded.astype(dtype), rounding.remainder_of(master, rounded, remainder)
 
 
 def kept_like(array: jax.Array, like: Shaped) -> jax.Array:
-    """On the same devices, and in the same memory."""
+    """Puts the array on the same devices as `like`, and in the same kind of memory."""
     if opened.is_on_host(like):
         return on_host(array)
     is_traced = isinstance(array, jax.core.Tracer) or isinstance(like, jax.core.Tracer)
@@ -173,7 +180,7 @@ def _with_remainders(node: State, change: Callable[[Tree], Tree]) -> State:
 
 
 def _has_some_in_files(node: State, params: Tree) -> bool:
-    """So that no files are opened which cannot hold any."""
+    """Whether `node` is a state on disk that may hold remainders, and so is worth opening."""
     # On disk, the remainder of one bare array looks like no remainders at all: both are masked.
     return (
         isinstance(node, OffloadedState)

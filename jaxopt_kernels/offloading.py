@@ -23,10 +23,11 @@ def offload(
     *,
     memory_budget: int = 2**28,
 ) -> optax.GradientTransformationExtraArgs:
-    """`tx`, with the state of its dense optimizer off the device. The results are the same bits.
+    """Wraps `tx` to keep its dense optimizer's state off the device, with bit-identical results.
 
-    On a mesh, each device moves only its own shard of the state. That is split as the parameters are
-    which `init` gets. For a directory on an Auto mesh, call `init` outside `jit`, where it can see that.
+    On a mesh, each device moves only its own shard of the state. The state is split like the
+    parameters that `init` gets. With a directory on an Auto mesh, call `init` outside `jit`, since
+    only there can it see how they are split.
 
     Args:
         tx: One of this package's dense optimizers, or a chain or wrapper in which just one of them
@@ -34,7 +35,8 @@ def offload(
         directory: Without one, the state is the usual tree, in `pinned_host` memory. With one it is
             in two files there for each device, and JAX sees an `OffloadedState`, which
             `save_offloaded` checkpoints.
-        memory_budget: The most bytes through which a step passes the state, on each device.
+        memory_budget: The most memory, in bytes on each device, that a step uses to stream the
+            state.
 
     >>> tx, params = jk.offload(jk.adam(0.1), "scratch"), jnp.ones(2)
     >>> updates, state = tx.update(jnp.array([3.0, -0.5]), tx.init(params), params)
@@ -43,8 +45,10 @@ def offload(
     """
     inner = optax.with_extra_args_support(check.transformation("tx", tx))
     budget = int(check.scalar("memory_budget", memory_budget, _BUDGETS))
-    own = _Offload(inner, None if directory is None else check.path("directory", directory), budget)
-    return optax.GradientTransformationExtraArgs(own.init, own.update)
+    wrapper = _Offload(
+        inner, None if directory is None else check.path("directory", directory), budget
+    )
+    return optax.GradientTransformationExtraArgs(wrapper.init, wrapper.update)
 
 
 def remove_offloaded(directory: str | os.PathLike[str]) -> None:
@@ -91,9 +95,10 @@ class _Offload:
 
 @dataclasses.dataclass(eq=False)
 class _Census:
-    """Offers a tier during one `init`, and sees that no two optimizers take it.
+    """Offers a tier during one `init`, and checks that at most one optimizer takes it.
 
-    No two are equal, so JAX traces a jitted `init` inside anew, and its optimizers are seen again.
+    Instances never compare equal. So JAX's cache misses on a jitted `init` inside, and traces it
+    again, which lets each census see the optimizers in it.
     """
 
     tier: Tier

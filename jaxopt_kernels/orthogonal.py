@@ -67,14 +67,17 @@ def muon(
         learning_rate: A number, or a schedule of the step count.
         ns_coeffs: The coefficients (a, b, c) of every step, or a row of them for each step; or
             "standard", "dion" or "polar_express".
-        ns_steps: The number of steps. Rows of coefficients give their own, which must be no more.
+        ns_steps: The number of Newton-Schulz steps. If `ns_coeffs` has a row for each step, the
+            number of rows is used instead, and must not exceed this.
         beta: The decay of the average of the gradients, `mu`.
-        eps: Added to a matrix's norm, and to Adam's square root, so that nothing is divided by zero.
-        weight_decay: Of the matrices. A number, or a schedule of the step count.
+        eps: Added to a matrix's norm, and to Adam's square root, so that nothing is divided by
+            zero.
+        weight_decay: The weight decay of the matrices. A number, or a schedule of the step count.
         weight_decay_mask: Which matrices decay, as the `mask` of `adamw`. By default, all.
         mu_dtype: The dtype of `mu`, in both parts. By default, the parameter's.
         nesterov: Whether both parts use Nesterov momentum.
-        adaptive: Whether to multiply each leaf's direction by its dot product with the corrected `mu`.
+        adaptive: Whether to multiply each leaf's direction by its dot product with the corrected
+            `mu`.
         preconditioning: How a matrix is scaled first: by its "frobenius", "spectral" or "schatten"
             norm, or row by row with "aol".
         adam_b1: Adam's `b1`.
@@ -86,9 +89,11 @@ def muon(
             or a function that returns one. It holds `optax.contrib.MuonDimensionNumbers` for those,
             and None for Adam's. By default, Muon takes each leaf that has two axes.
         consistent_rms: If given, `scale` is this times `sqrt(max(inputs, outputs))`, so that all
-            updates have about this root mean square. By default it is `sqrt(max(1, outputs / inputs))`.
+            updates have about this root mean square. By default it is `sqrt(max(1, outputs /
+            inputs))`.
         ns_dtype: "bfloat16", "float16" or "float32", for the factors of the matrix products. By
-            default it is float32, unless both the gradient and `mu` are plain bfloat16, as in Optax.
+            default it is float32, unless both the gradient and `mu` are plain bfloat16, as in
+            Optax.
         **options: The keywords of every optimizer.
 
     >>> tx, params = jk.muon(0.1, "polar_express", 8), {"w": jnp.ones((2, 2)), "b": jnp.ones(1)}
@@ -108,7 +113,8 @@ def muon(
         decay=Decay(weight_decay, weight_decay_mask),
         options=checked,
     )
-    # Under these names, since Adam's own checks would name arguments that the user did not give.
+    # Check these here, under Muon's names for them. Adam's own errors would say `b1`, for example,
+    # which the user did not pass.
     check.scalar("adam_b1", adam_b1, check.BELOW_ONE)
     check.scalar("adam_b2", adam_b2, check.BELOW_ONE)
     check.scalar("adam_eps_root", adam_eps_root, check.NON_NEGATIVE)
@@ -176,7 +182,7 @@ def scale_by_muon(
     state_dtype: DTypeLike | None = None,
     seed: Scalar = None,
 ) -> Transformation:
-    """Each leaf's orthogonalised momentum, as `optax.contrib.scale_by_muon`. It is `muon` for chains.
+    """Orthogonalises each leaf's momentum, as `optax.contrib.scale_by_muon`, for use in a chain.
 
     It has no learning rate, decay, scale or Adam part. Its state is a `MuonState`; or with a
     block-scaled `state_dtype`, a tuple of that and a `PrecisionState`.
@@ -190,8 +196,8 @@ def scale_by_muon(
         nesterov: Whether to use Nesterov momentum.
         adaptive: As for `muon`.
         preconditioning: As for `muon`.
-        weight_dimension_numbers: A prefix of the gradients' tree, or a function that returns one. It
-            holds `optax.contrib.MuonDimensionNumbers`, or None for a leaf that has two axes.
+        weight_dimension_numbers: A prefix of the gradients' tree, or a function that returns one.
+            It holds `optax.contrib.MuonDimensionNumbers`, or None for a leaf that has two axes.
         ns_dtype: As for `muon`.
         backend: "auto", "native" or "reference", as for the optimizers.
         state_dtype: How `mu` is stored, as for the optimizers. "int4" gives 8 bits.
@@ -212,7 +218,7 @@ def scale_by_muon(
     )
 
     def without_rate(state: State) -> State:
-        """The entry for a learning rate's schedule is empty, and Optax has none."""
+        """Drops the state's empty entry for a learning rate's schedule, which Optax's lacks."""
         first, _, *precision = state
         return (first, *precision) if precision else first
 

@@ -14,7 +14,9 @@ from jaxopt_kernels._common.types import Tree
 from jaxopt_kernels._xla import shards
 from jaxopt_kernels.reference.rules import Scalar
 
-_FEWEST_COLUMNS = 8  # On a device. A narrower shard wastes most of each cache line that it reads.
+# The fewest columns that a device may get. A narrower shard wastes most of each cache line that it
+# reads.
+_FEWEST_COLUMNS = 8
 
 
 class _Layout(NamedTuple):
@@ -26,7 +28,10 @@ class _Layout(NamedTuple):
     copies: int
 
     def elements_received(self, width: int, bags: Scalar, ids: Scalar) -> Scalar:
-        """By each device in a step, beyond the ids, which every layout gathers."""
+        """Estimates how many elements each device receives in a step with this layout.
+
+        The gathering of the ids is not counted, since every layout needs it.
+        """
         columns = width / self.column_parts
         trade = bags / (self.copies * self.row_parts) * columns * (1 - 1 / self.column_parts)
         partial_sums = bags / self.copies * columns * (1 - 1 / self.row_parts)
@@ -37,17 +42,17 @@ class _Layout(NamedTuple):
 def propose_shardings(
     tables: Tree, batches: Tree, mesh: jax.sharding.Mesh, *, replicate_below: int = 2**20
 ) -> Tree:
-    """For each table, the `NamedSharding` with which a sparse step sends the fewest bytes.
+    """Proposes for each table the `NamedSharding` with which a sparse step sends the fewest bytes.
 
-    Each axis of the mesh splits a table's columns or its rows, or replicates it. Columns are best as
-    long as each device keeps at least eight, since their traffic does not grow with the devices. The
-    batch is taken to be split over the whole mesh.
+    Each axis of the mesh splits a table's columns or its rows, or replicates it. Columns are best
+    as long as each device keeps at least eight, since their traffic does not grow with the devices.
+    The batch is taken to be split over the whole mesh.
 
     Args:
         tables: A tree of arrays, or of their shapes from `jax.eval_shape`.
-        batches: For each table, `(bags, ids)`: how many of each a step has on all devices together,
-            in all the features that read the table. It is a prefix of the tables' tree. A leaf
-            with None, such as a dense one, gets None.
+        batches: A prefix of the tables' tree that holds a pair `(bags, ids)` for each table. These
+            count the bags and ids in one step, over all devices and all features that read the
+            table. For a leaf with None here, such as a dense one, the result is None.
         mesh: The devices.
         replicate_below: A table of at least so many bytes is never replicated along any axis.
 
@@ -90,7 +95,7 @@ def _is_pair(node: object) -> bool:
 
 
 class _Batch:
-    """One leaf to JAX, unlike the pair that it is made from."""
+    """A pair `(bags, ids)` in an object that JAX treats as one leaf, which a tuple is not."""
 
     def __init__(self, bags: int, ids: int) -> None:
         self.bags, self.ids = (check.scalar("batches", x, check.NON_NEGATIVE) for x in (bags, ids))
@@ -103,14 +108,19 @@ class _Batch:
 
 
 def _layouts(shape: Sequence[int], mesh: Mapping[str, int]) -> Iterator[_Layout]:
-    """All that the table's shape allows."""
+    """Yields every layout that fits a table of this shape.
+
+    Each mesh axis splits the rows, splits the columns, or replicates the table. A layout fits if
+    the rows and columns divide evenly, and a split of the columns leaves each device at least
+    `_FEWEST_COLUMNS` elements of a row.
+    """
     axes, columns = [axis for axis, size in mesh.items() if size > 1], (*shape, 1)[1]
     for roles in itertools.product(("rows", "columns", "copies"), repeat=len(axes)):
         chosen = [
             tuple(axis for axis, role in zip(axes, roles, strict=True) if role == wanted)
             for wanted in ("rows", "columns", "copies")
         ]
-        sizes = [math.prod(mesh[axis] for axis in own) for own in chosen]
+        sizes = [math.prod(mesh[axis] for axis in role_axes) for role_axes in chosen]
         is_wide = sizes[1] == 1 or math.prod(shape[1:]) >= _FEWEST_COLUMNS * sizes[1]
         if is_wide and shape[0] % sizes[0] == 0 and columns % sizes[1] == 0:
             yield _Layout(*chosen[:2], *sizes)  # type: ignore[arg-type]

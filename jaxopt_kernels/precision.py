@@ -20,17 +20,17 @@ from jaxopt_kernels.reference import blocks, rounding
 
 
 def convert_state(state: State, like: State) -> State:
-    """`state`, stored as `like` is: from Optax's plain state to a compact one, or back.
+    """Converts `state` to the storage of `like`, such as from Optax's plain state to 8 bits.
 
-    New remainders are zero. Remainders that `like` has no place for are dropped: keep
-    `master_params` if you need them. Either state may be offloaded, but the conversion holds both
-    in the device's memory.
+    It converts in either direction. Remainders (the low bits of master weights) that `state` lacks
+    start at zero. Remainders that `like` has no place for are dropped: keep `master_params` if you
+    need them. Either state may be offloaded, but the conversion holds both in the device's memory.
 
     Args:
         state: The state to convert.
-        like: `tx.init(params)` of the optimizer that is to go on, or unless that is on disk, its
-            `jax.eval_shape`. It may differ from `state` in precision keywords, in dtypes and in
-            where it is kept, and in nothing else.
+        like: `tx.init(params)` of the optimizer that will continue the run. Unless that state is on
+            disk, its `jax.eval_shape` will do. It may differ from `state` in precision keywords, in
+            dtypes and in where it is kept, and in nothing else.
 
     >>> params = jnp.ones((64, 128))
     >>> plain = optax.adam(0.1).init(params)
@@ -97,7 +97,9 @@ def _convert_precise(state: State, like: State) -> State:
     is_fused = isinstance(state, FusedState) or isinstance(like, FusedState)
     (inner, old), (wanted, new) = _split(state, is_fused), _split(like, is_fused)
     if not is_fused:
-        kinds = [", ".join(type(entry).__name__ for entry in own) for own in (inner, wanted)]
+        kinds = [
+            ", ".join(type(entry).__name__ for entry in entries) for entries in (inner, wanted)
+        ]
         if kinds[0] != kinds[1]:
             raise ValueError(
                 f"`state` and `like` are of different optimizers: ({kinds[0]}) is not ({kinds[1]})."
@@ -144,8 +146,11 @@ def _coded(inner: State, precision: PrecisionState | None) -> list[tuple[Key, Ke
     """For each array of scales, in order: the key of its codes in `inner`, and its leaf's."""
     keys = {}
     for key in by_key(inner):
-        keys[key[1:]] = key  # An optimizer's scales are by a field of any entry of its state.
-        for cut in range(len(key) + 1):  # Those of `fuse` are by two names.
+        # An optimizer keys its scales by field name, without the field's position in the state's
+        # tuple.
+        keys[key[1:]] = key
+        # `fuse` keys its scales by two names: the field's path, and the leaf's name.
+        for cut in range(len(key) + 1):
             keys |= {("/".join(key[:cut]), name): key for name in possible_names(key[cut:])}
     return [
         (keys[field.removesuffix(CHANGED_CODES), *leaf], tuple(leaf))
@@ -160,7 +165,11 @@ def _kept_remainder(like: Shaped, old: jax.Array | None) -> jax.Array:
 
 
 def _shape_of_values(codes: Shaped, other: Shaped | None) -> tuple[int, ...]:
-    """Packed codes do not tell how much of a row's last word is used, but the other state may."""
+    """The shape of the values that `codes` encode.
+
+    Packed codes do not tell how much of a row's last word is used. So the shape comes from `other`,
+    the same array in the other state, if that is not packed and fits the codes.
+    """
     if (
         other is not None
         and other.dtype not in blocks.PACKED
@@ -192,7 +201,8 @@ def _encode(
 def _split(state: State, is_fused: bool) -> tuple[State, PrecisionState | None]:
     if is_fused:
         return state if isinstance(state, FusedState) else (state, None)
-    if isinstance(state, MuonState):  # Without scales, that of `scale_by_muon` is in no tuple.
+    # Without scales, the state of `scale_by_muon` is a bare `MuonState`, not a tuple of states.
+    if isinstance(state, MuonState):
         return (state,), None
     if type(state) is not tuple or not state:
         raise ValueError(

@@ -16,7 +16,7 @@ from jaxopt_kernels.reference.rules import Scalar
 
 
 def global_norm(tree: Tree, *, axis_name: AxisName = None, backend: Backend = "auto") -> jax.Array:
-    """The Euclidean norm of all leaves together, as `optax.tree.norm`, but in float32 or wider.
+    """Computes the Euclidean norm of all leaves, as `optax.tree.norm`, but in float32 or wider.
 
     Under `jit` it costs next to nothing beside a step. For the gradients it shares the read of a
     `jk.clip_by_global_norm`, and takes a table's rows without making the dense gradient. For the
@@ -35,7 +35,7 @@ def global_norm(tree: Tree, *, axis_name: AxisName = None, backend: Backend = "a
 
 
 def _as_floats(tree: Tree) -> Tree:
-    """Optax takes integers too."""
+    """Converts integer leaves to floats, since Optax accepts integers here too."""
     return jax.tree.map(lambda x: x * 1.0 if jnp.result_type(x).kind in "iu" else x, tree)
 
 
@@ -51,10 +51,10 @@ def clip_by_global_norm(
 
     Args:
         max_norm: The largest norm that passes unchanged.
-        axis_name: Inside `shard_map`, the axes to sum over. A leaf that is the same all along one
-            of them counts once, if its type says so. Under `pmap`, `vmap` or `check_vma=False` no
-            type does, and it counts once for each device. By default the norm is that of the local
-            shards.
+        axis_name: Inside `shard_map`, the axes to sum over. A leaf that is replicated along one of
+            them counts once, if its type says that it is replicated. Under `pmap`, `vmap` or
+            `check_vma=False`, types do not say so, and it counts once for each device. By default
+            the norm is that of the local shards.
         backend: "auto", "native" or "reference", as for the optimizers.
 
     >>> tx = jk.clip_by_global_norm(1.0)

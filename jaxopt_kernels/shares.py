@@ -16,10 +16,12 @@ from jaxopt_kernels._xla.operation import BACKENDS, Backend
 from jaxopt_kernels.reference.norm import global_norm
 from jaxopt_kernels.reference.rules import Scalar
 
-# A leaf's share rises at once to this part of what it had in the last step. A slow average alone
-# would for many steps hold back a leaf whose gradient has only just begun, as a LoRA matrix's does.
+# A leaf's share is at least this fraction of its part of the latest step's squared norm. With only
+# a slow average, a leaf whose gradient has just stopped being zero, as happens to a LoRA matrix,
+# would be clipped too hard for many steps.
 _LEAST_OF_LATEST = 0.5
-_MARGIN = 1 - 2.0**-20  # So that rounding in float32 cannot lead past the bound.
+# Lowers the limits slightly, so that rounding in float32 cannot take the norm past the bound.
+_MARGIN = 1 - 2.0**-20
 
 
 class SharesState(NamedTuple):
@@ -31,7 +33,8 @@ class SharesState(NamedTuple):
     """
 
     shares: jax.Array  # One for each leaf, in the tree's order. They add up to 1.
-    norm: jax.Array  # Of the last step's gradients together, before they were clipped.
+    # The global norm of the last step's gradients, before they were clipped.
+    norm: jax.Array
 
 
 SharesState.__module__ = "jaxopt_kernels"  # As for the classes in _common/states.py.
@@ -96,7 +99,10 @@ def clip_by_shares(
 
 @jax.jit(inline=True)
 def _factor(norm: jax.Array, limit: jax.Array) -> jax.Array:
-    """Infinity times a share of zero is a limit of NaN, which must not clip."""
+    """The factor that clips a leaf with this norm to `limit`.
+
+    An infinite `max_norm` times a share of zero gives a limit of NaN, which must not clip.
+    """
     # XLA would otherwise compute all leaves' factors in one loop, since their limits are one array.
     norm, limit = jax.lax.optimization_barrier((norm, limit))
     is_above = norm > limit

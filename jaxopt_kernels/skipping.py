@@ -28,7 +28,8 @@ def apply_if_finite(
 
     Args:
         inner: The transformation to protect.
-        max_consecutive_errors: After so many skipped steps in a row, it gives up and takes the next.
+        max_consecutive_errors: After this many skipped steps in a row, it gives up and takes the
+            next step even if that is not finite.
         axis_name: Inside `shard_map`, the axes over which all must agree. By default each shard
             decides for itself.
         backend: "auto", "native" or "reference", as for the optimizers.

@@ -20,7 +20,7 @@ from jaxopt_kernels.reference.rules import Scalar
 
 
 class RowwiseAdagradState(NamedTuple):
-    """The `h` of `rowwise_adagrad`: one float32 for each row.
+    """The state of `rowwise_adagrad`: the `h` of its formula, one float32 for each row.
 
     >>> jk.rowwise_adagrad(0.1).init(jnp.ones((100, 4)))[0].sum_of_squares.shape
     (100,)
@@ -200,13 +200,14 @@ def sparse_ftrl(
     initial_accumulator_value: Scalar = 0.1,
     **options: Unpack[Keywords],
 ) -> Transformation:
-    """`ftrl` on the touched rows. The others keep their values, where `ftrl` would reset them.
+    """Applies `ftrl` to the touched rows. Others keep their values, where `ftrl` would reset them.
 
     Args:
         learning_rate: A number, or a schedule of the step count.
         l1: The strength of the L1 penalty, which sets small weights to exactly zero.
         l2: The strength of the L2 penalty.
-        lr_power: How the rate falls with `n`. At most 0, which keeps it constant.
+        lr_power: The power of `n` that scales the rate. It is at most 0, and 0 keeps the rate
+            constant.
         initial_accumulator_value: The first value of `n`.
         **options: The keywords of every optimizer.
 

@@ -16,7 +16,7 @@ from jaxopt_kernels.masters import kept_like, with_masters
 def start_from(
     tx: optax.GradientTransformation, weights: Tree, dtype: Prefix
 ) -> tuple[Tree, State]:
-    """The parameters in `dtype`, and the first state of `tx`, both from the exact `weights`.
+    """Makes the parameters in `dtype` and the first state of `tx`, both from the exact `weights`.
 
     `tx.init` of rounded parameters would lose the weights' low bits. Here master weights keep them,
     and so does every copy of the weights that the state has in float32, such as an average or the
@@ -25,8 +25,8 @@ def start_from(
     Args:
         tx: Any transformation. One with its state on disk can be started only outside `jit`.
         weights: The checkpoint's arrays, placed as the parameters should be. They are not changed.
-        dtype: Of the floating-point parameters; or a prefix of their tree, in which None keeps a
-            weight's own dtype.
+        dtype: The dtype of the floating-point parameters, or a prefix of their tree that holds
+            dtypes. None keeps a weight's own dtype.
 
     >>> tx = jk.fuse(optax.contrib.schedule_free_adamw(0.1), master_weights=True)
     >>> params, state = jk.start_from(tx, jnp.array([0.999]), jnp.bfloat16)
@@ -55,7 +55,8 @@ def _copies(
     pairs = zip(by_key(types).items(), reading_params(Program(traced)), strict=True)
     keys = [k for (k, x), reads in pairs if reads and k in state and x.shape == state[k].shape]
 
-    @jax.jit  # Which drops the rest of the float32 state before it is made.
+    # Under `jit`, the rest of the float32 state is dead code, and so is never made.
+    @jax.jit
     def made(weights: Tree) -> list[jax.Array]:
         exact = opened.loaded(by_key(tx.init(weights)))
         return [jnp.array(exact[key], state[key].dtype) for key in keys]

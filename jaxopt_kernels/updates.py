@@ -8,7 +8,7 @@ from jaxopt_kernels._common.types import Tree
 
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:
-    """`params + updates` in the parameters' dtypes, as `optax.apply_updates`.
+    """Adds the updates to the parameters, keeping the parameters' dtypes, as `optax.apply_updates`.
 
     Unlike Optax's, it leaves a parameter whose update is None as it is, and refuses an update of
     another shape instead of broadcasting it. Both reach the in-place kernel.

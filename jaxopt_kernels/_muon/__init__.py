@@ -1,1 +1,1 @@
-"""Muon: the step between whose two kernels XLA orthogonalises each matrix."""
+"""Muon's step: a kernel advances the momentum, XLA orthogonalises it, and a kernel applies it."""

@@ -16,17 +16,18 @@ Sides = tuple[tuple[int, ...], tuple[int, ...]]  # The axes of a matrix's input,
 
 @dataclasses.dataclass(frozen=True)
 class Axes:
-    """As `MuonDimensionNumbers`, but one leaf to JAX."""
+    """Like `MuonDimensionNumbers`, but not a tuple, so that JAX treats it as a single leaf."""
 
     inputs: Sequence[int] | int
     outputs: Sequence[int] | int
 
 
-ONLY_TWO = Axes(0, 1)  # For a leaf that was given none, and so must have just these.
+# The default for a leaf without dimension numbers, which must then have exactly two axes.
+ONLY_TWO = Axes(0, 1)
 
 
 def of_leaves(leaves: Leaves, prefix: Prefix, argument: str) -> list[Axes | None]:
-    """From a prefix of the tree, or a function that returns one."""
+    """Each leaf's axes or None, from a prefix of the tree or a function that returns one."""
     if is_placeholder(leaves.tree):
         return []
 

@@ -38,7 +38,10 @@ _OVERSHOOT = 1.04  # The most that two steps of the Gram form in bfloat16 add to
 
 
 def checked(coefficients: Coefficients) -> Coefficients:
-    """Leaves only "polar_express" as a name, since its rows depend on the number of steps."""
+    """Checks `ns_coeffs`, and replaces a preset's name with its numbers.
+
+    "polar_express" stays a name, since its rows depend on the number of steps.
+    """
     if isinstance(coefficients, str):
         check.option("ns_coeffs", coefficients, ("standard", "dion", "polar_express"))
         return {"standard": STANDARD, "dion": _DION}.get(coefficients, coefficients)
@@ -58,7 +61,7 @@ def check_shape(array: Any, what: str) -> None:
 
 
 def for_state(coefficients: Coefficients, steps: Scalar) -> jax.Array:
-    """As Optax stores them. The steps of a table are its rows."""
+    """The coefficients as Optax stores them in the state. A table has one row for each step."""
     is_known = isinstance(steps, int)
     if isinstance(coefficients, str):
         if not is_known:
@@ -77,7 +80,10 @@ def for_state(coefficients: Coefficients, steps: Scalar) -> jax.Array:
 
 
 def warn_if_replaced(coefficients: Coefficients, steps: Scalar, stored: tuple[int, ...]) -> None:
-    """Only a change of shape can be seen while tracing."""
+    """Warns if the state holds other coefficients than were given, as far as shapes show.
+
+    The values in the state cannot be read while tracing.
+    """
     if isinstance(coefficients, str):
         shape = (steps if isinstance(steps, int) else stored[0], 3)
     else:
@@ -92,9 +98,10 @@ def warn_if_replaced(coefficients: Coefficients, steps: Scalar, stored: tuple[in
 
 
 def have_margin(coefficients: Coefficients) -> bool:
-    """Whether they bring back a singular value that rounding has made a few percent too large.
+    """Whether the iteration stays bounded if rounding makes a singular value a few percent too big.
 
-    Tables are tuned to use up that margin, and traced numbers cannot be examined.
+    This is False for a table with a row for each step, since those are tuned to use up that margin.
+    It is False for traced coefficients too, whose values cannot be examined.
     """
     numbers = jax.tree.leaves(coefficients)
     if any(isinstance(x, str | jax.core.Tracer) for x in numbers) or np.ndim(coefficients) != 1:

@@ -33,7 +33,7 @@ class Directions:
     traced_steps: jax.Array | None = None
 
     def of(self, scalars: jax.Array, inputs: Arrays, terms: ByLeaf) -> ByLeaf:
-        """`terms` has the part of each matrix that comes from `mu`."""
+        """Computes each leaf's direction. `terms` has the part of its matrices that `mu` gives."""
         kinds = collections.defaultdict[Kind, dict[int, Stack]](dict)
         for i, term in terms.items():
             stack = self.matrices[i].stack(term.shape)
@@ -58,8 +58,9 @@ class Directions:
         counts = [x.count for x in members.values()]
         if self.settings.platform != "cpu" or len(counts) < _FEWEST_LEAVES_TO_SHARE_A_LOOP:
             return dict(zip(members, jax.lax.split(stack, counts), strict=True))
-        # XLA compiles a loop for each slice, unless they differ only in their operands. It would put a
-        # scalar start into the loop's code, but leaves a vector behind a barrier as an operand.
+        # XLA compiles a separate loop for each slice, unless the slices differ only in their
+        # operands. It would build a scalar start index into the loop's code. A start in a vector
+        # behind a barrier stays an operand, so the slices can share one loop.
         starts = itertools.accumulate(counts[:-1], initial=0)
         hidden = jax.lax.optimization_barrier([np.array([x, -1], np.int32) for x in starts])
         return {

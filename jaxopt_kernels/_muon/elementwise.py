@@ -25,7 +25,7 @@ def _of_momentum(leaf: LeafPlan, inputs: Inputs[T]) -> Inputs[T]:
 
 
 def _of_weights(leaf: LeafPlan, inputs: Inputs[T]) -> Inputs[T]:
-    """The same key serves both halves, since a weight and a slot take different streams of noise."""
+    """The momentum's key serves here too, since weights and slots use different noise streams."""
     key = inputs.key if leaf.storage.rounding == "stochastic" else None
     master = inputs.state[len(inputs.state) - leaf.storage.master :]
     return inputs._replace(key=key, factor=None, state=master)
@@ -33,12 +33,12 @@ def _of_weights(leaf: LeafPlan, inputs: Inputs[T]) -> Inputs[T]:
 
 class Elementwise:
     def __init__(self, plain: DenseStep, lowering: Lowering | None) -> None:
-        """`plain` has Muon's leaves, and the class that can reach their state."""
+        """`plain` is a step with Muon's leaves, whose class suits where the state is kept."""
         self._plain, self._lowering = plain, lowering
         self._overwritable = list(plain.inputs(lowering.overwritable[1:])) if lowering else []
 
     def adam(self, scalars: jax.Array, inputs: Arrays) -> tuple[Results, Sequence[jax.Array]]:
-        """The leaves' outputs, and the vectors of norms that the step measures."""
+        """Steps Adam's leaves. Returns their outputs, and any vectors of measured norms."""
         leaves = {i: self._plain.leaves[i] for i in inputs}
         step = dataclasses.replace(self._plain, rule=rules.Adam, slots=2)
         return self._run(step, leaves, scalars, inputs, lambda _, operands: operands)
@@ -46,7 +46,7 @@ class Elementwise:
     def around(
         self, directions_of: DirectionsOf, scalars: jax.Array, inputs: Arrays
     ) -> tuple[Results, Sequence[jax.Array]]:
-        """As `adam`, for matrices."""
+        """Steps matrices: the momentum, `directions_of`, then the weights. Returns as `adam`."""
         factor, rule = rules.Muon.of(scalars.T)
         momentum = jnp.stack([factor * rule.one_minus_beta, *rule.momentum], 1)
         outputs = self._momentum(momentum, inputs)
@@ -62,7 +62,10 @@ class Elementwise:
         return outputs, norms
 
     def _momentum(self, scalars: jax.Array, inputs: Arrays) -> Results:
-        """Each update is the term from `mu`, if the program needs more of the leaf than `mu`."""
+        """Advances `mu`. Each leaf's `update` is the term that `mu` adds to its matrices.
+
+        The update is None if the program uses nothing of that leaf but the new `mu`.
+        """
         leaves = {}
         for i, arrays in inputs.items():
             leaf = self._plain.leaves[i]
@@ -77,7 +80,7 @@ class Elementwise:
             )
         step = dataclasses.replace(self._plain, rule=rules.Momentum, measures=(False, False))
         operands = {i: _of_momentum(self._plain.leaves[i], x) for i, x in inputs.items()}
-        # Nesterov's term still needs the gradient.
+        # The kernel must not overwrite the gradient, since Nesterov's term still needs it.
         return self._run(step, leaves, scalars, operands, _of_momentum, Overwritable.NO)[0]
 
     def _weights(
@@ -108,8 +111,12 @@ class Elementwise:
         chosen: Callable[[LeafPlan, Inputs[Overwritable]], Inputs[Overwritable]],
         gradient: Overwritable | None = None,
     ) -> tuple[Results, Sequence[jax.Array]]:
-        """`chosen` picks the step's operands from a leaf's. `gradient` overrides what is known of that."""
-        # The rounds have taken the place of the turns.
+        """Runs `step` on these leaves, as a kernel or as the reference.
+
+        `chosen` picks this step's operands from all of a leaf's, in order to look up which may be
+        overwritten. If `gradient` is given, it says instead whether the gradient may be.
+        """
+        # Muon's rounds already order the leaves, so the inner step needs no turns.
         plans = tuple(leaf._replace(turn=0, awaits=(), slots=None) for leaf in leaves.values())
         step, operands = dataclasses.replace(step, leaves=plans), flat(inputs.values())
         if self._lowering is None:

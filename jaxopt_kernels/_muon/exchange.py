@@ -30,14 +30,14 @@ def _size(hand: Hand) -> int:
 
 
 def _padded(parts: Sequence[jax.Array], size: int, like: jax.Array) -> jax.Array:
-    """The parts side by side along their last axis, and then zeros. Each has `like`'s other axes."""
+    """Joins parts on the last axis, and pads to `size` with zeros. The other axes are `like`'s."""
     missing = size - sum(part.shape[-1] for part in parts)
     zeros = [jnp.zeros_like(like, shape=(*like.shape[:-1], missing))] if missing else []
     return jnp.concatenate([*parts, *zeros], -1)
 
 
 def _split(array: jax.Array, sizes: Sequence[int], axis: int) -> Sequence[jax.Array]:
-    """Leaves out what follows the last part."""
+    """Splits off parts of these sizes along the axis, and drops whatever follows them."""
     return jax.lax.split(array, [*sizes, array.shape[axis] - sum(sizes)], axis)[:-1]
 
 
@@ -49,20 +49,22 @@ class Exchange:
         copy_axes: shards.Axes,
         hands: Sequence[Hand],
     ) -> None:
-        """`hands` has those of the table's first row, then those of the second, and so on."""
+        """`hands` says which matrices each owner gets, in the order of the cells, row by row."""
         self._mesh, self._piece_axes, self._copy_axes = mesh, piece_axes, copy_axes
         self._hands, self._copies = hands, math.prod(mesh[axis] for axis in copy_axes)
         self._pieces = len(hands) // self._copies
         widths = [max(map(_size, hands[i :: self._copies])) for i in range(self._copies)]
         self._widest = max(widths)
-        # An all-gather needs cells of one width. A sum moves each element twice, but holds no padding.
+        # An all-gather needs all cells padded to one width. A sum needs no padding, but moves each
+        # element twice. So gather unless the padding would add more than half.
         self._gathers = self._widest * self._copies <= 1.5 * sum(widths)
         self._widths = [self._widest] * self._copies if self._gathers else widths
         self._starts = [0, *itertools.accumulate(self._widths)][:-1]
 
     def run(self, work: Work, stacks: Stacks) -> Stacks:
-        """This device's pieces of the results, from its pieces of the matrices."""
-        # In most rounds all have equally many matrices of one kind, so the stack is the table.
+        """Takes this device's pieces of the matrices, and returns its pieces of the results."""
+        # In most rounds, every owner gets the same number of matrices of a single kind. The stack
+        # is then already laid out as the table, and needs no packing.
         (kind, stack), *others = stacks.items()
         is_plain = not others and all(hand == self._hands[0] for hand in self._hands)
         table = cells = stack.reshape(self._pieces, -1) if is_plain else self._packed(stacks)
@@ -81,7 +83,10 @@ class Exchange:
         return jax.lax.all_to_all(cells, self._piece_axes, 0, 0) if self._piece_axes else cells
 
     def _rows(self) -> Iterator[Sequence[Hand]]:
-        """Only the rows up to the last that has any matrix, since a mesh may be very large."""
+        """Yields the hands of each row of the table, up to the last row that has a matrix.
+
+        The empty rows after that are left out, since a mesh may be very large.
+        """
         busy = max(owner for owner, hand in enumerate(self._hands) if hand)
         return (self._hands[i : i + self._copies] for i in range(0, busy + 1, self._copies))
 
@@ -91,7 +96,8 @@ class Exchange:
             sizes = [hand[kind] * kind.piece_size for hand in self._hands if kind in hand]
             parts[kind] = iter(jax.lax.split(stack.ravel(), sizes))
         like = stack.ravel()
-        # Every device slices out as much as the widest cell has, so that much follows the last.
+        # Every device slices out the width of the widest cell, so the table must extend that far
+        # past the start of its last cell.
         width, rows = self._starts[-1] + self._widest, []
         for hands in self._rows():
             cells = [
@@ -113,7 +119,10 @@ class Exchange:
         return {kind: jnp.concatenate(stacks) for kind, stacks in parts.items()}
 
     def _worked_on(self, work: Work, cells: jax.Array) -> jax.Array:
-        """`cells` has a row from each device along the piece axes."""
+        """Runs `work` on the matrices that this device owns.
+
+        `cells` has one row from each device along the piece axes.
+        """
 
         def of_hand(hand: Hand, cells: jax.Array) -> jax.Array:
             sizes = [count * kind.piece_size for kind, count in hand.items()]
@@ -128,8 +137,11 @@ class Exchange:
         return jax.lax.switch(branch, [functools.partial(of_hand, x) for x in distinct], cells)
 
     def _of_pieces(self, work: Work, kind: Kind, cells: jax.Array) -> jax.Array:
-        """Where several axes of a leaf make one side, the joined matrix has its rows or columns in
-        another order. The iteration's result just has the same order, which is undone with it."""
+        """Joins the pieces into whole matrices, runs `work`, and cuts the results into pieces.
+
+        If several axes of a leaf make one side of a matrix, joining permutes its rows or columns.
+        That is harmless: the iteration's result is permuted the same way, and cutting undoes it.
+        """
         sizes = [self._mesh[axis] for axis in self._piece_axes]
         row_axes, column_axes = (
             list(map(self._piece_axes.index, axes)) for axes in (kind.row_axes, kind.column_axes)

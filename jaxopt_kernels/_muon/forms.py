@@ -13,8 +13,9 @@ from jaxopt_kernels.reference.rules import Scalar
 
 _FLOAT32_BITS, _FLOAT16_BITS, _BFLOAT16_BITS = 23, 10, 7  # Of the mantissa.
 
-# Below this, joining the strips costs what they save. Smaller products are also hard to share among
-# threads, so it is twice as high for a device that has all of a CPU's cores to itself.
+# With fewer rows, joining the strips of a product costs as much as they save. Small products are
+# also hard to share among threads, so the limit is doubled off a mesh, where one device has all of
+# a CPU's cores.
 _FEWEST_ROWS_FOR_STRIPS = 256
 # With fewer rows, the errors of bfloat16 do not average out enough for the Gram form.
 _FEWEST_ROWS_FOR_BFLOAT16_CHUNKS = 128
@@ -22,7 +23,8 @@ _FEWEST_ROWS_FOR_BFLOAT16_CHUNKS = 128
 
 Scaling = Literal["none", "width", "rms"]  # How an update is scaled by its matrix's shape.
 
-_MOST_ELEMENTS_AT_ONCE = 2**24  # Of a stack. The iteration needs several copies of them.
+# A larger stack is iterated in parts, since the iteration needs several copies of its input.
+_MOST_ELEMENTS_AT_ONCE = 2**24
 
 
 def cost(rows: int, columns: int) -> int:
@@ -62,7 +64,10 @@ class Settings(NamedTuple):
         return _FLOAT16_BITS if is_reduced and self.platform == "cuda" else _BFLOAT16_BITS
 
     def runs(self, rows: int, columns: int, dtype: np.dtype, steps: Scalar) -> tuple[Run, ...]:
-        """The chunks are as long as the products' precision allows, if the Gram form is cheaper."""
+        """Plans the iteration as runs of chunks, where a chunk is one or more merged steps.
+
+        If the Gram form is cheaper, the chunks are as long as the products' precision allows.
+        """
         least = min if isinstance(steps, int) else jnp.minimum
         first, bits = least(steps, 1), self._bits(dtype)
         # Joining two chunks saves two products with X, and takes three square ones more.
@@ -95,7 +100,7 @@ def orthogonalized(
     eps: jax.Array,
     traced_steps: jax.Array | None,
 ) -> jax.Array:
-    """`dtype` is that of the products' factors."""
+    """Orthogonalises each matrix of the stack. The products' factors are cast to `dtype`."""
     rows, columns = stack.shape[-2:]
     steps = settings.steps if traced_steps is None else jnp.maximum(traced_steps, 0)
     iterated = functools.partial(

@@ -16,11 +16,13 @@ from jaxopt_kernels.reference.rules import Scalar
 class Kind(NamedTuple):
     """Matrices that can share a stack. A device has one *piece* of each, perhaps the whole."""
 
-    rows: int  # Of a piece.
+    # `rows` and `columns` are the shape of one piece.
+    rows: int
     columns: int
     row_axes: shards.Axes  # The mesh axes that split the rows.
     column_axes: shards.Axes
-    dtype: np.dtype  # Of the products' factors.
+    # The dtype of the factors in the matrix products.
+    dtype: np.dtype
 
     @property
     def piece_size(self) -> int:
@@ -34,7 +36,7 @@ class Kind(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """What a device has of one leaf."""
+    """The matrices, or pieces of them, that one device has of one leaf."""
 
     kind: Kind
     count: int  # type: ignore[assignment]
@@ -50,7 +52,7 @@ class Stack(NamedTuple):
         return tuple(axis for axis in mesh if axis not in self.stack_axes + self.piece_axes)
 
     def owners(self, mesh: Mapping[str, int]) -> int:
-        """Among how many devices these matrices can be dealt."""
+        """The number of devices among which these matrices can be shared out."""
         return math.prod(size for axis, size in mesh.items() if axis not in self.stack_axes)
 
     def elements(self, mesh: Mapping[str, int]) -> int:
@@ -58,13 +60,14 @@ class Stack(NamedTuple):
 
 
 class Matrices(NamedTuple):
-    """Which axes of a leaf make its matrices. The others count them."""
+    """Says which axes of a leaf form the sides of its matrices. The other axes are batch axes."""
 
     short_side: tuple[int, ...]
     long_side: tuple[int, ...]
     inputs: int  # The sizes of a matrix's two sides, as its layer uses them.
     outputs: int
-    dtype: np.dtype  # Of the products' factors.
+    # The dtype of the factors in the matrix products.
+    dtype: np.dtype
     spec: shards.Spec = ()  # How the leaf is split, if the step runs on its shards.
 
     def _order(self, rank: int) -> tuple[int, ...]:
@@ -80,7 +83,7 @@ class Matrices(NamedTuple):
         return Kind(rows, columns, *map(self.mesh_axes, sides), self.dtype)  # type: ignore[call-arg, arg-type]
 
     def scale(self, scaling: Scaling) -> Scalar:
-        """Of its update."""
+        """The factor by which a matrix's update is multiplied to account for its shape."""
         if scaling == "rms":
             return jnp.sqrt(jnp.maximum(self.inputs, self.outputs))
         return 1.0 if scaling == "none" else jnp.sqrt(jnp.maximum(1, self.outputs / self.inputs))

@@ -53,7 +53,10 @@ class Momentum(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Muon:
-    """It has a state for each definition. The first starts with a `MuonState`, not a `Momentum`."""
+    """Muon's `init` and `update`, on a list of states with one for each definition.
+
+    The first state begins with Optax's `MuonState`, where its definition names `Momentum`.
+    """
 
     definitions: tuple[Definition, ...]  # For the matrices, and then perhaps for the rest.
     coefficients: coefficients.Coefficients
@@ -84,7 +87,8 @@ class Muon:
         check.state(first, MuonState, self.definitions[0].name)
         coefficients.check_shape(first.ns_coeffs, "The state's `ns_coeffs`")
         coefficients.warn_if_replaced(self.coefficients, self.steps, np.shape(first.ns_coeffs))
-        # A part passes over a leaf whose gradient is None, so both can number the leaves alike.
+        # Each part sees None for the other part's gradients, and skips those leaves. So a leaf has
+        # the same index in both parts.
         parts = [
             PendingUpdate(tier, definition, part, state, params)
             for definition, part, state in zip(
@@ -105,7 +109,7 @@ class Muon:
         return updates, [(MuonState(*momentum, first.ns_coeffs), *rest), *(x for _, x in finished)]
 
     def _with_mask_of(self, matrices: Tree) -> tuple[Definition, ...]:
-        """As in Optax, a function for the decay's mask sees a `MaskedNode` for each of Adam's leaves."""
+        """Calls a decay mask that is a function. As in Optax, it sees Adam's leaves masked."""
         first, *others = self.definitions
         if first.decay and is_function(first.decay.mask):
             mask = first.decay.mask(matrices)
@@ -113,7 +117,7 @@ class Muon:
         return first, *others
 
     def _completed(self, call: Call, request: Request, choice: Choice, table: jax.Array) -> Call:
-        """The call of Muon's own step, from the one that an elementwise rule would have."""
+        """Turns a call that was planned as an ordinary dense step into a call of `MuonStep`."""
         plain, steps = call.step, len(table) if table.ndim == 2 else self.steps
         assert isinstance(plain, DenseStep)
         is_known = isinstance(steps, int)
@@ -175,7 +179,10 @@ def _check_tier(tier: Tier) -> None:
 
 
 def _parts(leaves: Leaves, choice: Choice, absent: object) -> Iterator[Tree]:
-    """The tree of the matrices, and that of the rest. Both keep a leaf that is None."""
+    """Yields the tree of the matrices, then the tree of the other leaves.
+
+    Each has `absent` in place of the other's leaves. A leaf that is None stays None in both.
+    """
     for of_matrices in (True, False):
         values = (
             value if value is None or (axes is not None) == of_matrices else absent
@@ -185,7 +192,7 @@ def _parts(leaves: Leaves, choice: Choice, absent: object) -> Iterator[Tree]:
 
 
 def _joined(of_matrices: Sequence[Call], of_others: Sequence[Call]) -> list[Call]:
-    """Gives the leaves of each call of Adam to Muon's with the same backend and dtype, if any."""
+    """Merges each of Adam's calls into Muon's call with the same backend and dtype, if any."""
     calls, alone = {(call.step.backend, call.scalars.dtype): call for call in of_matrices}, []
     for other in of_others:
         if (call := calls.get(key := (other.step.backend, other.scalars.dtype))) is None:

@@ -1,7 +1,7 @@
 """Groups the leaves into rounds, and deals each round's matrices to the devices.
 
-One round follows another, so only one round's float32 matrices exist at a time. All devices wait for
-each other in every round, so each should get as much work in it as any other.
+One round follows another, so only one round's float32 matrices exist at a time. All devices wait
+for each other in every round, so each should get as much work in it as any other.
 """
 
 import collections
@@ -11,12 +11,14 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 from jaxopt_kernels._muon.matrices import Kind, Stack
 
-# A round gives each device about this share of the model's elements, within these limits. The lower
-# repays the launches and collectives. The upper fills a GPU, and more would only take memory.
+# A round gives each device about `_SHARE` of the model's elements, within two limits. Below the
+# lower one, a round is not worth its launches and collectives. The upper one fills a GPU, so a
+# larger round would only take more memory.
 _SHARE, _FEWEST_ELEMENTS, _MOST_ELEMENTS = 1 / 24, 2**20, 2**22
 _MOST_IDLE = 1 / 16  # The share of a full round for which the devices may wait, on average.
-# With replicated weights, every device holds all the matrices of a round. Where one for each device
-# would be more than this share of the model and so many elements, some devices wait instead.
+# With replicated weights, every device holds all the matrices of a round. So a round is cut short
+# once it would hold more than both `_SHARE_HELD` of the model and `_ELEMENTS_HELD` elements, even
+# if that leaves some devices without a matrix.
 _SHARE_HELD, _ELEMENTS_HELD = 1 / 16, 2**25
 
 Hand = dict[Kind, int]  # How many matrices of each kind a device gets.
@@ -25,7 +27,10 @@ Hand = dict[Kind, int]  # How many matrices of each kind a device gets.
 def of(
     turns: Sequence[int], stacks: Mapping[int, Stack], mesh: Mapping[str, int]
 ) -> Iterator[list[int]]:
-    """The leaves of each round, from each leaf's turn. Those with no stack get a round for each turn."""
+    """Yields the indices of the leaves in each round, given the turn of each leaf.
+
+    Leaves that are not in `stacks` are Adam's. They get one round for each turn.
+    """
     others = collections.defaultdict(list)
     for index in sorted(set(range(len(turns))) - stacks.keys()):
         others[turns[index]].append(index)
@@ -47,7 +52,8 @@ def _of_matrices(stacks: Mapping[int, Stack], mesh: Mapping[str, int]) -> Iterat
     largest = max(math.prod(stack.kind.whole_shape(mesh)) for stack in stacks.values())
     room = max(_SHARE_HELD * sum(held.values()), _ELEMENTS_HELD, largest)
 
-    # Matrices of one kind wait for each other until there are enough, and equally many for all.
+    # Collect the matrices of each kind until there are enough for a round, and they divide almost
+    # evenly among the devices.
     waiting: dict[Hashable, list[int]] = collections.defaultdict(list)
     counts: dict[Hashable, int] = collections.Counter()
     for index, stack in stacks.items():
@@ -63,7 +69,8 @@ def _of_matrices(stacks: Mapping[int, Stack], mesh: Mapping[str, int]) -> Iterat
         if is_even and stack._replace(count=each).elements(mesh) >= wanted:
             del counts[key]
             yield waiting.pop(key)
-    # The rest share rounds, as far as they can travel in one array along the same mesh axes.
+    # The leftover matrices share rounds with other kinds, provided that they can be sent in one
+    # array along the same mesh axes.
     mixed: dict[Hashable, list[int]] = collections.defaultdict(list)
     for indices in waiting.values():
         stack = stacks[indices[0]]
@@ -75,7 +82,7 @@ def _of_matrices(stacks: Mapping[int, Stack], mesh: Mapping[str, int]) -> Iterat
 
 
 def dealt(counts: Mapping[Kind, int], owners: int, cost: Callable[[Kind], int]) -> list[Hand]:
-    """Each owner's hand. The costliest matrices go first, each to whoever has the least so far."""
+    """Shares out the matrices: the costliest first, each to the owner with the least work yet."""
     hands: list[Hand] = [{} for _ in range(owners)]
     loads = [(0, owner) for owner in range(owners)]
     for kind in sorted(counts, key=cost, reverse=True):

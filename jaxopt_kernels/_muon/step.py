@@ -28,14 +28,15 @@ _MOST_ELEMENTS_ON_ONE_DEVICE = 2**28
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class MuonStep(DenseStep):
-    """After a `Step`'s operands come the coefficients, and then the number of steps if it is traced.
+    """After a `Step`'s operands come the coefficients, then the number of steps if it is traced.
 
     It works in rounds. In each, an ordinary step with the rule `Momentum` advances `mu`, XLA
     orthogonalises the matrices, and one with the rule `Average` adds them to the weights. The
     leaves that are not matrices have rounds of their own, and rows of scalars with Adam's rule.
     """
 
-    # A step without leaves, of the class that can reach the state wherever that is kept.
+    # A step without leaves. Its class suits where the state is kept, such as `HostStep` for host
+    # memory.
     template: DenseStep
     settings: Settings
     matrices: tuple[tuple[str, Matrices], ...]  # By the name of each leaf that has any.
@@ -51,7 +52,7 @@ class MuonStep(DenseStep):
 
     @property
     def _plain(self) -> DenseStep:
-        """The template with these leaves, which knows what the state's place allows and needs."""
+        """The template with this step's leaves. It answers what depends on where the state is."""
         return dataclasses.replace(self.template, leaves=self.leaves, measures=self.measures)
 
     @property
@@ -141,8 +142,8 @@ class MuonStep(DenseStep):
         parts = list(rounds.of([leaf.turn for leaf in self.leaves], stacks, mesh))
         outputs: Results = {}
         norms = []
-        # A round waits for an earlier one, or XLA would hold the matrices of many at once. A CPU runs
-        # two at a time, so that one's products fill the cores while the other does small sums.
+        # A round waits for an earlier one, or XLA would hold the matrices of many at once. A CPU
+        # runs two at a time, so that one's products fill the cores while the other does small sums.
         lag = 2 if self.settings.platform == "cpu" and not mesh else 1
         has_turns = any(leaf.turn for leaf in self.leaves)
         for part, earlier in zip(parts, [*[list[int]()] * lag, *parts], strict=False):
@@ -174,7 +175,11 @@ class MuonStep(DenseStep):
         ]
 
     def _awaited(self, part: Sequence[int], done: Container[int]) -> list[int]:
-        """The round's leaves, after those whose gradients are made by reading its weights."""
+        """The leaves whose gradients a round must wait for.
+
+        They are the unfinished leaves whose gradients are computed from the round's weights,
+        followed by the round's own leaves.
+        """
         names = {name for i in part for name in self.leaves[i].awaits}
         others = (i for i, leaf in enumerate(self.leaves) if leaf.about.name in names)
         return [*(i for i in others if i not in done and i not in part), *part]

@@ -20,7 +20,8 @@ from jaxopt_kernels._offload import locks
 from jaxopt_kernels._offload.place import StoredArray
 
 _MAGIC = b"\x89JKCHKPT"
-WHOLE, IN_PARTS = 1, 2  # The versions. For the second, see parts.py.
+# The versions of the format. parts.py describes `IN_PARTS`.
+WHOLE, IN_PARTS = 1, 2
 _HEAD = struct.Struct("<8sQ")
 _TAIL = struct.Struct("<QQ8s")  # The index's length and CRC-32, and the magic again.
 
@@ -31,7 +32,8 @@ class Entry(NamedTuple):
     name: str
     array: StoredArray
     type: str | None = None  # What the leaf was, if it was not an array of numbers.
-    start: tuple[int, ...] | None = None  # If it is a piece of an array: where it lies in that.
+    # For a piece of a larger array: the index in that array at which the piece starts.
+    start: tuple[int, ...] | None = None
 
     def as_json(self) -> dict[str, Any]:
         optional = {"type": self.type, "start": self.start}
@@ -56,7 +58,11 @@ class _Progress:
 
 
 class Archive:
-    """Each array is written or read in order, a run at a time. Runs of several may alternate."""
+    """An open checkpoint file, which tracks the position and the checksum of each array.
+
+    An array is written or read from start to end, in *runs* of consecutive bytes. The runs of
+    different arrays may be interleaved.
+    """
 
     def __init__(
         self, file: BinaryIO, index: Index, version: int, crcs: Sequence[int] = ()
@@ -74,29 +80,29 @@ class Archive:
         self._advance(number, run)
 
     def read(self, number: int, run: Run) -> None:
-        """Raises at an array's last run if any of its bytes were wrong."""
+        """Reads the array's next bytes into `run`. After the last, raises if the CRC is wrong."""
         self._file.seek(self.progress[number].offset)
         self._file.readinto(run)  # type: ignore[attr-defined]
-        own = self._advance(number, run)
-        if own.offset == own.end and own.crc != self._crcs[number]:
+        progress = self._advance(number, run)
+        if progress.offset == progress.end and progress.crc != self._crcs[number]:
             raise OSError(f"{self._file.name} is corrupted in the array {self.index[number].name}.")
 
     def mapped(self, number: int) -> np.ndarray:
-        """The array, whose bytes are read only where they are used, and are not checked."""
+        """Maps the array into memory. Bytes are read only when used, and the CRC is not checked."""
         array, end = self.index[number].array, self.progress[number].end
         data = np.memmap(self._file, np.uint8, "r", end - array.nbytes, (array.nbytes,))
         return data.view(jnp.dtype(array.dtype)).reshape(array.shape)
 
     def _advance(self, number: int, run: Run) -> _Progress:
-        own = self.progress[number]
-        own.offset += len(run)
-        own.crc = zlib.crc32(run, own.crc)
-        return own
+        progress = self.progress[number]
+        progress.offset += len(run)
+        progress.crc = zlib.crc32(run, progress.crc)
+        return progress
 
 
 @contextlib.contextmanager
 def writing(path: str, index: Index, version: int = WHOLE) -> Iterator[Archive]:
-    """What was at the path stays there until the new file is whole and on the disk."""
+    """Opens a new archive, which replaces the file at `path` only once it is whole and flushed."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     partial, lock = _claim_partial(path)
     with lock:
@@ -105,8 +111,8 @@ def writing(path: str, index: Index, version: int = WHOLE) -> Iterator[Archive]:
                 file.write(_HEAD.pack(_MAGIC, version))
                 yield (archive := Archive(file, index, version))
                 entries = [
-                    entry.as_json() | {"crc32": own.crc}
-                    for entry, own in zip(index, archive.progress, strict=True)
+                    entry.as_json() | {"crc32": progress.crc}
+                    for entry, progress in zip(index, archive.progress, strict=True)
                 ]
                 text = json.dumps(entries).encode()
                 file.seek(archive.end)
@@ -129,7 +135,10 @@ def writing(path: str, index: Index, version: int = WHOLE) -> Iterator[Archive]:
 
 
 def _claim_partial(path: str) -> tuple[str, BinaryIO]:
-    """A file that no other writer is using, and its lock. That of a killed writer is used again."""
+    """Returns the name and the lock of a temporary file that no other writer is using.
+
+    A file left by a killed writer is no longer locked, so it is used again.
+    """
     names = (f"{path}{f'.{number}' if number else ''}.partial" for number in itertools.count())
     return next((name, lock) for name in names if (lock := locks.try_lock(name)))
 

@@ -15,9 +15,11 @@ Key = tuple[int, tuple[str, ...]]
 
 class Listing(NamedTuple):
     place: Place
-    names: tuple[str, ...]  # Of the resident state's counts and masked nodes.
-    # For each of those: None, or the type and location of the array that it stands for. An empty
-    # array has no location.
+    # The names of the leaves of the resident state (the part that JAX holds): its counts and masked
+    # nodes.
+    names: tuple[str, ...]
+    # For each name: the type and location of the array on disk that the leaf stands for, or None if
+    # it stands for none. An empty array has no location.
     entries: tuple[tuple[StoredArray, Location | None] | None, ...]
 
     @property

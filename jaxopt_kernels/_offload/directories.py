@@ -1,4 +1,4 @@
-"""Keeps a directory of offloaded state to one run at a time."""
+"""Makes sure that only one run at a time uses a directory of offloaded state."""
 
 import contextlib
 import dataclasses
@@ -52,7 +52,7 @@ def _started(directory: str, lock: BinaryIO) -> _Run:
 
 
 def reserve(place: Place, owner: Owner) -> None:
-    """Locks the directory and makes room. Any state that is there stays whole."""
+    """Locks the directory and reserves disk space, without harming a state that is there."""
     directory = Path(place.directory)
     with _changing:
         directory.mkdir(parents=True, exist_ok=True)
@@ -62,7 +62,8 @@ def reserve(place: Place, owner: Owner) -> None:
             and (run := _runs.get(place.directory))
             and run.owner() not in (None, owner())
         ):
-            gc.collect()  # The other may be garbage that a reference cycle has kept.
+            # The other `jk.offload` may be unreachable, and alive only through a reference cycle.
+            gc.collect()
             if run.owner() is not None:
                 raise OSError(
                     f"{directory} is in use by another jk.offload in this process. Give each its "
@@ -80,7 +81,9 @@ def reserve(place: Place, owner: Owner) -> None:
 def join(place: Place) -> None:
     """Locks the directory for a step or a checkpoint, if no `init` in this process has done so."""
     with _changing:
-        if place.split:  # Its state comes from an `init`. Other shards may be other processes'.
+        # A state on a mesh always comes from an `init`, which has locked this process's shards. The
+        # other shards may belong to other processes, so nothing more is locked here.
+        if place.split:
             runs = [x for name, x in _runs.items() if name.startswith(place.start_of_shards)]
         else:
             if place.directory not in _runs and Path(place.directory, _LOCK).exists():

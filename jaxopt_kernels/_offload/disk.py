@@ -1,4 +1,4 @@
-"""The tier that keeps a state in files, and gives JAX a handle in its stead."""
+"""The tier that keeps a state in files. JAX holds only a *handle*, a small array that names it."""
 
 import dataclasses
 import math
@@ -32,14 +32,16 @@ from jaxopt_kernels._xla import shards
 class Disk(Tier):
     directory: str
     budget: int
-    # The `jk.offload`, whose directory is free again once it is gone. JAX's caches keep tiers alive.
+    # The `jk.offload` that made this tier. Once it is collected, the directory is free again. The
+    # tier itself cannot serve as the owner, since JAX's caches keep tiers alive.
     owner: weakref.ref[object] = dataclasses.field(compare=False)
 
     def init(self, definition: Definition, params: Tree) -> OffloadedState:
         spread, mesh = split.of(Leaves(params, "params"))
         found = self.survey(definition, params, spread)
         initial.checked_size(definition.options, found.blank)
-        # With a placeholder, the directory belongs to the real parameters' run.
+        # An `init` on a placeholder does not reserve the directory, which belongs to the run with
+        # the real parameters.
         handle = self.first_handle(found, mesh, starts_run=not is_placeholder(params))
         return OffloadedState(handle, initial.filled(found.blank, found.resident))
 
@@ -61,7 +63,8 @@ class Disk(Tier):
         def started(handle: jax.Array) -> jax.Array:
             if not (starts_run and isinstance(handle, jax.core.Tracer)):
                 return start_run(handle)  # type: ignore[arg-type, return-value]
-            # Only when the program runs, since `jax.eval_shape` traces `init` too.
+            # A callback reserves the directory only when the program runs. Doing so while tracing
+            # would be wrong, since `jax.eval_shape` traces `init` too.
             return jax.pure_callback(
                 start_run, jax.ShapeDtypeStruct(handle.shape, jnp.uint32), handle
             )
@@ -114,7 +117,9 @@ class DiskAccess(Access):
         ]
         if len(kept) != len(given := jax.tree.leaves(state.resident)):
             raise ValueError("`state` was made by an optimizer with other schedules.")
-        # The optimizer sees a `Blank` for these scales too. They go to the step beside the handle.
+        # The scales of blocks that devices share stay on the devices, but the optimizer sees a
+        # `Blank` for them, as for the arrays on disk. They reach the step as operands next to the
+        # handle.
         pairs = list(zip(kept, given, strict=True))
         self._scales = {x: y for x, y in pairs if isinstance(x, Blank) and x in found.locations}
         self._scales = dict(sorted(self._scales.items(), key=lambda x: found.locations[x[0]]))
@@ -130,7 +135,7 @@ class DiskAccess(Access):
         )
 
     def moved(self, call: Call) -> Iterator[Call]:
-        """A call for the leaves whose state is in the files, and one for any others."""
+        """Yields one call for the leaves whose state is on disk, and one for any other leaves."""
         common, place = (call.step.backend, call.step.rule, call.step.slots), self._found.place
         plans = dict(zip(call.inputs, call.step.leaves, strict=True))
         stored = {

@@ -22,14 +22,14 @@ from jaxopt_kernels._offload.place import Location, Place, locations_of, stored_
 from jaxopt_kernels._xla.operation import Lowering, NoKernelError, Operation, Overwritable, Placing
 from jaxopt_kernels._xla.shards import Spec
 
-# More than a dense step's, since the disk's queue runs empty between two calls.
+# This is more than a dense step takes, since the disk sits idle between two calls.
 _LEAVES_PER_CALL = 128
 
 
 Plans = Mapping[int, LeafPlan]
 Arrays = Mapping[int, Inputs[jax.Array]]
 Results = dict[int, Outputs[jax.Array]]
-# One pass over the files. It takes the old handle, and gives the new one too.
+# Runs one pass over the files. It takes the old handle, and returns the results and the new handle.
 Pass = Callable[["DiskStep", jax.Array, Arrays, jax.Array], tuple[Results, jax.Array]]
 
 _NOT_ON_SHARDS = (
@@ -47,7 +47,8 @@ class DiskStep(OffloadedStep):
 
     place: Place
     writes: bool = True
-    # Within one pass over the files, those scales are their leaves' state.
+    # True for the step that runs a single pass. It takes the scales as part of each leaf's state,
+    # and not as operands before the handle.
     is_one_pass: bool = dataclasses.field(default=False, kw_only=True)
 
     traits: ClassVar = {"state_in": "disk"}
@@ -78,7 +79,7 @@ class DiskStep(OffloadedStep):
         return locations_of(leaf.stored, self.slots, leaf.storage)
 
     def _scales_in(self, operands: Sequence[T]) -> dict[int, tuple[T, ...]]:
-        """By the stored leaf."""
+        """Picks out the scales that precede the handle, keyed by the number of the stored leaf."""
         firsts = range(0, len(self.place.leaves), stored_leaves_for(self.slots))
         sharing = [i for i in firsts if self.place.leaves[i].shares_blocks and not self.is_one_pass]
         rest = iter(operands[-1 - self.slots * len(sharing) :])
@@ -129,7 +130,7 @@ class DiskStep(OffloadedStep):
         return self._in_passes(_through_memory, operands)
 
     def _in_passes(self, run: Pass, operands: Sequence[jax.Array]) -> list[jax.Array]:
-        """One pass, or two if some leaves share blocks."""
+        """Steps in one pass over the files, or in two if a block of scaled state spans devices."""
         scalars, *arrays, handle = operands
         scales, handles = self._scales_in(operands), []
         inputs = {
@@ -153,7 +154,10 @@ class DiskStep(OffloadedStep):
     def pruned(
         self, used: Sequence[bool], operand_count: int, all_alive: bool = False
     ) -> tuple[Self, list[bool], list[bool]]:
-        """If the new handle is unused it writes nothing, or it would replace a state that is used."""
+        """Drops unused results. If the new handle is unused, the step writes no file.
+
+        Otherwise it could overwrite a state that the program still uses.
+        """
         count = 1 + self.slots * len(self._scales_in(used))
         step, operands, results = super().pruned(used[:-count], operand_count, any(used[-count:]))
         return dataclasses.replace(step, writes=used[-1]), operands, [*results, *[True] * count]
@@ -167,14 +171,18 @@ def _streamed(
     arrays: Arrays,
     handle: jax.Array,
 ) -> tuple[Results, jax.Array]:
-    """The calls write one file between them, and only the last makes it valid."""
+    """Runs one pass with the kernels, as one custom call for each `_LEAVES_PER_CALL` leaves.
+
+    Together the calls write one file, and only the last call marks it as valid.
+    """
     inputs, place = list(arrays.values()), step.place
     if len(inputs) > _LEAVES_PER_CALL:
         scalars = step.after(lowering, scalars, [x.gradient for x in inputs])
     skip, starts = all_skipped(inputs), range(0, len(inputs), _LEAVES_PER_CALL)
     scratch = [jax.ShapeDtypeStruct((place.piece_bytes,), jnp.uint8)]
     bounds = [0, *(step.leaves[i].stored for i in starts[1:]), place.leaf_count]
-    if step.leaves[0].finds_scales:  # It need not read the leaves before and after its own.
+    # A pass that only finds scales can skip the stored leaves before its first and after its last.
+    if step.leaves[0].finds_scales:
         bounds[0], bounds[-1] = step.leaves[0].stored, step.leaves[-1].stored + 1
     directory = place.start_of_shards if place.split else place.directory
     results = []
@@ -226,9 +234,10 @@ def _through_memory(
 
 
 def _in_python(function: Callable[..., Tree], result_types: Tree, *arrays: Tree) -> Tree:
-    """As `jax.pure_callback`, which on a CPU can wait for ever if every device calls it at once.
+    """Calls `function` like `jax.pure_callback`, but without its deadlock on a CPU.
 
-    It copies a large operand on one of the threads that run the devices, and those are all waiting.
+    `jax.pure_callback` copies a large operand on one of the threads that run the devices. If every
+    device calls it at once, all of those threads are waiting, and none is left to make the copy.
     """
 
     def on_buffers(_: object, results: Tree, *operands: Tree) -> None:

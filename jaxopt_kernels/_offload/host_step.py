@@ -22,7 +22,8 @@ from jaxopt_kernels.reference.rules import Scalar
 
 HOST, DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 
-# To exchange scales, a device holds the old and the new ones of each block that it may touch, twice.
+# To exchange scales, a device holds the old and the new ones of each block that it may touch,
+# twice.
 _COPIES_OF_SCALES = 16
 
 Arrays = Inputs[jax.Array]
@@ -39,10 +40,10 @@ def on_host(array: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class HostStep(OffloadedStep):
-    """The state's arrays are in host memory, and visit the device a piece at a time.
+    """A step whose state is in host memory, and is moved to the device one piece at a time.
 
-    Small leaves go together. A large one goes in runs of rows, in a loop, so that neither the
-    program nor the device's memory grows with it.
+    Several small leaves make one piece. A large leaf is stepped a few rows at a time in a loop, so
+    that neither the program's size nor its use of device memory grows with the leaf.
     """
 
     budget: int
@@ -64,8 +65,8 @@ class HostStep(OffloadedStep):
             return super().kernel(lowering, *operands)  # A CPU works in host memory as it is.
 
         def run(step: DenseStep, *arrays: jax.Array) -> list[jax.Array]:
-            own = Lowering(lowering.platform, (Overwritable.YES,) * len(arrays))
-            return step.kernel(own, *arrays)
+            piece_lowering = Lowering(lowering.platform, (Overwritable.YES,) * len(arrays))
+            return step.kernel(piece_lowering, *arrays)
 
         return self._in_pieces(run, operands)
 
@@ -158,7 +159,11 @@ class HostStep(OffloadedStep):
             )
 
         def step_rows(offset: int, count: int, times: int, index: Scalar, old: Results) -> Results:
-            """A run of evenly spaced rows has so many `times` this `count`, from its `offset` on."""
+            """Steps `count` rows, as iteration `index` of a loop.
+
+            In each run of evenly spaced rows, the loop steps `times` such pieces, starting at row
+            `offset` of the run.
+            """
             start = index // times * view.evenly_spaced + offset + index % times * count
             cut = {"start_index": start, "axis": 0, "allow_negative_indices": False}
             sources = _filled(old.state, state) if self.in_place else state
@@ -175,7 +180,8 @@ class HostStep(OffloadedStep):
                 functools.partial(jax.lax.dynamic_update_slice_in_dim, **cut), old, new
             )
 
-        # A skipped step goes round its loops no times. For a `cond`, XLA would copy the whole leaf.
+        # A skipped step runs its loops for zero iterations. With a `cond` instead, XLA would copy
+        # the whole leaf.
         moves = 1 if inputs.skip is None or not self.in_place else jnp.where(inputs.skip, 0, 1)
         runs, (pieces, rest) = view.rows // view.evenly_spaced, divmod(view.evenly_spaced, stride)
         for loop in [(0, stride, pieces)] + [(pieces * stride, rest, 1)] * bool(rest):
@@ -185,7 +191,7 @@ class HostStep(OffloadedStep):
 
 
 def _runs(sizes: Mapping[int, int], most_bytes: int, most_leaves: int) -> Iterator[list[int]]:
-    """Neighbouring leaves within both limits. One that is too large alone is a run of its own."""
+    """Groups consecutive leaves within both limits. A leaf over `most_bytes` is a group alone."""
     run, total = list[int](), 0
     for index, size in sizes.items():
         if run and (total + size > most_bytes or len(run) == most_leaves):
@@ -206,7 +212,7 @@ def _in_host(leaf: LeafPlan) -> Iterable[bool]:
 
 
 def _moved(arrays: Leaf, wanted: Iterable[object], source: Space, target: Space) -> Leaf:
-    """With the wanted arrays of its state in the other memory."""
+    """Moves the state's arrays whose entry in `wanted` is true from `source` to `target`."""
     flags = itertools.chain(wanted, itertools.repeat(False))
     state = (
         primitive.moved([x], source, target)[0] if is_wanted and x is not None else x
@@ -216,7 +222,10 @@ def _moved(arrays: Leaf, wanted: Iterable[object], source: Space, target: Space)
 
 
 def _written(leaf: LeafPlan, new: Results) -> Results:
-    """The pass that only finds scales has None for each array in host memory, which it leaves alone."""
+    """Replaces the arrays of the state that this pass does not write with None.
+
+    A pass that only finds scales leaves every array in host memory as it is.
+    """
     if not leaf.finds_scales:
         return new
     state = (x if window else None for x, window in zip(new.state, leaf.windows, strict=True))

@@ -10,15 +10,16 @@ from jaxopt_kernels._offload.opened import placed
 from jaxopt_kernels._offload.place import StoredArray
 
 _NUMBERS = (bool, int, float, complex)  # NumPy's float64 and complex128 are among these.
-# Leaves of any length, which are stored as bytes: how to make those, and how to read them.
+# The types of leaves that can have any length, and so are stored as bytes. Each has a function that
+# encodes it and one that decodes it.
 _AS_BYTES = {
     "bytes": (bytes, bytes),
     "str": (
         lambda text: text.encode(errors="surrogatepass"),
-        lambda own: own.decode(errors="surrogatepass"),
+        lambda data: data.decode(errors="surrogatepass"),
     ),
-    "long int": (lambda number: hex(number).encode(), lambda own: int(own, 16)),
-    # Code is not stored: `like` has it.
+    "long int": (lambda number: hex(number).encode(), lambda data: int(data, 16)),
+    # A function's code is not stored. A restore takes the function from `like`.
     "function": (lambda _: b"", None),
 }
 
@@ -71,7 +72,7 @@ def fits(stored: Entry, like: Entry) -> bool:
 
 
 def _keys(name: str) -> list[str]:
-    """A stored name may lack any attribute called `value`: see docs/formats.md."""
+    """Splits a name into keys, without `value`, which stored names may lack (docs/formats.md)."""
     return [key for key in name.split("/") if key not in ("value", "")]
 
 

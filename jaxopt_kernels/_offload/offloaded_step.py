@@ -1,4 +1,4 @@
-"""What the steps on a state in host memory and in files share."""
+"""The base class of the steps whose state is in host memory or in files."""
 
 from collections.abc import Sequence
 from typing import NoReturn
@@ -14,8 +14,8 @@ from jaxopt_kernels._xla.surroundings import Surroundings
 
 
 def all_skipped(inputs: Sequence[Inputs[jax.Array]]) -> jax.Array:
-    """Whether every leaf's flag is set, so that the state need not move at all."""
-    return jnp.array([False if own.skip is None else own.skip for own in inputs]).all()
+    """Whether every leaf's skip flag is set, so that the state need not be moved at all."""
+    return jnp.array([False if arrays.skip is None else arrays.skip for arrays in inputs]).all()
 
 
 class OffloadedStep(DenseStep):

@@ -34,7 +34,7 @@ class Filed:
 
 
 class Shard(NamedTuple):
-    """The files of one device, or all of them if the state is on no mesh."""
+    """The handle of one device's files, or of the only files if the state is not on a mesh."""
 
     handle: np.ndarray
     device: Any
@@ -74,7 +74,7 @@ class Files:
         )
 
     def _shards(self) -> list[Shard]:
-        """Those that this process has."""
+        """The shards whose devices belong to this process."""
         if self._split is None:
             return [Shard(np.asarray(self.handle), None)]
         rows = jax.device_put(self.handle, self._sharding((self._split.names,)))
@@ -91,7 +91,7 @@ class Files:
         return self._sharding(self.place.leaves[array.location[0]].spec)
 
     def read(self, wanted: Sequence[Filed]) -> list[jax.Array]:
-        """In the devices' memory."""
+        """Reads the arrays from the files into the devices' memory."""
         parts = collections.defaultdict(list)
         for handle, device in self.shards:
             read = self.place.read_arrays(handle, present(x.location for x in wanted))
@@ -105,7 +105,10 @@ class Files:
         ]
 
     def write(self, arrays: Mapping[Filed, Shaped]) -> list[np.ndarray]:
-        """Each shard's new handle. An array that is not given gets its initial value."""
+        """Writes a state, and returns each shard's new handle.
+
+        An array that is missing from `arrays` gets its initial value.
+        """
         by_device = collections.defaultdict[object, dict[Location, Shaped]](dict)
         for filed, array in arrays.items():
             assert filed.location
@@ -139,7 +142,7 @@ class Files:
 
 
 class Opened:
-    """A tree, in whose `tree` each `OffloadedState` has given way to the state that it stands for."""
+    """Opens a tree. In `self.tree`, each `OffloadedState` is replaced by the state it holds."""
 
     def __init__(self, tree: Tree, what: str) -> None:
         self._folded = jax.tree.map(
@@ -166,7 +169,10 @@ def write_whole(files: Files, tree: State) -> list[np.ndarray]:
 
 
 def write_first(files: Files, tree: State) -> list[np.ndarray]:
-    """A `write` for a state fresh from `init`, where each array that is still `Filed` is constant."""
+    """A `write` for a state fresh from `init`.
+
+    An array that is still a `Filed` has not been replaced, so it gets its constant initial value.
+    """
     arrays = _by_filed(files, tree)
     return files.write({filed: x for filed, x in arrays.items() if not isinstance(x, Filed)})
 
@@ -182,7 +188,9 @@ def loaded(tree: Tree) -> Tree:
     for leaf in filter(_is_stored, jax.tree.leaves(tree)):
         wanted[leaf.files].append(leaf)
     read = {
-        x: y for files, own in wanted.items() for x, y in zip(own, files.read(own), strict=True)
+        x: y
+        for files, leaves in wanted.items()
+        for x, y in zip(leaves, files.read(leaves), strict=True)
     }
 
     def load(leaf: Shaped) -> Shaped:
@@ -196,7 +204,7 @@ def loaded(tree: Tree) -> Tree:
 
 
 def placed(array: Shaped, like: Shaped) -> Shaped:
-    """The array, kept where `like` is."""
+    """Puts the array on the devices that `like` is on. If `like` is NumPy's, it is not moved."""
     if isinstance(like, np.ndarray | np.generic):
         return array
     committed = getattr(like, "committed", True)

@@ -23,7 +23,7 @@ _MOST_WORDS = 2**16  # No handle has more, so a larger array need not be fetched
 
 @functools.cache
 def install() -> None:
-    """This imports Orbax, since a program may do so only when it first saves."""
+    """Wraps Orbax's handlers. It imports Orbax, as a program may not do so until it saves."""
     try:
         handlers = importlib.import_module("orbax.checkpoint").type_handlers
     except (ImportError, AttributeError):  # It is not installed, or was written for another JAX.
@@ -47,8 +47,8 @@ def _refusing_handles(serialize: Callable[..., Any], usual: Sequence[object]) ->
                 )
                 if self in usual:
                     raise error
-                # With the `v1` interface, an error at this point would leave threads waiting for
-                # ten minutes. So it goes where that of a failed write would.
+                # With Orbax's `v1` interface, raising here would leave threads waiting for ten
+                # minutes. So the error is returned in a future, as that of a failed write would be.
                 (write := Future[None]()).set_exception(error)
                 return [write]
         return await serialize(self, values, infos, *args, **kwargs)

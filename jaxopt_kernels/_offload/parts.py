@@ -25,7 +25,8 @@ Box = tuple[range, ...]  # Some elements of an array: a range along each axis.
 Contents = tuple[Index, Callable[[Archive], None]]
 
 _LISTING = "listing"
-_CHECKED_AT_ONCE = 2**17  # Bytes. It is a quarter of the smallest budget.
+# The bytes that are read at a time to verify a checksum: a quarter of the smallest memory budget.
+_CHECKED_AT_ONCE = 2**17
 
 
 def box_of(index: Sequence[slice] | None, shape: Sequence[int]) -> Box:
@@ -33,7 +34,7 @@ def box_of(index: Sequence[slice] | None, shape: Sequence[int]) -> Box:
 
 
 def piece(number: int, dtype: str, box: Box) -> Entry:
-    """Of the array with that number."""
+    """The index entry for the part `box` of the array with this number."""
     return Entry(
         str(number), StoredArray(tuple(map(len, box)), dtype), start=tuple(x.start for x in box)
     )
@@ -44,7 +45,10 @@ def _folder(path: str) -> Path:
 
 
 def save(path: str, processes: Processes, contents: Callable[[], tuple[Index, Contents]]) -> None:
-    """`contents` gives the list of whole arrays, and this process's pieces of them."""
+    """Saves a checkpoint in parts. Every process must call this.
+
+    `contents` returns the index of the whole arrays, and this process's pieces of them.
+    """
     folder, save_name = _folder(path), processes.random_name()
     names = [f"{save_name}.{number}" for number in range(processes.count)]
     with contextlib.ExitStack() as stack:
@@ -52,7 +56,8 @@ def save(path: str, processes: Processes, contents: Callable[[], tuple[Index, Co
             stack.callback(remove_unused, path)
         with processes.together(f"make {folder}"):
             folder.mkdir(parents=True, exist_ok=True)
-            if processes.index == 0:  # So that another save to this path leaves these parts alone.
+            # The lock keeps another save to the same path from deleting these parts.
+            if processes.index == 0:
                 stack.enter_context(locks.try_lock(str(folder / f"{save_name}.lock")))  # type: ignore[arg-type]
         with processes.together(f"write its part of {path}"):
             arrays, (pieces, write) = contents()
@@ -134,7 +139,9 @@ class Source:
                 range(max(a.start, b.start), min(a.stop, b.stop))
                 for a, b in zip(box, held, strict=True)
             )
-            if box == held and (file, place) not in self._checked:  # One read then serves for both.
+            # The piece is exactly the wanted box, so one read both fetches it and verifies its
+            # checksum.
+            if box == held and (file, place) not in self._checked:
                 file.read(place, bytes_of(array))
                 self._checked.add((file, place))
                 return array
@@ -147,7 +154,7 @@ class Source:
         return array
 
     def _check(self, file: Archive, place: int) -> None:
-        """A checksum is of a whole piece, so all of that is read once, whichever part is needed."""
+        """Verifies a piece's checksum once, which reads all of it even if a part is wanted."""
         if (file, place) not in self._checked:
             size, memory = file.index[place].array.nbytes, memoryview(bytearray(_CHECKED_AT_ONCE))
             for start in range(0, size, len(memory)):
@@ -180,7 +187,7 @@ def _within(inner: Box, outer: Box) -> tuple[slice, ...]:
 
 
 def _divided(box: Box, most: int) -> Iterator[Box]:
-    """Into boxes of at most so many elements, in C order."""
+    """Divides the box into boxes of at most `most` elements, in C order."""
     if not box:
         yield box
         return

@@ -1,4 +1,4 @@
-"""A directory of offloaded state, and which array lies where in its files: see cpp/offload."""
+"""Describes a directory of offloaded state and where each array lies in it. See cpp/offload."""
 
 import dataclasses
 import functools
@@ -29,7 +29,8 @@ _DTYPES = ("float32", "bfloat16", "float16", "int16", "uint16", "int8", "uint8",
 _SLOTS, _REMAINDER, _POSITIONS = 3, 6, range(7)
 
 ROOM_IN_A_BLOCK = 65536 - 64 - 7 * 64  # As kRoomInABlock in cpp/offload/layout.cc.
-SHARDS = "-shards"  # After the number of devices, this names the folder of their directories.
+# The suffix of the folder that holds the devices' directories, as in "8-shards" for 8 devices.
+SHARDS = "-shards"
 
 Location = tuple[int, int]  # A stored leaf, and a position in it.
 # Takes an array's location, and memory for the next run of its bytes.
@@ -50,12 +51,13 @@ class StoredArray(NamedTuple):
 
 
 class StoredLeaf(NamedTuple):
-    """Of a parameter, or on a mesh of a device's shard of it."""
+    """Describes one parameter in the files or, on a mesh, one device's shard of it."""
 
     size: int
     width: int  # As in cpp/offload/layout.h.
     spec: Spec
-    shares_blocks: bool  # If so, its scales are not in the files.
+    # Whether a block of its scaled state spans devices. If so, its scales are not in the files.
+    shares_blocks: bool
 
 
 def stored_leaves_for(slots: int) -> int:
@@ -64,7 +66,7 @@ def stored_leaves_for(slots: int) -> int:
 
 
 def locations_of(first: int, slots: int, storage: Storage) -> list[Location]:
-    """Of the arrays of a parameter whose stored leaves start at `first`, in the order of its state."""
+    """The locations of a parameter's state arrays, in order. Its stored leaves start at `first`."""
     fields = [(first + slot // _SLOTS, slot % _SLOTS) for slot in range(slots)]
     scales = [(leaf, _SLOTS + position) for leaf, position in fields if storage.scaled]
     return fields + scales + [(first, _REMAINDER)] * storage.master
@@ -78,11 +80,12 @@ class Place:
     fields: tuple[str, ...]
     contents: tuple[tuple[Location, StoredArray], ...]
     leaves: tuple[StoredLeaf, ...]
-    split: Split | None = None  # If there is one, the rest describes each device's files.
+    # If this is set, the state is on a mesh, and the other fields describe each device's files.
+    split: Split | None = None
 
     @property
     def start_of_shards(self) -> str:
-        """Each device's directory is this and its number."""
+        """The path that gives a device's directory when the device's number is appended."""
         assert self.split
         return os.path.join(self.directory, f"{self.split.count}{SHARDS}", "")
 
@@ -90,7 +93,7 @@ class Place:
         return dataclasses.replace(self, directory=f"{self.start_of_shards}{number}")
 
     def named_by(self, handle: ArrayLike) -> "Place":
-        """With the directory that has the files of this one device's handle."""
+        """The place that holds the files of `handle`, which is one device's handle."""
         return self.of_shard(int(np.ravel(handle)[-1])) if self.split else self
 
     @functools.cached_property
@@ -166,14 +169,14 @@ class Place:
         ]
         # With jnp, an eager `init` would compile a dozen tiny programs.
         xp: Any = jnp if any(isinstance(x, jax.core.Tracer) for x, _ in values) else np
-        words = [xp.full(4 // own.itemsize, x, own).view("uint32") for x, own in values]
+        words = [xp.full(4 // dtype.itemsize, x, dtype).view("uint32") for x, dtype in values]
         return xp.concatenate([np.array([self.id, 0], np.uint64).view("uint32"), *words])
 
     def read(self, handle: ArrayLike, take: Exchange) -> None:
         self._transfer(handle, False, take)
 
     def write(self, handle: ArrayLike, give: Exchange) -> np.ndarray:
-        """Returns the handle of what it wrote. The state of `handle` stays whole."""
+        """Writes a new state and returns its handle. The state of the old `handle` stays intact."""
         return np.array(self._transfer(handle, True, give), np.uint32).reshape(np.shape(handle))
 
     def _transfer(self, handle: ArrayLike, writes: bool, exchange: Exchange) -> list[int]:
@@ -191,13 +194,13 @@ class Place:
     def read_arrays(
         self, handle: ArrayLike, wanted: Collection[Location] | None = None
     ) -> dict[Location, np.ndarray]:
-        arrays = {own: np.empty(*self.arrays[own]) for own in wanted or self.arrays}
+        arrays = {location: np.empty(*self.arrays[location]) for location in wanted or self.arrays}
         next_run = _runs_of(arrays)
         self.read(handle, lambda at, run: at in arrays and native.cpu.copy(next_run(at, run), run))
         return arrays
 
     def write_arrays(self, handle: ArrayLike, arrays: Mapping[Location, ArrayLike]) -> np.ndarray:
-        """An array that is not given gets its initial value, which `first_handle` put in the handle."""
+        """Writes a state. A missing array gets the initial value that the handle records."""
         next_run, kinds = _runs_of(arrays), list(dict.fromkeys(self._kinds))
         words = np.ravel(handle)[4:][: len(kinds) * len(_POSITIONS)].reshape(len(kinds), -1, 1)
 
@@ -224,7 +227,7 @@ def bytes_of(array: ArrayLike) -> np.ndarray:
 
 
 def _runs_of(arrays: Mapping[Location, ArrayLike]) -> Callable[[Location, memoryview], np.ndarray]:
-    """A function that gives the next bytes of an array, as many as some memory has."""
+    """Returns a function that gives an array's next bytes, as many as fit in a given buffer."""
     rests = {location: bytes_of(array) for location, array in arrays.items()}
 
     def next_run(location: Location, memory: memoryview) -> np.ndarray:

@@ -14,7 +14,7 @@ from jaxopt_kernels._common.types import Tree
 
 
 class Processes(NamedTuple):
-    """All of the run's if a tree has arrays on several, and otherwise just this one."""
+    """The processes that take part: all if a tree's arrays span several, else only this one."""
 
     count: int  # type: ignore[assignment]
     index: int  # type: ignore[assignment]
@@ -30,7 +30,7 @@ class Processes(NamedTuple):
         return value if self.count == 1 else multihost_utils.process_allgather(value, tiled=True)
 
     def random_name(self) -> str:
-        """The same in all."""
+        """A random name that is the same in every process."""
         return "".join(f"{self._gathered(secrets.randbits(32))[0]:08x}" for _ in range(2))
 
     def agree_on(self, data: bytes) -> bool:
@@ -38,7 +38,7 @@ class Processes(NamedTuple):
 
     @contextlib.contextmanager
     def together(self, what: str) -> Iterator[None]:
-        """Waits for all to leave the block. If it raises in any, it does in all."""
+        """Waits until every process has left the block. If it raises in one, it raises in all."""
         try:
             yield
         except Exception:

@@ -14,12 +14,17 @@ from jaxopt_kernels.reference.rules import Scalar
 
 
 class RowView(NamedTuple):
-    """The noise goes by an element's place in the whole leaf, so each row must know its own."""
+    """A leaf or a shard as a matrix, with the position of each row in the whole leaf.
+
+    The noise of stochastic rounding depends on an element's position in the whole leaf, so a step
+    of a few rows must know where they lie.
+    """
 
     rows: int
     width: int
     whole_width: int  # From the start of one row to that of the next, in the whole leaf.
-    # Where rows are further apart than that: after each so many rows, so many elements more.
+    # The further gaps between a shard's rows. A pair `(rows, gap)` means that after every `rows`
+    # rows, `gap` more elements of the whole leaf are skipped.
     jumps: tuple[tuple[int, int], ...]
 
     @classmethod
@@ -36,11 +41,11 @@ class RowView(NamedTuple):
 
     @property
     def evenly_spaced(self) -> int:
-        """So many rows in a run are. A piece lies within one such run."""
+        """The number of consecutive rows between two jumps. A piece never crosses a jump."""
         return self.jumps[0][0] if self.jumps else self.rows
 
     def place_of(self, row: Scalar) -> jax.Array:
-        """Of the row's first element, counted from the shard's first, modulo 2^32."""
+        """The position of the row's start in the whole leaf, from the shard's start, mod 2^32."""
         row = jnp.uint32(row)
         steps = ((1, self.whole_width), *self.jumps)
         return sum((row // rows * np.uint32(gap % 2**32) for rows, gap in steps), jnp.uint32(0))

@@ -1,4 +1,4 @@
-"""How a state on disk is split over a mesh. Each device has its own files, with its shard of each leaf."""
+"""How a state on disk is split over a mesh. Each device's files hold its shard of each leaf."""
 
 import dataclasses
 import functools
@@ -14,8 +14,10 @@ from jaxopt_kernels._xla import shards
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    axes: tuple[tuple[str, int], ...]  # The mesh's, with their sizes.
-    specs: tuple[tuple[str, shards.Spec], ...]  # By the name of each leaf that is not replicated.
+    # The name and size of each axis of the mesh.
+    axes: tuple[tuple[str, int], ...]
+    # The name and spec of each leaf that is not replicated.
+    specs: tuple[tuple[str, shards.Spec], ...]
 
     @property
     def count(self) -> int:
@@ -45,7 +47,8 @@ class Handles:
     An Auto mesh does not tell a step how anything is split, so the split is part of the tree.
     """
 
-    rows: jax.Array  # Each device's handle, and then its number.
+    # One row for each device: its handle, followed by the device's number.
+    rows: jax.Array
     split: Split = dataclasses.field(metadata={"static": True})
 
 
@@ -54,7 +57,11 @@ def split_in(handle: object) -> Split | None:
 
 
 def of(params: Leaves) -> tuple[Split | None, shards.Mesh]:
-    """As the parameters are split, if that can be seen and their mesh has several devices."""
+    """Returns how the parameters are split, and their mesh.
+
+    Both are None if the parameters are on one device, or if their sharding cannot be seen, as while
+    tracing on an Auto mesh.
+    """
     meshes, specs = set(), []
     for index, param in params.types():
         if (sharding := _sharding_of(param)) is None:

@@ -31,10 +31,12 @@ from jaxopt_kernels.reference.storage import Storage
 
 
 class Survey(NamedTuple):
-    """On a mesh, some arrays stay on the devices, since those must exchange parts of them.
+    """Where each array of a state is kept.
 
-    They are the scales of a leaf whose shards end inside a block. Such a scale has a location that
-    the place does not hold. If even its codes cannot be streamed, none of the leaf's arrays has one.
+    On a mesh, the scales of a leaf whose shards end inside a block stay on the devices, which must
+    exchange parts of them. Such scales have an entry in `locations`, but are not among
+    `place.arrays`. If the leaf's codes cannot be streamed either, all of its arrays stay on the
+    devices, and none has a location.
     """
 
     blank: State  # The first state.
@@ -104,7 +106,7 @@ def _stored_leaf(
 
 
 def _has_rows_of_its_own(width: int, arrays: Sequence[Blank]) -> bool:
-    """Whether a shard's rows share no word of packed codes with another's, and each fits a block."""
+    """Whether no word of packed codes spans two shards, and each row fits a block of the file."""
     if width % 8 and any(array.dtype in blocks.PACKED for array in arrays):
         return False
     sizes = (0.5 if array.dtype in blocks.PACKED else array.dtype.itemsize for array in arrays)

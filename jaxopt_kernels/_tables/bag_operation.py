@@ -1,4 +1,4 @@
-"""What the operations on bags of ids share."""
+"""The base class and helpers of the operations that take bags of ids."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -24,7 +24,7 @@ LIMIT = 2**31 - 2
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class TableOperation(Operation):
-    """Its operands are the leaves of a tree, which may hold `Feature`s."""
+    """An operation whose operands are the leaves of a tree, which may hold `Feature`s."""
 
     structure: Any
 
@@ -40,7 +40,7 @@ class TableOperation(Operation):
         return self.structure.unflatten(operands)
 
     def on(self, tree: Tree) -> tuple[Self, *tuple[jax.Array, ...]]:
-        """The same operation for another tree, and then its operands."""
+        """Returns this operation with the structure of `tree`, followed by the tree's leaves."""
         operands, structure = jax.tree.flatten(tree)
         return dataclasses.replace(self, structure=structure), *operands
 
@@ -59,7 +59,10 @@ class TableOperation(Operation):
 
 
 def own_part(feature: Feature, table: ArrayType) -> Feature:
-    """Inside `shard_map`: the feature for one shard of its table. Other shards' ids become padding."""
+    """Renumbers a feature's ids for this device's shard of the table, inside `shard_map`.
+
+    The ids of rows that other devices hold become padding.
+    """
     count = shards.shard_shape(table)[0]
     if count == feature.table_rows:
         return feature
@@ -69,7 +72,7 @@ def own_part(feature: Feature, table: ArrayType) -> Feature:
 
 
 def record_of(feature: Feature) -> list[int]:
-    """As cpp/ffi/sparse_operands.h describes it."""
+    """The numbers that describe a feature to a kernel. See cpp/ffi/sparse_operands.h."""
     return [feature.ends is not None, feature.weights is not None, feature.first, feature.step]
 
 

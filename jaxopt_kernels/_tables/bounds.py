@@ -17,10 +17,11 @@ from jaxopt_kernels.reference.bags import bag_ends
 class BagBounds(Operation):
     """Operands: each feature's int32 lengths, along the last axis. Results: its starts and ends."""
 
-    positions: tuple[int, ...]  # How many ids each has.
+    # The number of ids that each feature has.
+    positions: tuple[int, ...]
 
     def result_types(self, *operands: ArrayType) -> Sequence[ArrayType]:
-        return [own for own in operands for _ in range(2)]
+        return [lengths for lengths in operands for _ in range(2)]
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
         results = []

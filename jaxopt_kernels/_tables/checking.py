@@ -21,15 +21,21 @@ from jaxopt_kernels.reference.dtypes import arithmetic_dtype, real_dtype
 
 
 class Asked(NamedTuple):
-    """One feature. For the kernels' sake it has at least one id and one bag, which `shape` may not."""
+    """One feature of a lookup, with its arguments checked.
+
+    The kernels need at least one id and one bag, so an empty feature is padded. `shape` is still
+    the true shape of the batch, and may contain a zero.
+    """
 
     table: jax.Array
     ids: jax.Array
     lengths: jax.Array | None
     weights: jax.Array | None
     is_mean: bool
-    batch: Shaped  # Its results are sharded as this array is,
-    shape: tuple[int, ...]  # and have a row for each element of this shape.
+    # The results are sharded like this array.
+    batch: Shaped
+    # The results have one row for each element of this shape.
+    shape: tuple[int, ...]
 
     @property
     def spec(self) -> shards.Spec:
@@ -72,7 +78,10 @@ def by_name(name: str, values: Any, features: Container[Any] | None = None) -> M
 
 
 def _lengths(lengths: Integers, positions: int) -> tuple[jax.Array, int]:
-    """As int32, and how many ids are known to be in a bag."""
+    """Returns the lengths as int32, and the number of ids that are known to be in a bag.
+
+    That number is 0 if the lengths are traced, since their values cannot be read.
+    """
     if lengths.size == 0:
         return jnp.zeros(1, jnp.int32), 0
     if not _is_concrete(lengths):
@@ -115,7 +124,7 @@ def integers(name: str, values: Integers) -> Integers:
 
 
 def checked_ids(ids: Integers, table: jax.Array, used: int | None = None) -> jax.Array:
-    """Refuses concrete ids past the table. An empty batch gets one id of padding, for the kernels."""
+    """Refuses concrete ids past the table. Pads an empty batch to the one id that kernels need."""
     if ids.size == 0:
         return jnp.full(1, -1, jnp.int32)
     if _is_concrete(ids):

@@ -1,8 +1,9 @@
-"""Inside `shard_map`: what a device that has only some columns of a table must know of whole rows.
+"""Lets a device that has only some columns of a table learn what it needs about whole rows.
 
-A row is stepped if it has a gradient in any column. Row-wise Adagrad sums over the whole row. And a
-block of scaled state may be on several devices. So the kernel takes a first pass, which finds this
-device's parts of those, and the devices combine them. See `WholeRows` in cpp/core/sparse.h.
+This runs inside `shard_map`. Three things depend on a whole row: a row is stepped if it has a
+gradient in any column, row-wise Adagrad sums over the whole row, and a block of scaled state may
+span several devices. So the kernel runs twice. The first pass finds this device's contribution to
+each, the devices combine those, and the second pass steps. See `WholeRows` in cpp/core/sparse.h.
 """
 
 import functools
@@ -26,27 +27,30 @@ from jaxopt_kernels.reference.storage import Stored
 class Scales(NamedTuple):
     """One slot's scales, of a table whose shards end inside a block.
 
-    The stored array is split elsewhere than the table, so the kernel gets only the scales of the rows
-    that it may step: for each, the old ones of the blocks that it touches, and then the new ones.
+    The stored scales are split among the devices at other places than the table is. So the kernel
+    does not get that array, but one with a row for each table row that it may step. That row holds
+    the old scales of the blocks that this device touches, followed by their new scales.
     """
 
-    table: ArrayType  # The types are those of the whole arrays.
+    # `table` and `array` are the types of the whole table and the whole array of scales.
+    table: ArrayType
     array: ArrayType
     shard: jax.Array
-    rows: jax.Array  # Of the table's shard, at each place.
+    # The rows that the kernel may step, as indices into this device's shard of the table.
+    rows: jax.Array
 
     def _start(self, array: ArrayType, axis: int) -> jax.Array | int:
         return shards.first_row(shards.spec_of(array)[axis], shards.shard_shape(array)[axis])
 
     @property
     def _own_rows(self) -> jax.Array:
-        """In this device's shard of the scales, and past its end for a row that it has not."""
+        """`rows` as indices into this device's shard of the scales; out of range if not in it."""
         rows = self.rows + self._start(self.table, 0) - self._start(self.array, 0)
         return jnp.where(rows < 0, len(self.shard), rows)
 
     @property
     def _window(self) -> tuple[jax.Array, int]:
-        """The first block that this device touches, and how many it may."""
+        """The first block of a row that this device touches, and the most that it can touch."""
         first = windows.first_column(self.table) // blocks.BLOCK
         return first, blocks.Shard.blocks_in_row(shards.shard_shape(self.table)[1])
 
@@ -79,7 +83,7 @@ class Scales(NamedTuple):
         return self.shard.at[rows].set(part, mode="drop")
 
 
-# Runs the kernel. It gives each part's outputs, and after a first pass its `WholeRows`.
+# Runs the kernel. For each part it returns the outputs and, after a first pass, the `WholeRows`.
 Call = Callable[[Sequence[Part]], list[tuple[Outputs[jax.Array], jax.Array | None]]]
 Finish = Callable[[int, Outputs[jax.Array]], Outputs[jax.Array]]
 
@@ -89,7 +93,7 @@ _largest = functools.partial(collectives.together, jax.lax.pmax)
 def _each_slots_largest(
     arrays: Mapping[int, Sequence[jax.Array]], axes_of: Callable[[int, int], shards.Axes]
 ) -> dict[int, list[jax.Array]]:
-    """By the table and then the slot, in one collective."""
+    """Takes the maximum across devices of each `arrays[table][slot]`, in one collective."""
     keys = [(i, slot) for i, slots in arrays.items() for slot in range(len(slots))]
     found = iter(_largest([arrays[i][slot] for i, slot in keys], [axes_of(*key) for key in keys]))
     return {i: [next(found) for _ in slots] for i, slots in arrays.items()}
@@ -98,7 +102,11 @@ def _each_slots_largest(
 def prepared(
     rule: RuleClass, every_row: bool, given: Sequence[Part], call: Call
 ) -> tuple[list[Part], Finish]:
-    """The parts for the pass that steps, and a function that puts each one's scales back afterwards."""
+    """Runs the first pass for the tables that need one.
+
+    Returns the parts for the second pass, which steps, and a function that writes a part's new
+    scales into its outputs afterwards.
+    """
     parts = {i: part for i, part in enumerate(given) if part.table.wholes}
     axes = {i: columns.axes_of(part.table.wholes[0]) for i, part in parts.items()}
     rows = {
@@ -116,7 +124,9 @@ def prepared(
     zeros = {i: list(map(jnp.zeros_like, slots)) for i, slots in old.items()}
     ready = {i: with_totals(i, jnp.zeros((2, len(rows[i])), jnp.float32), zeros[i]) for i in parts}
     is_rowwise = rule is rules.RowwiseAdagrad
-    # A step with a gradient of zero changes nothing under the other rules, unless codes are drawn anew.
+    # A table needs flags that say which rows have a gradient if stepping a row with a zero gradient
+    # would change it. It does not under SGD, Adagrad, or row-wise Adagrad without decay, unless the
+    # state is scaled and its codes are rounded again.
     needs_flags = {
         i: bool(scales[i])
         or (
@@ -144,7 +154,8 @@ def prepared(
     for i, flag, total in zip(first, flags, sums, strict=True):
         # Without decay, a row-wise rule changes nothing in a row whose sum is zero.
         touched[i] = (flag if needs_flags[i] else total) != 0
-        # The state has passed through the first call, so that XLA need not copy it for that.
+        # The second call takes the state from the first call's results. If both calls took the
+        # original, XLA would have to copy it.
         parts[i] = parts[i]._replace(inputs=parts[i].inputs._replace(state=found[i][0].state))
         ready[i] = with_totals(i, jnp.stack([touched[i].astype(total.dtype), total]), new[i])
 
@@ -164,7 +175,7 @@ def _stored(part: Part, state: Sequence[Shaped]) -> Stored:
 
 
 def _scales_of(part: Part, rows: jax.Array) -> list[Scales]:
-    """Empty unless the table shares blocks."""
+    """The `Scales` of each slot, or an empty list if no block spans two devices."""
     table, *state = part.table.wholes
     if not (part.leaf.storage.scaled and windows.splits_blocks(table)):
         return []

@@ -1,7 +1,8 @@
-"""Trades some columns of every bag for every column of some bags, and back.
+"""Converts between sums of bags that are split by columns and sums that are split by bags.
 
-A device that has some columns of a table looks them up for the whole batch. One all-to-all then gives
-it whole bags of its own part of the batch, so what it receives does not grow with the devices.
+A device that has some columns of a table looks them up for the whole batch. One all-to-all then
+gives it whole bags of its own part of the batch, so what it receives does not grow with the
+devices.
 """
 
 import collections
@@ -30,13 +31,13 @@ def has_runs_of_columns(table: ArrayType) -> bool:
 
 
 def may_be_split(table: ArrayType) -> bool:
-    """By columns. While tracing for an Auto mesh, that cannot be known."""
+    """Whether the table may be split by columns. On an Auto mesh, tracing cannot rule it out."""
     mesh = table.sharding.mesh
     return bool(axes_of(table)) or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
 def bag_axes(tables: Sequence[ArrayType], count: int) -> shards.Axes:
-    """The mesh axes that split so many bags, if these tables' sums lie side by side in each."""
+    """The mesh axes that split `count` bags, when each bag has these tables' sums side by side."""
     if len(tables) < 2 or not any(map(axes_of, tables)):
         return ()
     mesh = shards.explicit_mesh(tables)
@@ -46,7 +47,10 @@ def bag_axes(tables: Sequence[ArrayType], count: int) -> shards.Axes:
 
 @dataclasses.dataclass(frozen=True)
 class _Trade:
-    """Inside `shard_map`: for the features whose tables are split alike, in one array."""
+    """The exchange, inside `shard_map`, for all features whose tables are split the same way.
+
+    Their sums are concatenated and travel as one array.
+    """
 
     mesh: shards.Mesh
     row_axes: shards.Axes
@@ -62,7 +66,7 @@ class _Trade:
 
     @property
     def _order(self) -> list[int]:
-        """From the mesh's order of the devices to that of the other, the row and the column axes."""
+        """The transposition from the mesh's order of axes to: other, row, then column axes."""
         axes = self._other_axes + self.row_axes + self.column_axes
         return [*map(self.bag_axes.index, axes), len(axes), len(axes) + 1]
 
@@ -81,7 +85,7 @@ class _Trade:
         return jax.lax.all_to_all(sums, self.column_axes, 0, 0) if self.column_axes else sums
 
     def to_columns(self, values: jax.Array) -> jax.Array:
-        """The other way round, for a gradient."""
+        """The reverse of `to_bags`, for the gradient of the sums."""
         if not self.bag_axes:
             return values[shards.first_row(self.column_axes, 1)]
         if self.column_axes:
@@ -94,7 +98,7 @@ class _Trade:
 
 
 def _trades(tables: Sequence[ArrayType], count: int) -> Iterator[tuple[_Trade, list[int]]]:
-    """With the features that each serves."""
+    """Yields a `_Trade` for each way that tables are split, with the indices of its features."""
     mesh, axes, found = (
         shards.explicit_mesh(tables),
         bag_axes(tables, count),
@@ -110,7 +114,10 @@ def _local_widths(tables: Sequence[ArrayType], indices: Sequence[int]) -> list[i
 
 
 def whole_bags(sums: Sequence[jax.Array], tables: Sequence[ArrayType]) -> list[jax.Array]:
-    """Inside `shard_map`: each feature's bags for this device, from its shard's sums of all bags."""
+    """Turns each feature's partial sums of all bags into the whole sums of this device's bags.
+
+    This runs inside `shard_map`.
+    """
     count, results = len(sums[0]), {}
     for trade, indices in _trades(tables, count):
         traded = trade.to_bags(jnp.concatenate([sums[i].reshape(count, -1) for i in indices], 1))
@@ -128,7 +135,8 @@ class ToTables(TableOperation):
     shapes and shardings are read.
     """
 
-    count: int  # Of bags.
+    # The number of bags.
+    count: int
 
     needs_shards = True
 

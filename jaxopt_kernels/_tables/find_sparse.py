@@ -1,4 +1,4 @@
-"""Evaluates a gradient's jaxpr, and finds the results that are sums of a few rows."""
+"""Evaluates a gradient's jaxpr, and finds the results that are zero except in a few rows."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,7 +16,8 @@ from jaxopt_kernels.reference.bags import rows_of
 
 class Value(NamedTuple):
     array: Shaped
-    # If not None, the array is the sum of these. So it is all zeros if there are none.
+    # The sparse gradients whose sum is the array, or None if it is not known to be such a sum. An
+    # empty tuple means that the array is all zeros.
     parts: tuple[notes.Sparse, ...] | None = None
 
 
@@ -89,7 +90,7 @@ def _keeps_rows(array: Shaped, parts: Sequence[notes.Sparse], dtype: np.dtype) -
 def _scattered_rows(
     eqn: JaxprEqn, table: jax.Array, indices: jax.Array, updates: jax.Array
 ) -> notes.Sparse | None:
-    """What a scatter adds, if that is whole rows.
+    """The rows that a scatter adds, as a sparse gradient, or None if it does not add whole rows.
 
     The gradients of `jnp.take` and `table[ids]` index axis 0 alone. That of `table[i]` under `vmap`
     has a window of one row, and a start for each axis.
@@ -110,7 +111,8 @@ def _scattered_rows(
 def _rows(table: jax.Array, ids: jax.Array, updates: jax.Array, clips: bool) -> notes.Sparse:
     updates = shards.resharded(updates, ((),) * ids.ndim + shards.spec_of(table)[1:])
     ids = ids if ids.dtype.itemsize >= 4 else ids.astype(jnp.int32)
-    # JAX drops an index that is out of range, and so says nothing of it.
+    # JAX silently drops an index that is out of range. Here it becomes padding, which is dropped
+    # silently too.
     rows = rows_of(jnp.clip(ids, 0, len(table) - 1) if clips else ids, len(table))
     values = updates.reshape(ids.size, *table.shape[1:])
     return notes.Sparse(each_alone(jnp.where(rows < len(table), rows, -1), len(table)), values)

@@ -44,7 +44,8 @@ from jaxopt_kernels.reference.features import (
 @dataclasses.dataclass(frozen=True)
 class Read:
     feature: Feature
-    table: int = dataclasses.field(metadata={"static": True})  # Which of the lookup's.
+    # An index into `Lookup.tables`.
+    table: int = dataclasses.field(metadata={"static": True})
 
 
 class Lookup(NamedTuple):
@@ -78,7 +79,10 @@ class Lookup(NamedTuple):
 
 
 class BagSums(TableOperation):
-    """Operands: a `Lookup`. Results: each group's sums, and a row of members for each feature."""
+    """Operands: a `Lookup`. Results: for each group, its sums and its counts of members.
+
+    The counts have a row for each feature, with the number of ids in each of its bags.
+    """
 
     def result_types(self, *operands: ArrayType) -> list[ArrayType]:
         groups, tables = self.tree(operands)
@@ -101,8 +105,8 @@ class BagSums(TableOperation):
         groups, tables = self.tree(operands)
         results = []
         for group in groups:
-            own = (bags.bag_sums(tables[read.table], read.feature.bags()) for read in group)
-            sums, members = zip(*own, strict=True)
+            per_feature = (bags.bag_sums(tables[read.table], read.feature.bags()) for read in group)
+            sums, members = zip(*per_feature, strict=True)
             results += [side_by_side(sums), jnp.stack(members)]
         return results
 
@@ -123,14 +127,15 @@ class BagSums(TableOperation):
     def placed(self, placing: Placing, *types: ArrayType) -> tuple[Operation, list[ArrayType]]:
         tables = self.tree(range(len(types))).tables
         specs = dict(zip(tables, placing.specs([[i] for i in tables]), strict=True))
-        return self, [placing.typed(own, specs.get(i, ())) for i, own in enumerate(types)]
+        return self, [placing.typed(operand, specs.get(i, ())) for i, operand in enumerate(types)]
 
     def on_shards(
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
     ) -> Sequence[jax.Array]:
         """The sums of a table that is split by rows are added up across the devices.
 
-        A feature that is alone keeps its table's split of the columns. Several trade theirs for bags.
+        If a table is split by columns, a feature that is alone in its group keeps that split. In a
+        group of several, the devices exchange columns so that each ends with whole bags.
         """
         wholes = self.tree(types)
         lookup = self.tree(operands).on_a_shard(wholes)
@@ -146,7 +151,9 @@ class BagSums(TableOperation):
         ]
         to_sum = (() if trades[n] else x for (n, _), x in zip(lookup.reads(), axes, strict=True))
         all_sums = iter(collectives.summed(sums, list(to_sum)))
-        members = iter(collectives.summed([row for own in results[1::2] for row in own], axes))
+        members = iter(
+            collectives.summed([row for counts in results[1::2] for row in counts], axes)
+        )
         joined_results = []
         for group, is_traded in zip(tables, trades, strict=True):
             parts = [next(all_sums) for _ in group]
@@ -157,7 +164,7 @@ class BagSums(TableOperation):
         return joined_results
 
     def batched(self, batch: Batch) -> Sequence[jax.Array] | None:
-        """Many lookups in one table are one lookup, and so have one sparse gradient."""
+        """Merges a batch of lookups in one table into one, so that it has one sparse gradient."""
         places = self.tree(range(len(batch.dims)))
         if any(batch.dims[i] is not None for i in places.tables):
             return None
@@ -190,12 +197,12 @@ class BagSums(TableOperation):
         linear = _Linear(Lookup(lookup.groups, kept), results[::2], moving.tables, of_weights)
         rows = tuple(table.shape[1:] for table in lookup.tables)
         return results, [
-            x for own in BagTangent.run("reference", linear, rows) for x in (own, None)
+            x for tangent in BagTangent.run("reference", linear, rows) for x in (tangent, None)
         ]
 
 
 def _members_as_one(feature: Feature) -> Feature:
-    """From arrays that each have a leading axis more."""
+    """Merges a batch of features into one. Each array of `feature` has a leading batch axis."""
     feature = jax.tree.map(shards.replicated, feature)
     if feature.ends is None:
         return feature
@@ -206,7 +213,9 @@ def _members_as_one(feature: Feature) -> Feature:
 
 
 class _Linear(NamedTuple):
-    lookup: Lookup  # With only the tables whose features' weights move, or that `ToTables` needs.
+    # A table is None here unless `ToTables` needs it, or the weights of one of its features have a
+    # tangent.
+    lookup: Lookup
     sums: Sequence[Shaped]
     of_tables: list[Shaped]  # The tangents, with None for zero.
     of_weights: list[Shaped]
@@ -216,7 +225,8 @@ class _Linear(NamedTuple):
 class BagTangent(TableOperation):
     """The derivative of `BagSums`, which is linear in the tangents. Operands: a `_Linear`."""
 
-    rows: tuple[tuple[int, ...], ...]  # The shape of each table's.
+    # The shape of one row of each table.
+    rows: tuple[tuple[int, ...], ...]
 
     def result_types(self, *operands: ArrayType) -> Sequence[ArrayType]:
         return self.tree(operands).sums
@@ -260,15 +270,15 @@ class BagTangent(TableOperation):
             )
         )
         readers = (*sums, *results.values())
-        for table, own in parts.items():
+        for table, table_parts in parts.items():
             if (place := places.of_tables[table]) is not None:
-                gradient = joined(own, self.rows[table])
+                gradient = joined(table_parts, self.rows[table])
                 results[place] = table_gradient(*gradient, of_tables[table].aval, readers)
         return [results.get(place) for place in range(len(operands))]
 
 
 def _goes_to_tables(tables: Sequence[Shaped]) -> bool:
-    """Whether the gradient of a group's sums must be traded for the tables' columns."""
+    """Whether a group's gradient must pass through `ToTables`, as a table may split columns."""
     return len(tables) > 1 and any(columns.may_be_split(jax.typeof(table)) for table in tables)
 
 
@@ -287,7 +297,11 @@ def _of_each(lookup: Lookup, group: Sequence[Read], values: jax.Array) -> list[n
 
 
 def _uncopied(features: tuple[Feature], values: jax.Array) -> notes.Sparse:
-    """If one feature's sums were concatenated with others, reads their gradient where it lies."""
+    """The sparse gradient of one feature, without a copy of `values` where that is possible.
+
+    If the user concatenated this feature's sums with others, `values` is a slice of a wider
+    gradient. The result then refers to the wider array, so that XLA need not make the slice.
+    """
     is_plain_matrix = (
         values.ndim == 2 and values.size > 0 and jax.typeof(values).sharding.mesh.empty
     )
@@ -303,7 +317,10 @@ def _uncopied(features: tuple[Feature], values: jax.Array) -> notes.Sparse:
 
 
 class WeightGradients(TableOperation):
-    """Operands: some features, each with its table and its group's gradient. Results: the weights'."""
+    """Computes the gradients of features' weights.
+
+    Operands: for each feature, the feature, its table, and the gradient of its group's sums.
+    """
 
     needs_shards = True
 
@@ -325,7 +342,7 @@ class WeightGradients(TableOperation):
             specs[table] = spec
             if types[values].shape[1:] == types[table].shape[1:]:
                 specs[values] = ((), *spec[1:])
-        return self, [placing.typed(own, specs.get(i, ())) for i, own in enumerate(types)]
+        return self, [placing.typed(operand, specs.get(i, ())) for i, operand in enumerate(types)]
 
     def splits(self, *types: ArrayType) -> bool:
         return self.has_whole_features(types) and all(

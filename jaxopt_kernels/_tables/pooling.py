@@ -1,4 +1,4 @@
-"""From checked features to their pooled rows, in one lookup."""
+"""Looks up checked features together, and pools the rows of each bag."""
 
 import collections
 import math
@@ -31,10 +31,10 @@ def each(asked: Sequence[Asked], backend: Backend) -> list[jax.Array]:
 
 def concatenated(asked: Sequence[Asked], backend: Backend) -> jax.Array:
     groups, shape = _groups(asked, backend), asked[0].shape
-    if len(groups) == 1 and len(asked) > 1 and len({own.table.dtype for own in asked}) == 1:
+    if len(groups) == 1 and len(asked) > 1 and len({feature.table.dtype for feature in asked}) == 1:
         return groups[0].rows
     rows = zip(_apart(asked, groups), map(_width, asked), strict=True)
-    return jnp.concatenate([own.reshape(*shape, width) for own, width in rows], axis=-1)
+    return jnp.concatenate([part.reshape(*shape, width) for part, width in rows], axis=-1)
 
 
 def _width(asked: Asked) -> int:
@@ -58,14 +58,16 @@ def _groups(asked: Sequence[Asked], backend: Backend) -> list[_Group]:
     features = _features(asked, backend)
     # Tables that have a kernel are summed in float32, and any others each in their own dtype.
     lookups: dict[str | None, dict[object, list[int]]] = collections.defaultdict(dict)
-    for index, own in enumerate(asked):
-        dtype = None if own.table.dtype in KERNEL_DTYPES else own.table.dtype.name
-        lookups[dtype].setdefault((own.shape, own.spec), []).append(index)
+    for index, feature in enumerate(asked):
+        dtype = None if feature.table.dtype in KERNEL_DTYPES else feature.table.dtype.name
+        lookups[dtype].setdefault((feature.shape, feature.spec), []).append(index)
     groups = []
     for dtype, batches in lookups.items():
         if dtype:
             require_reference(backend, f"the table is {dtype}, which has no kernel")
-        lookup = _lookup([[(asked[i], features[i]) for i in own] for own in batches.values()])
+        lookup = _lookup(
+            [[(asked[i], features[i]) for i in members] for members in batches.values()]
+        )
         results = iter(BagSums.run("reference" if dtype else backend, shards.varied_alike(lookup)))
         for indices in batches.values():
             rows = _pooled([asked[i] for i in indices], next(results), next(results))
@@ -74,8 +76,8 @@ def _groups(asked: Sequence[Asked], backend: Backend) -> list[_Group]:
 
 
 def _features(asked: Sequence[Asked], backend: Backend) -> list[Feature]:
-    """With all ids on every device."""
-    arrays = [(own.ids, own.lengths, own.weights) for own in asked]
+    """Makes a `Feature` of each request, with all of its ids gathered on every device."""
+    arrays = [(request.ids, request.lengths, request.weights) for request in asked]
     arrays = collectives.gathered(arrays) if asked[1:] else jax.tree.map(shards.replicated, arrays)
     ragged = [(ids.size, lengths) for ids, lengths, _ in arrays if lengths is not None]
     bounds: Iterator[jax.Array] = iter(())
@@ -83,49 +85,60 @@ def _features(asked: Sequence[Asked], backend: Backend) -> list[Feature]:
         positions, all_lengths = zip(*ragged, strict=True)
         bounds = iter(primitive.run(BagBounds(backend, positions), *all_lengths))
     return [
-        Feature(len(own.table), ids, weights=weights)
+        Feature(len(request.table), ids, weights=weights)
         if lengths is None
-        else Feature(len(own.table), ids, next(bounds), next(bounds), weights)
-        for own, (ids, lengths, weights) in zip(asked, arrays, strict=True)
+        else Feature(len(request.table), ids, next(bounds), next(bounds), weights)
+        for request, (ids, lengths, weights) in zip(asked, arrays, strict=True)
     ]
 
 
 def _lookup(batches: list[list[tuple[Asked, Feature]]]) -> Lookup:
-    tables = {id(own.table): own.table for batch in batches for own, _ in batch}
+    tables = {id(request.table): request.table for batch in batches for request, _ in batch}
     numbers = {key: number for number, key in enumerate(tables)}
     groups, positions = [], collections.Counter[int]()
     for batch in batches:
-        features = laid_out([own for _, own in batch], [_width(own) for own, _ in batch])
+        features = laid_out(
+            [feature for _, feature in batch], [_width(request) for request, _ in batch]
+        )
         groups.append(
             [Read(f, numbers[id(a.table)]) for f, (a, _) in zip(features, batch, strict=True)]
         )
         for read in groups[-1]:
             positions[read.table] += read.feature.ids.size
-    sizes = [*positions.values(), *(own[0].feature.count * own[0].feature.step for own in groups)]
+    sizes = [
+        *positions.values(),
+        *(group[0].feature.count * group[0].feature.step for group in groups),
+    ]
     if any(isinstance(size, int) and size > LIMIT for size in sizes):
         raise ValueError(f"These features have more than {LIMIT} ids in one table, or bags.")
     return Lookup(groups, list(tables.values()))
 
 
 def _pooled(group: list[Asked], sums: jax.Array, members: jax.Array) -> jax.Array:
-    """Shaped and sharded as the batch is. If the tables have one dtype, so has the result."""
+    """Turns a group's sums into its result, which is shaped and sharded like the batch.
+
+    Means are divided here. If all tables have the same dtype, the result is cast to it.
+    """
     first, widths = group[0], np.array(list(map(_width, group)))
-    if any(means := [own.is_mean for own in group]):
+    if any(means := [feature.is_mean for feature in group]):
         divisors = jnp.maximum(members, 1)
         divisors = divisors if all(means) else jnp.where(np.array(means)[:, None], divisors, 1)
         if (spans := widths // np.gcd.reduce(widths)).max() > 1:
             divisors = divisors[np.repeat(np.arange(len(group)), spans)]
-        # XLA turns a division into this for some shapes only, which would change the last bit.
+        # For some shapes, but not all, XLA rewrites a division as a product with the reciprocal,
+        # which can change the last bit. Always multiplying gives the same bits for every shape.
         factors = 1 / divisors.T.ravel().astype(sums.dtype)
         sums *= per_row(shards.resharded(factors, shards.spec_of(sums)[:1], sums), sums)
-    if len({own.table.dtype for own in group}) == 1:
+    if len({feature.table.dtype for feature in group}) == 1:
         sums = sums.astype(first.table.dtype)
-    # As the table's, unless `vmap` has taken their mesh axis for its own.
+    # The columns are split like the table's, unless `vmap` uses that mesh axis for its batch.
     row, columns = first.table.shape[1:], shards.spec_of(sums)[1:]
     if group[1:]:
         row, columns = (int(widths.sum()),), ((),)
     shape, axes, out_sharding = (*first.shape, *row), shards.spec_of(sums)[0], None
-    if axes:  # The devices have whole bags already. Their batch may not divide as those do.
+    # The sums are already split by bags. If the batch's first axis cannot be split over the same
+    # mesh axes, they are replicated before the reshape.
+    if axes:
         mesh = jax.typeof(sums).sharding.mesh
         kind = shards.split_as(jax.core.ShapedArray(shape, sums.dtype), (axes,), mesh)
         out_sharding = kind.sharding if shards.axes_of(kind) else None

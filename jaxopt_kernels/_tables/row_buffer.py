@@ -34,11 +34,15 @@ def appended(
     parts: int,
     skip: jax.Array,
 ) -> AccumulatedRows:
-    """The buffer with the gradient's rows in its `part` of `parts`, or unchanged if `skip`."""
+    """Writes the gradient's rows into the buffer, unless `skip` is set.
+
+    The buffer is divided into `parts` equal sections, one for each micro-step. The rows go into
+    section number `part`.
+    """
     room = len(buffer.ids) // parts
     product = notes.as_product(gradient)
     note = notes.read(product.values, notes.Sparse)
-    count = sum(own.ids.size for own in note.features) if note else len(gradient)
+    count = sum(feature.ids.size for feature in note.features) if note else len(gradient)
     if count > room:
         problem = (
             f"`sparse_rows` is {len(buffer.ids)} for {name}, but {parts} micro-steps of {count} "
@@ -69,7 +73,10 @@ def appended(
 def merged(
     buffer: AccumulatedRows, like: jax.Array, dtype: np.dtype, factor: float, idle: jax.Array
 ) -> jax.Array:
-    """The window's gradient, in `dtype`. While `idle` it has no rows, so that none are sorted."""
+    """The gradient of all micro-steps in the buffer, in `dtype`.
+
+    While `idle` is set the optimizer does not step, so all ids become padding and none is sorted.
+    """
     note = notes.read(notes.as_product(like).values, notes.Sparse)
     rows = each_alone(jnp.where(idle, -1, buffer.ids), len(like))
     table = jax.typeof(like).update(dtype=arithmetic_dtype([dtype]))

@@ -21,7 +21,8 @@ from jaxopt_kernels.reference import features as reference
 from jaxopt_kernels.reference.bags import SortedRows
 from jaxopt_kernels.reference.features import Feature
 
-Table = Sequence[Feature]  # All that read it.
+# All the features that read one table.
+Table = Sequence[Feature]
 
 
 def _positions(table: Table) -> int:
@@ -42,7 +43,9 @@ class Sort(TableOperation):
     """Operands: each table's features. Results: each table's `SortedRows`."""
 
     def result_types(self, *operands: ArrayType) -> list[ArrayType]:
-        return [own for table in self.tree(operands) for own in _sorted_types([table])]
+        return [
+            array_type for table in self.tree(operands) for array_type in _sorted_types([table])
+        ]
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(list(map(reference.sort, self.tree(operands))))
@@ -50,7 +53,7 @@ class Sort(TableOperation):
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
         tables = self.tree(operands)
         if lowering.platform == "cuda":
-            return [own for some in _joinable(tables) for own in _sorted_by_xla(lowering, some)]
+            return [array for some in _joinable(tables) for array in _sorted_by_xla(lowering, some)]
         types = self.result_types(*map(jax.typeof, operands))
         return lowering.call("table_sort", types)(*operands, numbers=_records(tables))
 
@@ -69,13 +72,15 @@ class Sort(TableOperation):
 
 
 def _sorted_types(tables: Sequence[Table]) -> list[ArrayType]:
-    """Of the entries of these tables together."""
+    """The types of the `SortedRows` that hold the entries of all these tables together."""
     features = [feature for table in tables for feature in table]
     ids, weights = features[0].ids, _weights(features)
     ids = jax.typeof(ids) if isinstance(ids, jax.Array) else ids
-    own = ids.update(shape=(_positions(features),), sharding=ids.sharding.update(spec=jax.P()))
+    flat_type = ids.update(
+        shape=(_positions(features),), sharding=ids.sharding.update(spec=jax.P())
+    )
     dtypes = [jnp.int32, jnp.int32] + ([] if weights is None else [weights.dtype])
-    return [own.update(dtype=jnp.dtype(dtype)) for dtype in dtypes]
+    return [flat_type.update(dtype=jnp.dtype(dtype)) for dtype in dtypes]
 
 
 def _records(tables: Sequence[Table]) -> object:
@@ -87,7 +92,7 @@ def _records(tables: Sequence[Table]) -> object:
 
 
 def _joinable(tables: Sequence[Table]) -> Iterator[list[Table]]:
-    """Runs of tables whose rows and entries can be numbered through in 32 bits."""
+    """Groups consecutive tables so that a group's rows and entries can be numbered in int32."""
     some, rows, entries = list[Table](), 0, 0
     for table in tables:
         if some and max(rows + table[0].table_rows, entries + _positions(table)) > LIMIT:
@@ -99,7 +104,11 @@ def _joinable(tables: Sequence[Table]) -> Iterator[list[Table]]:
 
 
 def _sorted_by_xla(lowering: Lowering, tables: Sequence[Table]) -> list[jax.Array]:
-    """One sort serves all. XLA has a fast radix sort for a key with one value, but not with two."""
+    """Joins the tables' ids, sorts them with one XLA sort, and splits them by table again.
+
+    XLA has a fast radix sort for a key with one value, but not with two. So with weights, the value
+    is a permutation, which `table_split` then applies.
+    """
     rows, sources, *weights = lowering.call("table_join", _sorted_types(tables))(
         *jax.tree.leaves(tables), numbers=_records(tables)
     )
@@ -110,13 +119,15 @@ def _sorted_by_xla(lowering: Lowering, tables: Sequence[Table]) -> list[jax.Arra
         joined = list(jax.lax.sort((rows, sources), is_stable=True))
         if len(tables) == 1:
             return joined
-    types = [own for table in tables for own in _sorted_types([table])]
-    records = ([own[0].table_rows, _positions(own), _weights(own) is not None] for own in tables)
+    types = [array_type for table in tables for array_type in _sorted_types([table])]
+    records = (
+        [table[0].table_rows, _positions(table), _weights(table) is not None] for table in tables
+    )
     return lowering.call("table_split", types)(*joined, numbers=numbers(records))
 
 
 def sort(gradients: Sequence[notes.Sparse], backend: Backend) -> list[SortedRows]:
-    """In one call, but for those that an earlier one has sorted."""
+    """Sorts the gradients' ids together, and reuses any sort that a note already holds."""
     is_reference, trace = backend == "reference", get_opaque_trace_state()
     found = {note: note.sorts[is_reference] for note in gradients if is_reference in note.sorts}
     kinds: dict[Backend, list[notes.Sparse]] = {}

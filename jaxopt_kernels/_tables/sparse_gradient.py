@@ -66,7 +66,7 @@ class Scatter(TableOperation):
     ) -> Sequence[jax.Array]:
         features, values = self.tree(operands)
         local = dataclasses.replace(self, table=shards.local_type(self.table))
-        return run(*local.on(([own_part(own, self.table) for own in features], values)))
+        return run(*local.on(([own_part(feature, self.table) for feature in features], values)))
 
 
 def table_gradient(
@@ -103,4 +103,6 @@ def joined(parts: Sequence[notes.Sparse], row: Shape) -> tuple[tuple[Feature, ..
         dataclasses.replace(feature, first=first, step=1)
         for (feature, _), first in zip(pairs, firsts, strict=False)
     )
-    return tuple(features), jnp.concatenate([own_rows(values, own, row) for own, values in pairs])
+    return tuple(features), jnp.concatenate(
+        [own_rows(values, feature, row) for feature, values in pairs]
+    )

@@ -25,7 +25,7 @@ def segment_scratch(gradients: Sequence[Gradient]) -> jax.ShapeDtypeStruct:
 
 
 def record_of(gradient: Gradient) -> list[int]:
-    """As cpp/ffi/sparse_operands.h describes it."""
+    """The numbers that describe a gradient to a kernel. See cpp/ffi/sparse_operands.h."""
     return [gradient.shape[0], math.prod(gradient.shape[1:]), gradient.entries.weights is not None]
 
 
@@ -65,7 +65,7 @@ class SparseNorm(TableOperation):
             if types[gradient.values].shape[1:] == gradient.shape[1:]:
                 axes = (shards.padded(spec, 2)[1] for spec in found)
                 specs[gradient.values] = (), next(filter(None, axes), ())
-        return self, [placing.typed(own, specs.get(i, ())) for i, own in enumerate(types)]
+        return self, [placing.typed(operand, specs.get(i, ())) for i, operand in enumerate(types)]
 
     def on_shards(
         self, run: Run, types: Sequence[ArrayType], *operands: jax.Array
@@ -92,9 +92,12 @@ class Float16Overflow(TableOperation):
         bound, pairs = self.tree(operands)
 
         def largest() -> jax.Array:
-            sizes = [jnp.abs(own.merged()[1]).max() * jnp.abs(factor) for factor, own in pairs]
+            sizes = [
+                jnp.abs(gradient.merged()[1]).max() * jnp.abs(factor) for factor, gradient in pairs
+            ]
             return jnp.stack(sizes).max().astype(bound.dtype)
 
-        # The bound spares most steps the merging. It is rounded, and so gets a margin.
+        # Merging the rows is costly, so it is skipped if the bound rules out an overflow, as it
+        # does in most steps. The bound is itself rounded, hence the margin of 1%.
         size = jax.lax.cond(bound >= 0.99 * _FLOAT16_OVERFLOW, largest, lambda: bound)
         return [jnp.where(size >= _FLOAT16_OVERFLOW, jnp.inf, 0).astype(bound.dtype)]

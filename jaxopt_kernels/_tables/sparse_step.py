@@ -32,10 +32,10 @@ TABLES_PER_CALL = 256
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class SparseStep(Step):
-    """Each leaf's `gradient` is the values of its sorted rows.
+    """A step of tables' rows. A leaf's `gradient` holds the values that its entries refer to.
 
-    After the operands of a `Step` come each table's `SortedRows`, then any arrays that the step must
-    wait for. Unless it waits for all that read a table, XLA copies that table twice.
+    After the operands of a `Step` come each table's `SortedRows`, then any arrays that the step
+    must wait for. Unless it waits for all that read a table, XLA copies that table twice.
     """
 
     tables: tuple[Table, ...]
@@ -47,7 +47,7 @@ class SparseStep(Step):
     def _parts(self, operands: Sequence[Shaped]) -> tuple[list[Part], list[Shaped]]:
         rest = iter(operands[1:])
         inputs = list(self.inputs(rest))
-        entries = [SortedRows(*itertools.islice(rest, 2 + own.weighted)) for own in self.tables]
+        entries = [SortedRows(*itertools.islice(rest, 2 + table.weighted)) for table in self.tables]
         return list(map(Part, self.leaves, self.tables, inputs, entries)), list(rest)
 
     def update_type(self, index: int, gradient: ArrayType) -> ArrayType:
@@ -57,7 +57,7 @@ class SparseStep(Step):
         step, arrays = self.with_factors_in_scalars(operands)
         parts, _ = step._parts(arrays)
         scalars = {row: list(arrays[0][row]) for row in {leaf.row for leaf in step.leaves}}
-        return [own for part in parts for own in self._stepped(part, scalars[part.leaf.row])]
+        return [result for part in parts for result in self._stepped(part, scalars[part.leaf.row])]
 
     def _stepped(self, part: Part, scalars: list[jax.Array]) -> list[jax.Array]:
         leaf, table, inputs, *_ = part
@@ -68,8 +68,8 @@ class SparseStep(Step):
         touched = jnp.any(sums * scalars[0] != 0, axis=tuple(range(1, sums.ndim)))
         rows = jnp.where(touched, rows, table.type.shape[0])
         param, state = jax.tree.map(lambda x: bags.take_rows(x, rows), (inputs.param, inputs.state))
-        own = inputs._replace(gradient=sums, param=param, state=state)
-        new = flat([self.reference_leaf(leaf, scalars, own, rows)])
+        row_inputs = inputs._replace(gradient=sums, param=param, state=state)
+        new = flat([self.reference_leaf(leaf, scalars, row_inputs, rows)])
         return [
             x.at[rows].set(y, mode="drop") for x, y in zip(flat([part.old()]), new, strict=True)
         ]
@@ -110,14 +110,14 @@ class SparseStep(Step):
         for part in parts:
             leaf, (values, param, key, skip, _, state) = part.leaf, part.inputs
             arguments += present((values, *part.entries))
-            own = [param, key, skip, *state, part.old().update, part.whole_rows]
+            optional = [param, key, skip, *state, part.old().update, part.whole_rows]
             counter = itertools.count(len(arguments))
             param_at, _, _, *state_at, zeros_at, rows_at = (
-                None if x is None else next(counter) for x in own
+                None if x is None else next(counter) for x in optional
             )
             written += present((param_at if leaf.writes_param else None, zeros_at, *state_at))
             written += present([rows_at if part.is_first_pass else None])
-            arguments += present(own)
+            arguments += present(optional)
             records.append([*record_of(part.gradient), leaf.row, leaf.flags, leaf.storage.salt])
             if has_columns:
                 whole = (*part.table.wholes, part.table.type)[0]
@@ -142,7 +142,11 @@ class SparseStep(Step):
         return dataclasses.replace(self, runs_kernel=runs_kernel)
 
     def _splits(self, part: Part) -> bool:
-        """If the gradient is replicated or split as the table is. XLA splits columns of the reference."""
+        """Whether this table can be stepped shard by shard.
+
+        The gradient must be replicated, or split like the table. A split by columns also needs the
+        kernel: for the reference, that is left to XLA.
+        """
         table, (values, param, *_, state) = part.table.type, part.inputs
         (rows, *rest), (value_rows, *value_rest) = map(shards.spec_of, (table, values))
         shard = shards.shard_shape(table)
@@ -181,21 +185,21 @@ class SparseStep(Step):
             return None
         specs = dict(zip(awaited, placing.specs([[i] for i in awaited]), strict=True))
         tables = []
-        for part, own, spec in zip(parts, stored, placing.specs(stored), strict=True):
-            specs |= dict.fromkeys(own, spec)
+        for part, places, spec in zip(parts, stored, placing.specs(stored), strict=True):
+            specs |= dict.fromkeys(places, spec)
             if part.leaf.about.to_sparsity:  # A dense gradient, with an entry for each row.
                 specs |= dict.fromkeys([part.inputs.gradient, *present(part.entries)], spec)
             elif types[part.inputs.gradient].shape[1:] == part.table.type.shape[1:]:
                 specs[part.inputs.gradient] = ((), *spec[1:])
             tables.append(part.table._replace(type=placing.typed(part.table.type, spec)))
         step = dataclasses.replace(self, tables=tuple(tables))
-        return step, [placing.typed(own, specs.get(i, ())) for i, own in enumerate(types)]
+        return step, [placing.typed(operand, specs.get(i, ())) for i, operand in enumerate(types)]
 
     def warn(self, around: Surroundings) -> None:
-        for leaf, table, own in zip(
+        for leaf, table, places in zip(
             self.leaves, self.tables, self.inputs(itertools.count(1)), strict=True
         ):
-            if any(_builds(eqn, table) for eqn in around.other_readers(own.gradient)):
+            if any(_builds(eqn, table) for eqn in around.other_readers(places.gradient)):
                 problem = f"For {leaf.about.name or 'the table'}, {ALSO_BUILT_DENSE}."
                 warnings.warn(problem, DenseGradientWarning, stacklevel=2)
 
@@ -209,13 +213,15 @@ class SparseStep(Step):
         step, arrays = self.as_shards([table.type for table in self.tables], operands)
         parts, awaited = step._parts(arrays)
         tables, inputs, entries = [], [], []
-        for (_, table, given, own, *_), whole in zip(parts, self.inputs(types[1:]), strict=True):
+        for (_, table, given, sorted_rows, *_), whole in zip(
+            parts, self.inputs(types[1:]), strict=True
+        ):
             shard = shards.local_type(table.type)
             if axes := shards.spec_of(table.type)[0]:
                 first = shards.first_row(axes, shard.shape[0])
-                own = own._replace(rows=own.rows - first)
+                sorted_rows = sorted_rows._replace(rows=sorted_rows.rows - first)
                 if shards.spec_of(whole.gradient)[0]:
-                    own = own._replace(sources=own.sources - first)
+                    sorted_rows = sorted_rows._replace(sources=sorted_rows.sources - first)
             wholes = ()
             if shard.shape[1:] != table.type.shape[1:]:
                 wholes, count = (table.type, *whole.state), shard.shape[1]
@@ -225,7 +231,7 @@ class SparseStep(Step):
                     given = given._replace(gradient=values)
             tables.append(table._replace(type=shard, wholes=wholes))
             inputs.append(given)
-            entries += present(own)
+            entries += present(sorted_rows)
         step = dataclasses.replace(step, tables=tuple(tables))
         return run(step, arrays[0], *flat(inputs), *entries, *awaited)
 
@@ -243,7 +249,10 @@ class SparseStep(Step):
 
 
 def _builds(eqn: JaxprEqn, table: Table) -> bool:
-    """Whether a reader of the values makes this table's dense gradient, and not a neighbour's."""
+    """Whether `eqn`, which reads the gradient's values, builds this table's dense gradient.
+
+    Several tables can share one array of values, so it may be building another table's.
+    """
     if not isinstance(scatter := eqn.params.get("operation"), Scatter):
         return eqn.primitive.name == "scatter-add"
     (feature, *_), _ = scatter.tree(eqn.invars)

@@ -1,4 +1,4 @@
-"""All that belongs to one table in a step."""
+"""The plan and the arrays of one table within a sparse step."""
 
 from typing import NamedTuple
 
@@ -14,8 +14,10 @@ from jaxopt_kernels.reference.features import Gradient
 class Table(NamedTuple):
     type: ArrayType
     weighted: bool
-    first: int  # The row of the values at which its first bag's begin.
-    # On a device that has only some columns: the types of the whole table, and of its state's arrays.
+    # The row of the gradient's values that belongs to the table's first bag.
+    first: int
+    # On a device that has only some columns: the types of the whole table, and of its state's
+    # arrays.
     wholes: tuple[ArrayType, ...] = ()
 
 
@@ -24,7 +26,8 @@ class Part(NamedTuple):
     table: Table
     inputs: Inputs[Shaped]
     entries: SortedRows
-    # Of a table's columns: its `WholeRows`, and whether this is the pass that finds those.
+    # Only for a table that is split by columns: its `WholeRows`, and whether this is the first
+    # pass, which computes them.
     whole_rows: jax.Array | None = None
     is_first_pass: bool = False
 
