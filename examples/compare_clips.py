@@ -30,11 +30,10 @@ def from_scratch(text: str) -> tuple[Transformer, np.ndarray, Callable[[int], An
 
 
 def pretrained(text: str, name: str) -> tuple[Transformer, np.ndarray, Callable[[int], Any]]:
-    from gpt2 import Checkpoint
+    from pretrained import Checkpoint
 
     checkpoint = Checkpoint(name)
-    tokens = np.array(checkpoint.tokenizer.encode(text).ids, np.int32)
-    return checkpoint.model, tokens, lambda _: checkpoint.weights(jnp.float32)
+    return checkpoint.model, checkpoint.tokens(text), lambda _: checkpoint.weights(jnp.float32)
 
 
 def main() -> None:

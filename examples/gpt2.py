@@ -1,16 +1,11 @@
-"""Loads a pretrained GPT-2 into transformer.py's model."""
+"""Fits a pretrained GPT-2 to transformer.py's model."""
 
-import json
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
-from huggingface_hub import snapshot_download
-from safetensors import safe_open
-from tokenizers import Tokenizer
+from architecture import Architecture, Stored, require
 from transformer import Transformer
 
-FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 # A block's layers: our name for each, and the checkpoint's.
 LAYERS = {
     "LayerNorm_0": "ln_1",
@@ -22,41 +17,30 @@ LAYERS = {
 }
 
 
-class Checkpoint:
-    def __init__(self, name: str) -> None:
-        """`name` is a folder, or a model on the Hugging Face Hub."""
-        self._folder = Path(
-            name if Path(name).is_dir() else snapshot_download(name, allow_patterns=FILES)
-        )
-        config = json.loads((self._folder / "config.json").read_bytes())
-        if config.get("model_type") != "gpt2":
-            raise ValueError(f"it is a {config.get('model_type')}, and not a gpt2")
-        sizes = ("vocab_size", "n_embd", "n_layer", "n_head", "n_positions")
-        self.model = Transformer(
-            *(config[size] for size in sizes), epsilon=config.get("layer_norm_epsilon", 1e-5)
-        )
-        self.tokenizer = Tokenizer.from_str(
-            (self._folder / "tokenizer.json").read_text("utf-8-sig")
-        ).compile()
+def architecture(config: Mapping[str, Any]) -> Architecture:
+    supported = {
+        "activation_function": ["gelu_new", "gelu_fast", "gelu_pytorch_tanh"],  # All one formula.
+        "n_inner": [None, 4 * config["n_embd"]],
+        "scale_attn_weights": [True],
+        "scale_attn_by_inverse_layer_idx": [False],
+        "add_cross_attention": [False],
+        "tie_word_embeddings": [True],  # Otherwise it has an `lm_head` of its own.
+    }
+    require(config, supported)
+    sizes = (config[size] for size in ("vocab_size", "n_embd", "n_layer", "n_head", "n_positions"))
+    model = Transformer(*sizes, epsilon=config.get("layer_norm_epsilon", 1e-5))
 
-    def weights(self, dtype: Any) -> dict[str, Any]:
-        with safe_open(self._folder / "model.safetensors", "numpy") as file:
-            names = {name.removeprefix("transformer."): name for name in file.keys()}  # noqa: SIM118
+    def layer(name: str) -> dict[str, Stored]:
+        weight = "scale" if "ln_" in name else "kernel"
+        return {weight: Stored(f"{name}.weight"), "bias": Stored(f"{name}.bias")}
 
-        def array(name: str) -> Any:
-            # Opened for each array, so that the file's pages never all count as our memory.
-            with safe_open(self._folder / "model.safetensors", "numpy") as file:
-                return jnp.array(file.get_tensor(names[name]).astype(dtype))
-
-        def layer(name: str) -> dict[str, Any]:
-            weight = "scale" if "ln_" in name else "kernel"
-            return {weight: array(f"{name}.weight"), "bias": array(f"{name}.bias")}
-
-        return {
-            "Embed_0": {"embedding": array("wte.weight")},
-            "positions": array("wpe.weight"),
-            "LayerNorm_0": layer("ln_f"),
-        } | {
-            f"Block_{i}": {ours: layer(f"h.{i}.{theirs}") for ours, theirs in LAYERS.items()}
-            for i in range(self.model.layers)
-        }
+    blocks = {
+        f"Block_{i}": {ours: layer(f"h.{i}.{theirs}") for ours, theirs in LAYERS.items()}
+        for i in range(model.layers)
+    }
+    others = {
+        "Embed_0": {"embedding": Stored("wte.weight")},
+        "positions": Stored("wpe.weight"),
+        "LayerNorm_0": layer("ln_f"),
+    }
+    return Architecture(model, blocks | others)

@@ -34,6 +34,11 @@ def test_every_docstring_lists_its_arguments():
         assert listed == list(inspect.signature(function).parameters), function
 
 
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^::: jaxopt_kernels\.(\S+)", (ROOT / "docs/api.md").read_text(), re.M)
+    assert sorted(listed) == sorted(PUBLIC)
+
+
 @pytest.mark.parametrize("name", PUBLIC)
 def test_docstring(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -55,8 +60,8 @@ def test_page(page, tmp_path, monkeypatch):
 
 
 def test_every_link_leads_to_a_page_and_heading():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for name, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), (page, name)
             if anchor:

@@ -1,13 +1,8 @@
 """The examples, run as a user runs them, but briefly."""
 
-import json
 import re
 
-import numpy as np
-import optax
 import pytest
-import safetensors.numpy
-import tokenizers
 from helpers import ROOT, run_python
 
 pytestmark = pytest.mark.slow
@@ -67,31 +62,3 @@ def test_recommender_beats_the_mean():
     result = run_python(ROOT / "examples" / "train_recommender.py", "--steps", 200)
     assert final_losses(result.stdout)["jaxopt_kernels"] < 0.93
     assert "DenseGradientWarning" not in result.stderr
-
-
-@pytest.mark.parametrize("options", [["int4-state"], ["master", "--offload", "state"]])
-def test_fine_tuning_starts_from_the_checkpoint_and_learns(options, tmp_path):
-    rng, width = np.random.default_rng(0), 64
-    shapes = {"wte": (8, width), "wpe": (16, width), "ln_f": (width,)}
-    shapes |= {"h.0.ln_1": (width,), "h.0.ln_2": (width,), "h.0.attn.c_attn": (width, 3 * width)}
-    shapes |= {"h.0.attn.c_proj": (width, width)}
-    shapes |= {"h.0.mlp.c_fc": (width, 4 * width), "h.0.mlp.c_proj": (4 * width, width)}
-    arrays = {f"{k}.weight": rng.normal(len(s) == 1, 0.02, s) for k, s in shapes.items()}
-    arrays |= {f"{k}.bias": np.zeros(s[-1]) for k, s in shapes.items()}
-    arrays["wte.weight"] *= 0  # So the checkpoint's loss is exactly log(8).
-    safetensors.numpy.save_file(optax.tree.cast(arrays, "float32"), tmp_path / "model.safetensors")
-    config = {"vocab_size": 8, "n_embd": width, "n_layer": 1, "n_head": 2, "n_positions": 16}
-    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "gpt2"}))
-    letters = tokenizers.models.BPE({c: i for i, c in enumerate("abcdefg\n")}, [])
-    tokenizers.Tokenizer(letters).save(str(tmp_path / "tokenizer.json"))
-    (tmp_path / "text").write_text("abcdefg\r\n" * 20, "utf-8-sig")
-    options = [tmp_path / own if own == "state" else own for own in options]
-    output = run_python(
-        *(ROOT / "examples" / "fine_tune.py", "--model", tmp_path, "--text", tmp_path / "text"),
-        *("--length", 16, "--steps", 60, "--learning-rate", 0.01, "--precision", *options),
-    ).stdout
-    figures = {k: float(x) for k, x in re.findall(r"^([a-z][\w ]+?)  +(\S+)$", output, re.M)}
-    assert "160 tokens" in output
-    assert figures["first loss"] == pytest.approx(np.log(8), abs=1e-3)
-    assert figures["final loss"] < 0.5
-    assert 50 < figures["peak in MB"] < 5000

@@ -305,7 +305,7 @@ class TestWithoutTheJit:
         tx, params = jk.fuse(optax.sm3(0.1)), params_of()
         with jk.explaining() as report:
             jax.jit(step_of(tx))(params, tx.init(params), params)
-        assert "w" in finding(report(), "left to XLA").subjects
+        assert kinds(report()) == {"left to XLA"}
 
     def test_the_environment_variable(self):
         code = """if True:
