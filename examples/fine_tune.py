@@ -198,7 +198,16 @@ def arguments() -> argparse.ArgumentParser:
 
 
 def check_arguments(args: argparse.Namespace) -> None:
-    counts = ["steps", "accumulate", "batch", "length", "save_every", "lora", "stop_after", "learning_rate"]
+    counts = [
+        "steps",
+        "accumulate",
+        "batch",
+        "length",
+        "save_every",
+        "lora",
+        "stop_after",
+        "learning_rate",
+    ]
     for name in counts:
         if (value := getattr(args, name)) is not None and not 0 < value < math.inf:
             raise ValueError(f"--{name.replace('_', '-')} must be above 0")

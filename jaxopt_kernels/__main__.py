@@ -46,7 +46,7 @@ def _command_line() -> None:
         "it takes about a minute, and exits with 1 on any mismatch",
     )
     args = parser.parse_args()
-    if args.check and (platforms := jax.config.jax_platforms) and "cpu" not in platforms:
+    if args.check and (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms:
         jax.config.update("jax_platforms", f"{platforms},cpu")  # A GPU is held to the CPU's bits.
     main()
     if args.check and not check_all_devices():

@@ -12,6 +12,7 @@ from jaxopt_kernels._common.trees import Leaves, dereferenced, is_trainable
 from jaxopt_kernels._common.types import Tree
 from jaxopt_kernels._optimizer.multiplying import multiplied
 from jaxopt_kernels._optimizer.norm import AxisName, leaf_norms
+from jaxopt_kernels._xla import shards
 from jaxopt_kernels._xla.operation import BACKENDS, Backend
 from jaxopt_kernels.reference.norm import global_norm
 from jaxopt_kernels.reference.rules import Scalar
@@ -74,8 +75,9 @@ def clip_by_shares(
     def init(params: Tree) -> SharesState:
         leaves = Leaves(dereferenced(params), "params").values
         sizes = np.array([np.size(x) if x is not None and is_trainable(x) else 0 for x in leaves])
-        shares = jnp.asarray(sizes / max(sizes.sum(), 1), jnp.float32)
-        return SharesState(shares, jnp.zeros((), jnp.float32))
+        # Unlike a converted NumPy array, a computed one has the current mesh in its type.
+        shares = jnp.zeros(len(sizes), jnp.float32) + np.float32(sizes / max(sizes.sum(), 1))
+        return SharesState(shares, norm=0 * shares.sum())
 
     def update(updates: Tree, state: SharesState, params: Tree = None) -> tuple[Tree, SharesState]:
         check.state(state, SharesState, "clip_by_shares")
@@ -87,10 +89,12 @@ def clip_by_shares(
             )
         if not (norms := leaf_norms(gradients, backend, axis_name)):
             return updates, state._replace(norm=jnp.zeros((), jnp.float32))
-        limits = jnp.unstack(limit * _MARGIN * jnp.sqrt(shares))
+        # The inner `where` keeps the root's infinite slope at zero out of the derivative.
+        roots = jnp.where(shares > 0, jnp.sqrt(jnp.where(shares > 0, shares, 1.0)), 0.0)
+        limits = jnp.unstack(limit * _MARGIN * roots)
         factors = {index: _factor(norm, limits[index]) for index, norm in norms.items()}
         zero = jnp.zeros_like(next(iter(norms.values())))
-        every_norm = jnp.stack([norms.get(index, zero) for index in range(len(shares))])
+        every_norm = shards.stacked([norms.get(index, zero) for index in range(len(shares))])
         clipped = multiplied(gradients, lambda index: factors.get(index, 1.0))
         return clipped, _advanced(shares, every_norm, kept)
 
@@ -114,6 +118,8 @@ def _advanced(shares: jax.Array, norms: jax.Array, decay: Scalar) -> SharesState
     total = global_norm([norms])
     is_usable = jnp.isfinite(total) & (total > 0)
     # Relative to the largest, since the squares of the norms themselves could overflow or vanish.
+    # XLA multiplies by the largest one's reciprocal, which is flushed to zero if that one is huge.
+    norms *= jnp.where(norms.max() > 2.0**64, 2.0**-64, 1.0)
     squares = jnp.square(jnp.where(is_usable, norms / jnp.where(is_usable, norms.max(), 1), 1))
     latest = squares / squares.sum()
     new = jnp.maximum(decay * shares + (1 - decay) * latest, _LEAST_OF_LATEST * latest)

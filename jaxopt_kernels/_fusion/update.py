@@ -20,7 +20,7 @@ from jaxopt_kernels._fusion import analysis, costly, hazards
 from jaxopt_kernels._fusion.formats import Format, Recipe, check_bits
 from jaxopt_kernels._fusion.slots import CHANGED_CODES, is_narrow_or_float32, slots_of
 from jaxopt_kernels._offload.opened import is_on_host
-from jaxopt_kernels._optimizer import calls, planning
+from jaxopt_kernels._optimizer import calls
 from jaxopt_kernels._optimizer.definition import Rows
 from jaxopt_kernels._optimizer.initial import Blank
 from jaxopt_kernels._optimizer.request import Leaf, Request
@@ -370,7 +370,7 @@ class Update:
     def _take_sums(self, stage: analysis.Stage) -> None:
         recordings = {index: recording for index, (recording, _) in stage.sums.items()}
         asked = self._request(dict(self._taped(recordings, {})))
-        for call in calls.of(asked, planning.plan(asked, Rows.DENSE, guard=None)):
+        for call in calls.of(asked, Rows.DENSE, guard=None):
             operation, operands = tape_sums.of(call.step), flat(call.inputs.values())
             values = (value for index in call.inputs for value in stage.sums[index][1])
             sums = primitive.run(operation, call.scalars, *operands)

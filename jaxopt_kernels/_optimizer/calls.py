@@ -12,14 +12,15 @@ from jaxopt_kernels._common.trees import present
 from jaxopt_kernels._common.types import Shaped
 from jaxopt_kernels._dense.dense_step import DenseStep
 from jaxopt_kernels._dense.step import Inputs, Step, flat
+from jaxopt_kernels._optimizer import planning
 from jaxopt_kernels._optimizer.definition import Rows
 from jaxopt_kernels._optimizer.initial import Blank
 from jaxopt_kernels._optimizer.planning import Plan, Route
-from jaxopt_kernels._optimizer.request import Request
+from jaxopt_kernels._optimizer.request import Leaf, Request
 from jaxopt_kernels._tables.sorted_rows import sort
 from jaxopt_kernels._tables.sparse_step import SparseStep
 from jaxopt_kernels._tables.table_part import Table
-from jaxopt_kernels._xla import shards
+from jaxopt_kernels._xla import guards, shards
 from jaxopt_kernels.reference.bags import SortedRows
 from jaxopt_kernels.reference.rounding import fold_in
 from jaxopt_kernels.reference.rules import Scalar
@@ -33,7 +34,28 @@ class Call(NamedTuple):
     shared: Sequence[jax.Array] = ()  # State that belongs to no one leaf, such as a file's handle.
 
 
-def of(request: Request, plan: Plan) -> Iterator[Call]:
+def of(request: Request, rows: Rows, guard: guards.Guard | None) -> Iterator[Call]:
+    """Plans the request's leaves, and yields their calls."""
+    for part in _varying_alike(request):
+        yield from _of_plan(part, planning.plan(part, rows, guard))
+
+
+def _varying_alike(request: Request) -> list[Request]:
+    """Inside `shard_map`, parts the leaves of `fuse` by the mesh axes along which they vary.
+
+    A leaf's numbers, such as its norm, vary as the leaf does. In one matrix with those of a split
+    leaf, a replicated leaf's numbers would count as varying too, and so would its results.
+    """
+    if request.info is not None:
+        return [request]
+    parts = collections.defaultdict[Hashable, dict[int, Leaf]](dict)
+    for index, leaf in request.leaves.items():
+        values = jax.tree.leaves((leaf.gradient, leaf.param, leaf.state, leaf.numbers))
+        parts[frozenset().union(*map(shards.varying_axes, values))][index] = leaf
+    return [request._replace(leaves=leaves) for leaves in parts.values()]
+
+
+def _of_plan(request: Request, plan: Plan) -> Iterator[Call]:
     """Yields one call for all the tables and one for all the dense leaves.
 
     Leaves that differ in their backend, the dtype of their scalars or their number of slots cannot

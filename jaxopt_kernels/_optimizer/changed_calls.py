@@ -42,7 +42,9 @@ def changed(
         kinds = {i: (plan.row, key_of(factors[i])) for i, plan in plans.items()}
         examples = {kind: i for i, kind in kinds.items()}
         rows = {kind: row for row, kind in enumerate(examples)}
-        column = jnp.stack([_product(factors[i], matrix.dtype) for i in examples.values()])[:, None]
+        column = shards.stacked([_product(factors[i], matrix.dtype) for i in examples.values()])[
+            :, None
+        ]
         matrix = matrix[np.array([row for row, _ in examples])]
         numbers = matrix.shape[1] - 1
         if step.rule is Taped:

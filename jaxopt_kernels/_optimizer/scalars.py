@@ -11,6 +11,7 @@ import numpy as np
 from jaxopt_kernels._dense import kernels, taping
 from jaxopt_kernels._optimizer.definition import StepInfo
 from jaxopt_kernels._optimizer.request import Leaf, Request
+from jaxopt_kernels._xla import shards
 from jaxopt_kernels.reference import blocks
 from jaxopt_kernels.reference.rules import RuleClass, Scalar
 from jaxopt_kernels.reference.tape import Taped
@@ -94,9 +95,11 @@ def _column(values: tuple[Scalar, ...]) -> Scalar:
     """The one scalar that all rows share, or else a vector."""
     if all(isinstance(x, float) for x in values):
         return values[0] if len(set(map(float.hex, values))) == 1 else np.array(values)
-    return values[0] if all(x is values[0] for x in values) else jnp.stack(values)
+    return values[0] if all(x is values[0] for x in values) else shards.stacked(values)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _matrix(columns: tuple[Scalar, ...], rows: int, dtype: np.dtype) -> jax.Array:
-    return jnp.stack([jnp.broadcast_to(jnp.astype(x, dtype), (rows,)) for x in columns], axis=1)
+    return shards.stacked(
+        [jnp.broadcast_to(jnp.astype(x, dtype), (rows,)) for x in columns], axis=1
+    )

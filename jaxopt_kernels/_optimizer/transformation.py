@@ -12,7 +12,7 @@ from jaxopt_kernels._common import boxes
 from jaxopt_kernels._common.trees import Leaves, dereferenced
 from jaxopt_kernels._common.types import Shaped, State, Tree
 from jaxopt_kernels._dense.step import Outputs
-from jaxopt_kernels._optimizer import calls, eager, initial, planning, request
+from jaxopt_kernels._optimizer import calls, eager, initial, request
 from jaxopt_kernels._optimizer.definition import Definition, Rows
 from jaxopt_kernels._optimizer.revision import Revision
 from jaxopt_kernels._optimizer.state import UnpackedState
@@ -63,8 +63,8 @@ def _guard_for(asked: request.Request, access: Access) -> guards.Guard | None:
 
 def calls_for(asked: request.Request, access: Access) -> Iterable[calls.Call]:
     rows = Rows.DENSE if access.is_offloaded else asked.definition.rows
-    plan = planning.plan(asked, rows, _guard_for(asked, access))
-    return (part for call in calls.of(asked, plan) for part in access.moved(call))
+    planned = calls.of(asked, rows, _guard_for(asked, access))
+    return (part for call in planned for part in access.moved(call))
 
 
 def results_of(asked: request.Request, access: Access, planned: Iterable[calls.Call]) -> Stepped:

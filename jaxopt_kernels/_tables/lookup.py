@@ -33,9 +33,9 @@ from jaxopt_kernels.reference import bags
 from jaxopt_kernels.reference.dtypes import arithmetic_dtype
 from jaxopt_kernels.reference.features import (
     Feature,
+    feature_rows,
     joined_shape,
     laid_out,
-    own_rows,
     side_by_side,
 )
 
@@ -146,7 +146,7 @@ class BagSums(TableOperation):
         if not (any(axes) or any(trades)):
             return results
         sums = [
-            own_rows(results[2 * number], read.feature, lookup.tables[read.table].shape[1:])
+            feature_rows(results[2 * number], read.feature, lookup.tables[read.table].shape[1:])
             for number, read in lookup.reads()
         ]
         to_sum = (() if trades[n] else x for (n, _), x in zip(lookup.reads(), axes, strict=True))
@@ -330,7 +330,7 @@ class WeightGradients(TableOperation):
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
         return [
             bags.weight_gradients(
-                table, feature.bags(), own_rows(values, feature, table.shape[1:])
+                table, feature.bags(), feature_rows(values, feature, table.shape[1:])
             ).reshape(feature.weights.shape)
             for feature, table, values in self.tree(operands)
         ]

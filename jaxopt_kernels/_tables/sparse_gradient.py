@@ -11,7 +11,7 @@ from jaxopt_kernels._common.types import ArrayType
 from jaxopt_kernels._tables.bag_operation import TableOperation, own_part
 from jaxopt_kernels._xla import notes, shards
 from jaxopt_kernels._xla.operation import Run
-from jaxopt_kernels.reference.features import Feature, Gradient, Shape, entries, own_rows
+from jaxopt_kernels.reference.features import Feature, Gradient, Shape, entries, feature_rows
 
 CAUSES_OF_DENSE_GRADIENTS = (
     "The usual causes: the table is also used outside a lookup, as by a tied output layer; "
@@ -104,5 +104,5 @@ def joined(parts: Sequence[notes.Sparse], row: Shape) -> tuple[tuple[Feature, ..
         for (feature, _), first in zip(pairs, firsts, strict=False)
     )
     return tuple(features), jnp.concatenate(
-        [own_rows(values, feature, row) for feature, values in pairs]
+        [feature_rows(values, feature, row) for feature, values in pairs]
     )

@@ -199,3 +199,11 @@ def varied_alike(tree: Tree, *others: jax.Array) -> Tree:
         return jax.lax.pcast(array, missing, to="varying") if missing else array
 
     return jax.tree.map(varied, tree) if axes else tree
+
+
+def stacked(values: Sequence[jax.typing.ArrayLike], axis: int = 0) -> jax.Array:
+    """As `jnp.stack`, for values of which a `vmap` may batch only some.
+
+    JAX's own raises for those if the batch is split over an Explicit mesh.
+    """
+    return jnp.concatenate([jnp.expand_dims(value, axis) for value in values], axis)

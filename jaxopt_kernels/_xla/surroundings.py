@@ -191,14 +191,17 @@ class Surroundings:
 
 
 def _stepped_arguments(program: Program) -> dict[int, int]:
-    held = dict(program.arguments)  # Which argument's memory each value should be in.
+    # Which argument's memory each value should be in. An argument that the program also returns as
+    # it is needs that memory for itself.
+    returned = set(program.outputs)
+    held = {value: place for value, place in program.arguments.items() if value not in returned}
     for node in program.nodes:
         operation = node.eqn.params.get("operation") if node.name == "jaxopt_kernels" else None
         for old, new in operation.successors() if operation else ():
             if node.inputs[old] in held:
                 held[node.outputs[new]] = held[node.inputs[old]]
     results = enumerate(program.outputs, -len(program.outputs))
-    return {held[x]: place for place, x in results if x in held and x not in program.arguments}
+    return {held[x]: place for place, x in results if x in held}
 
 
 def _is_plain(node: Node) -> bool:

@@ -116,7 +116,7 @@ def side_by_side(arrays: Sequence[jax.Array]) -> jax.Array:
     return joined.reshape(joined_shape(count, [array.shape[1:] for array in arrays]))
 
 
-def own_rows(joined: jax.Array, feature: Feature, row: Shape) -> jax.Array:
+def feature_rows(joined: jax.Array, feature: Feature, row: Shape) -> jax.Array:
     """Returns one feature's part of the shared array, with a row of shape `row` for each bag."""
     if joined.shape == (feature.count, *row):
         return joined

@@ -290,3 +290,25 @@ def test_its_state_is_stored_and_found_by_name(tmp_path):
     _, state = train(tx, params, [params])
     assert_equal(through_orbax(state, tx.init(params), tmp_path), state)
     assert optax.tree.get(state, "norm") == pytest.approx(np.linalg.norm(norms_of(params)))
+
+
+@pytest.mark.parametrize("huge", [1e38, 3.4e38])
+def test_a_huge_gradient_leaves_the_clip_working(huge):
+    tx, usual = jk.clip_by_shares(1.0), [jnp.full(4, 500.0), jnp.ones(2)]
+    update = jax.jit(tx.update)
+    _, state = update([jnp.zeros(4).at[0].set(huge), jnp.ones(2)], tx.init(usual))
+    assert_close(state.shares, jnp.array([0.7, 0.3]))
+    assert 0.8 < optax.tree.norm(update(usual, state)[0]) <= 1
+
+
+def test_a_leaf_without_a_share_leaves_the_derivative_alone():
+    def derivative(*others):
+        def twice(x):
+            tx, gradients = jk.clip_by_shares(1.0), [x, jnp.ones(2), *others]
+            return tx.update(gradients, tx.update(gradients, tx.init(gradients))[1])[0][0].sum()
+
+        return jax.jit(jax.grad(twice))(jnp.array([1.0, 3.0]))
+
+    want = derivative()
+    assert jnp.isfinite(want).all()
+    assert_close(derivative(None, jnp.ones(0)), want)

@@ -52,3 +52,14 @@ def test_results_that_are_split_differently_keep_their_arguments():
     results = [jax.NamedSharding(mesh, spec) for spec in (jax.P("x"), jax.P(None, "x"))]
     step = jax.jit(state_first(step_of(tx)), donate_argnums=0, out_shardings=tuple(results))
     assert_equal(step(params, state, gradients), want)
+
+
+def test_an_argument_that_is_also_returned_keeps_its_memory():
+    tx = jk.adam(0.1)
+
+    def step(params, state, gradients):
+        return params, *state_first(step_of(tx))(params, state, gradients)
+
+    program = Program(jax.jit(step, donate_argnums=0), *arguments(tx))
+    assert len(program.copies(SIZE)) <= 3  # Each new parameter starts as a copy of the old one.
+    assert_equal(program.compiled(*arguments(tx)), jax.jit(step)(*arguments(tx)))

@@ -253,3 +253,42 @@ def test_init_takes_shapes_alone(mode):
         got, want = tx.init(jax.eval_shape(lambda x: x, params)), tx.init(params)
     assert_equal(got, want)
     assert_same_sharding(got, want)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.chain(jk.clip_by_shares(1.0), jk.adam(0.1)),
+        optax.chain(jk.clip_by_global_norm(1.0), jk.adam(0.1)),
+        jk.fuse(optax.lamb(0.1)),
+    ],
+    ids=["shares", "global clip", "fuse"],
+)
+def test_an_ensemble_that_is_split_over_an_explicit_mesh(tx):
+    def member(params):
+        def step(carry, _):
+            return step_of(tx)(*carry, jax.tree.map(jnp.sin, carry[0])), None
+
+        return jax.lax.scan(step, (params, tx.init(params)), length=2)[0][0]
+
+    members, mesh = {"w": normal(0, (4, 16, 128)), "b": normal(1, (4, 128))}, mesh_of()
+    want = jax.jit(jax.vmap(member))(members)
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(jax.vmap(member))(placed(members, mesh, P("x"))), want)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("factory", [optax.lamb, optax.adam])
+def test_fuse_inside_shard_map_keeps_a_replicated_leaf_replicated(factory):
+    params = {"a": normal(0, 128), "split": normal(1, (16, 128)), "z": normal(2, 128)}
+    specs, mesh = {"a": P(), "split": P("x"), "z": P()}, mesh_of()
+
+    def stepped(tx):
+        @jax.shard_map(mesh=mesh, in_specs=(specs,), out_specs=specs)
+        def step(params):
+            return step_of(tx)(params, tx.init(params), jax.tree.map(jnp.sin, params))[0]
+
+        return jax.jit(step)(placed(params, mesh, specs))
+
+    assert_close(stepped(jk.fuse(factory(0.1))), stepped(factory(0.1)))
