@@ -110,7 +110,7 @@ def wrappers(rounds: int) -> Iterator[Result]:
 
 def race_compiling(
     case: str,
-    owns: dict[str, optax.GradientTransformation],
+    optimizers: dict[str, optax.GradientTransformation],
     rounds: int,
     shapes: Sequence[tuple[int, ...]] = (),
 ) -> Result:
@@ -123,13 +123,15 @@ def race_compiling(
             (params, jax.eval_shape(tx.init, params)), params
         ).compile()
 
-    contenders = {name: functools.partial(trace_and_compile, tx) for name, tx in owns.items()}
+    contenders = {name: functools.partial(trace_and_compile, tx) for name, tx in optimizers.items()}
     return race(f"Compiling {len(params):,} leaves, {case}", contenders, min(rounds, 3), warmups=0)
 
 
 def compilation(rounds: int) -> Iterator[Result]:
     for case, recipe in (("AdamW", lambda lib: lib.adamw(1e-3)), ("clip and AdamW", clipped_adamw)):
-        yield race_compiling(case, {name: recipe(own) for name, own in LIBRARIES.items()}, rounds)
+        yield race_compiling(
+            case, {name: recipe(library) for name, library in LIBRARIES.items()}, rounds
+        )
     for case in ("unrolled steps", "parts of a partition"):
         lowerings = {name: functools.partial(_lower_many, x, case) for name, x in LIBRARIES.items()}
         yield race(f"Lowering 300 {case}", lowerings, min(rounds, 3), warmups=0)

@@ -25,6 +25,6 @@ def busy_seconds(
             work()
         (path,) = Path(folder).rglob("*.xplane.pb")
         profile = jax.profiler.ProfileData.from_file(str(path))
-    lines = (own for p in profile.planes if p.name.startswith(plane) for own in p.lines)
-    events = (event for own in lines if own.name.startswith(line) for event in own.events)
+    lines = (track for p in profile.planes if p.name.startswith(plane) for track in p.lines)
+    events = (event for track in lines if track.name.startswith(line) for event in track.events)
     return covered((event.start_ns, event.start_ns + event.duration_ns) for event in events) / 1e9

@@ -1,7 +1,7 @@
 """Times the package as it was at an earlier commit, in turn with the other contenders.
 
 Two versions cannot share a process, since their kernels have the same names. So a second process
-imports the earlier package, runs today's suite in step with this one, and times our contender of
+imports the earlier package, runs the present suite in step with this one, and times our contender of
 each case whenever it is asked to.
 """
 
@@ -44,7 +44,7 @@ def beside(package: Path, suite: str, rounds: int) -> Iterator[None]:
     here, there = Pipe()
     arguments = [suite, f"--rounds={rounds}", f"--serve={there.fileno()}"]
     path = os.pathsep.join(map(str, (package, _CHECKOUT)))
-    # -P keeps the working directory, which holds today's package, from coming first on the path.
+    # -P keeps the working directory, which holds the present package, from coming first on the path.
     server = subprocess.Popen(
         [sys.executable, "-P", "-m", "benchmarks", *arguments],
         env=os.environ | {"PYTHONPATH": path},

@@ -56,10 +56,10 @@ OTHERS = {
 
 def _compare(case: str, tx: optax.GradientTransformation, rounds: int, **more: Contender) -> Result:
     contenders, megabytes = {}, []
-    for name, own in {OURS: jk.fuse(tx), "Optax": tx}.items():
+    for name, variant in {OURS: jk.fuse(tx), "Optax": tx}.items():
         params, gradients = jax.tree.map(jnp.copy, (_tree(0), _tree(1)))
-        carry = params, jax.tree.map(jnp.copy, own.init(params))
-        step = workloads.optimizer_step(own).lower(carry, gradients).compile()
+        carry = params, jax.tree.map(jnp.copy, variant.init(params))
+        step = workloads.optimizer_step(variant).lower(carry, gradients).compile()
         contenders[name] = looping(step, carry, gradients)
         megabytes.append(f"{step.memory_analysis().temp_size_in_bytes / 1e6:.0f}")
     result = race(case, contenders | more, rounds, warmups=1)

@@ -31,8 +31,8 @@ def _copying(params: Sequence[jax.Array]) -> Contender:
 
 def _stepping(tx: optax.GradientTransformation, params: list[jax.Array]) -> Contender:
     # The parameters' first values serve as every contender's gradients.
-    own = jax.tree.map(jnp.copy, params)
-    return looping(workloads.optimizer_step(tx), (own, tx.init(own)), params)
+    donated = jax.tree.map(jnp.copy, params)
+    return looping(workloads.optimizer_step(tx), (donated, tx.init(donated)), params)
 
 
 def _race(

@@ -51,7 +51,7 @@ class Habit:
         return looping(self.step(library), (params, state, None), gradients)
 
     def compare(self, case: str, shapes: Shapes, rounds: int) -> Result:
-        contenders = {name: self.contender(own, shapes) for name, own in LIBRARIES.items()}
+        contenders = {name: self.contender(library, shapes) for name, library in LIBRARIES.items()}
         return race(case, contenders, rounds)
 
 
@@ -69,7 +69,7 @@ def _donating_only_the_state(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _before(after: optax.GradientTransformation) -> Habit:
-    return Habit(lambda own: optax.chain(adamw(own), after))
+    return Habit(lambda library: optax.chain(adamw(library), after))
 
 
 ALL_THREE = Habit(
@@ -78,16 +78,22 @@ ALL_THREE = Habit(
     lambda library: jk.global_norm if library is jk else optax.tree.norm,
 )
 HABITS = {
-    "No params": Habit(lambda own: own.adam(1e-3), passes_params=False),
+    "No params": Habit(lambda library: library.adam(1e-3), passes_params=False),
     "optax.scale after": _before(optax.scale(0.5)),
     "scale_by_schedule after": _before(optax.scale_by_schedule(lambda count: 1 / (count + 1))),
     "reduce_on_plateau after": _before(optax.contrib.reduce_on_plateau()),
     "where(finite, new, old)": Habit(selects=True),
     "An ema after": _before(optax.ema(0.9)),
-    "Optax's MultiSteps around": Habit(lambda own: optax.MultiSteps(adamw(own), 4)),
-    "Optax's apply_if_finite around": Habit(lambda own: optax.apply_if_finite(adamw(own), 3)),
-    "Optax's clip before": Habit(lambda own: optax.chain(optax.clip_by_global_norm(1), adamw(own))),
-    "schedule_free around": Habit(lambda own: optax.contrib.schedule_free(adamw(own), 1e-3)),
+    "Optax's MultiSteps around": Habit(lambda library: optax.MultiSteps(adamw(library), 4)),
+    "Optax's apply_if_finite around": Habit(
+        lambda library: optax.apply_if_finite(adamw(library), 3)
+    ),
+    "Optax's clip before": Habit(
+        lambda library: optax.chain(optax.clip_by_global_norm(1), adamw(library))
+    ),
+    "schedule_free around": Habit(
+        lambda library: optax.contrib.schedule_free(adamw(library), 1e-3)
+    ),
     "Inside a while_loop": Habit(transform=_in_a_while_loop),
     "No donation": Habit(transform=jax.jit),
     "Only the state donated": Habit(transform=_donating_only_the_state),
@@ -103,7 +109,9 @@ def steps(rounds: int) -> Iterator[Result]:
         shapes = workloads.transformer_shapes(**sizes)
         for case, habit in HABITS.items():
             yield habit.compare(f"{case}, {size}", shapes, rounds)
-        contenders = {name: ALL_THREE.contender(own, shapes) for name, own in LIBRARIES.items()}
+        contenders = {
+            name: ALL_THREE.contender(library, shapes) for name, library in LIBRARIES.items()
+        }
         contenders["ours, no norms"] = Habit(clipped_adamw).contender(LIBRARIES[OURS], shapes)
         yield race(f"A clip and three norms, {size}", contenders, rounds)
     tiny = [(64, 64), (64,), (64, 80), (80,), (80, 8), (8,)]

@@ -77,8 +77,8 @@ class Workload:
         self.rows, self.slots = rows, slots
         self.batches = [
             [
-                (rng.zipf(1.1, (BAGS, own)) % size * 7919 % size).astype(np.int32)
-                for size, own in zip(rows, slots, strict=True)
+                (rng.zipf(1.1, (BAGS, bag_size)) % size * 7919 % size).astype(np.int32)
+                for size, bag_size in zip(rows, slots, strict=True)
             ]
             for _ in range(8)
         ]
@@ -96,20 +96,20 @@ class Workload:
         return back_to_back(start, jax.block_until_ready)
 
     def by_name(self, lookup: Callable[..., jax.Array]) -> Contender:
-        tables = {i: jnp.asarray(np.ones((own, WIDTH), "f")) for i, own in enumerate(self.rows)}
-        return self._stepping(lookup, tables, [dict(enumerate(own)) for own in self.batches])
+        tables = {i: jnp.asarray(np.ones((rows, WIDTH), "f")) for i, rows in enumerate(self.rows)}
+        return self._stepping(lookup, tables, [dict(enumerate(batch)) for batch in self.batches])
 
     def by_hand(self) -> Contender:
         """One table for all. The ids are shifted and joined beforehand, which is not timed."""
         firsts, lengths = np.cumsum([0, *self.rows[:-1]]), np.tile(self.slots, BAGS)
         batches = [
-            (np.hstack(list(map(np.add, own, firsts))).ravel(), lengths) for own in self.batches
+            (np.hstack(list(map(np.add, batch, firsts))).ravel(), lengths) for batch in self.batches
         ]
         return self._stepping(stacked, jnp.ones((sum(self.rows), WIDTH)), batches)
 
     def compile(self, lookup: Callable[..., jax.Array]) -> None:
         jax.clear_caches()
-        tables = {i: jax.ShapeDtypeStruct((own, WIDTH), "f") for i, own in enumerate(self.rows)}
+        tables = {i: jax.ShapeDtypeStruct((rows, WIDTH), "f") for i, rows in enumerate(self.rows)}
         state, ids = jax.eval_shape(TX.init, tables), dict(enumerate(self.batches[0]))
         step_of(lookup).lower(tables, state, ids, self.upstream).compile()
 

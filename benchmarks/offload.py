@@ -41,9 +41,9 @@ def _disk_alone(size: int, piece: int, threads: int) -> Iterator[Contender]:
 
     def share(thread: int) -> None:
         for offset in range(thread * piece, size, threads * piece):
-            own = memoryview(buffers[thread])[: size - offset]
-            os.preadv(files[0], [own], offset)
-            os.pwrite(files[1], own, offset)
+            view = memoryview(buffers[thread])[: size - offset]
+            os.preadv(files[0], [view], offset)
+            os.pwrite(files[1], view, offset)
 
     def run() -> None:
         list(pool.map(share, range(threads)))

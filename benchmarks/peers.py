@@ -137,7 +137,7 @@ def _fbgemm_module(rows: Sequence[int], width: int, half: bool = False) -> Any:
         return None
     ops = importlib.import_module("fbgemm_gpu.split_table_batched_embeddings_ops_training")
     return ops.SplitTableBatchedEmbeddingBagsCodegen(
-        [(own, width, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for own in rows],
+        [(count, width, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for count in rows],
         optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD,
         weights_precision=ops.SparseType.FP16 if half else ops.SparseType.FP32,
         stochastic_rounding=half,
@@ -151,8 +151,8 @@ def fbgemm_tables(
     if (module := _fbgemm_module(rows, upstream.shape[1] // len(rows))) is None:
         return {}
     torch = _cpu_torch()
-    ids = cycle([torch.from_numpy(np.concatenate(own, axis=None)).long() for own in batches])
-    lengths = np.repeat([own.shape[1] for own in batches[0]], len(upstream))
+    ids = cycle([torch.from_numpy(np.concatenate(batch, axis=None)).long() for batch in batches])
+    lengths = np.repeat([bags.shape[1] for bags in batches[0]], len(upstream))
     offsets, gradient = map(torch.from_numpy, (np.cumsum([0, *lengths]), upstream))
     return {"FBGEMM": _settling(lambda: module(next(ids), offsets).backward(gradient))}
 

@@ -39,7 +39,7 @@ def write_json(path: Path, results: Results, rounds: int) -> None:
         "optax": optax.__version__,
         "skipped": peers.skipped,
         "rounds": rounds,
-        "suites": {name: list(map(dataclasses.asdict, own)) for name, own in results.items()},
+        "suites": {name: list(map(dataclasses.asdict, suite)) for name, suite in results.items()},
     }
     path.write_text(json.dumps(content, indent=2) + "\n")
 
@@ -47,7 +47,9 @@ def write_json(path: Path, results: Results, rounds: int) -> None:
 def draw_chart(path: Path, results: Results) -> None:
     """A panel for each dense optimizer and for row-wise Adagrad, if they were timed."""
     shown = [*results.get("dense", ()), *results.get("gpu", ())]
-    shown += [own for own in results.get("sparse", ()) if own.case == "Row-wise Adagrad, Zipf"]
+    shown += [
+        result for result in results.get("sparse", ()) if result.case == "Row-wise Adagrad, Zipf"
+    ]
     if not shown:
         return
     rows = -(-len(shown) // 3)

@@ -56,7 +56,7 @@ def in_turn(case: str, contenders: Mapping[str, Contender], rounds: int, warmups
     for _ in range(warmups + rounds):
         for name, contender in contenders.items():
             times[name].append(1e3 * seconds(contender))
-    medians = {name: statistics.median(own[warmups:]) for name, own in times.items()}
+    medians = {name: statistics.median(runs[warmups:]) for name, runs in times.items()}
     busy = {}
     if jax.default_backend() == "gpu":
         busy = {name: _device_milliseconds(contender) for name, contender in contenders.items()}

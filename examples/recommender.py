@@ -44,7 +44,7 @@ class Ratings:
 def _title_words(title: str) -> list[int]:
     words = title.lower().split()[:WORDS]
     digests = (hashlib.blake2b(word.encode(), digest_size=8).digest() for word in words)
-    return [int.from_bytes(own, "big", signed=True) for own in digests] + [-1] * (
+    return [int.from_bytes(digest, "big", signed=True) for digest in digests] + [-1] * (
         WORDS - len(words)
     )
 
@@ -62,7 +62,7 @@ def load_ratings() -> Ratings:
         "user": user,
         "movie": movie,
         "genre": genre,
-        "word": np.array([_title_words(own) for own in frame["title"].fillna("").iloc[first]])[
+        "word": np.array([_title_words(title) for title in frame["title"].fillna("").iloc[first]])[
             movie
         ],
         "released": (frame["year"] - FIRST_YEAR).fillna(-1).to_numpy(np.int64),
@@ -76,13 +76,17 @@ def load_ratings() -> Ratings:
     }
     ids |= {name: jk.hash_ids(ids[name], rows) for name, rows in HASHED.items()}
     sizes = dict.fromkeys(ROWS, 0) | HASHED
-    for name, own in ids.items():
+    for name, column in ids.items():
         table = TABLE_OF.get(name, name)
-        sizes[table] = max(sizes[table], int(own.max()) + 1)
-    columns = {name: own.reshape(len(frame), -1).astype(np.int32) for name, own in ids.items()}
+        sizes[table] = max(sizes[table], int(column.max()) + 1)
+    columns = {
+        name: column.reshape(len(frame), -1).astype(np.int32) for name, column in ids.items()
+    }
     columns["rating"] = frame["rating"].to_numpy(np.float32)
     held_out, train = np.split(np.random.default_rng(0).permutation(len(frame)), [len(frame) // 10])
-    train, held_out = ({k: own[rows] for k, own in columns.items()} for rows in (train, held_out))
+    train, held_out = (
+        {k: column[rows] for k, column in columns.items()} for rows in (train, held_out)
+    )
     return Ratings(train, held_out, sizes)
 
 
@@ -99,7 +103,7 @@ class Recommender(nn.Module):
             )
             for name, row in ROWS.items()
         }
-        ids = {name: own for name, own in batch.items() if name != "rating"}
+        ids = {name: column for name, column in batch.items() if name != "rating"}
         rows = self.bags(tables, ids, pooling=POOLING, table_of=TABLE_OF)
         wide = sum(rows.pop(name) for name in WIDE)
         movie = rows["movie"] + rows["genre"] + rows["word"]

@@ -43,9 +43,9 @@ def use_all_devices() -> None:
 def spread(columns: Batch, rows: np.ndarray) -> Batch:
     """A global batch, of which each process loads only its own part."""
     sharding = jax.NamedSharding(jax.sharding.get_mesh(), jax.P("devices"))
-    own = np.split(rows, jax.process_count())[jax.process_index()]
+    local_rows = np.split(rows, jax.process_count())[jax.process_index()]
     return {
-        name: jax.make_array_from_process_local_data(sharding, column[own])
+        name: jax.make_array_from_process_local_data(sharding, column[local_rows])
         for name, column in columns.items()
     }
 

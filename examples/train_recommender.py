@@ -37,11 +37,13 @@ def plain_bags(
     tables: Batch, ids: Batch, pooling: dict[str, str], table_of: dict[str, str]
 ) -> dict[str, jax.Array]:
     results = {}
-    for name, own in ids.items():
-        weights = (own >= 0).astype(jnp.float32)
+    for name, bags in ids.items():
+        weights = (bags >= 0).astype(jnp.float32)
         if pooling.get(name) == "mean":
             weights /= jnp.maximum(weights.sum(1, keepdims=True), 1)
-        results[name] = jnp.einsum("bs,bs...->b...", weights, tables[table_of.get(name, name)][own])
+        results[name] = jnp.einsum(
+            "bs,bs...->b...", weights, tables[table_of.get(name, name)][bags]
+        )
     return results
 
 

@@ -146,7 +146,7 @@ def stored(program, back_end):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize(("program", "back_end"), STORED)
-def test_a_stored_program_gives_todays_results(program, back_end):
+def test_a_stored_program_gives_the_same_results(program, back_end):
     with BACK_ENDS[back_end]():
         step, arrays = flat_step(program)
         exported = jax.jit(stored(program, back_end).call)
