@@ -71,11 +71,19 @@ def _in_jax(case: Case, params: Sequence[jax.Array]) -> dict[str, Contender]:
     return {"Optax": optax_step, "limit": memory_limit(params, case.slots)}
 
 
+def _dispatch(case: Case, params: Sequence[jax.Array]) -> Contender:
+    """What JAX takes to call a step that does nothing, with as many arrays as the real one."""
+    tiny = [jnp.zeros((1,) * leaf.ndim, leaf.dtype) for leaf in params]
+    carry = jax.tree.map(jnp.copy, (tiny, case.recipe(jk).init(tiny)))
+    return looping(jax.jit(lambda carry, _: carry, donate_argnums=0, keep_unused=True), carry, tiny)
+
+
 def optimizers(rounds: int) -> Iterator[Result]:
     for case in CASES:
         params = workloads.random_tree(workloads.transformer_shapes(), case.dtype, 0)
         ours = {OURS: workloads.stepping(case.recipe(jk), params, params)}
-        yield race(case.name, ours | _in_jax(case, params) | case.peers(params), rounds)
+        others = _in_jax(case, params) | {"dispatch": _dispatch(case, params)} | case.peers(params)
+        yield race(case.name, ours | others, rounds)
 
 
 def ten_times_larger(rounds: int) -> Iterator[Result]:

@@ -122,13 +122,22 @@ struct AnyDtype {
 
 // Reads a pair, and prefetches the stream further on. A rule's arithmetic fills the CPU's window of
 // instructions, which would otherwise hold too few loads to keep the memory busy.
+//
+// Float32 streams are limited by the memory alone. Prefetches into the first cache would use up its
+// few places for pending lines, which costs a tenth on a Zen 4, so theirs go to the second. With
+// twice the arithmetic for each byte, 16-bit streams gain more from finding their data in the
+// first.
 template <class Access>
 JK_INLINE Pair read_ahead(const Stream& stream, int64_t index) {
-  constexpr int64_t kBytesAhead = 1024;
+  constexpr int64_t kElementsAhead = 256;
   const int64_t width = Access::width(stream);
-  const auto ahead = reinterpret_cast<intptr_t>(stream.in) + index * width + kBytesAhead;
+  const auto ahead = reinterpret_cast<intptr_t>(stream.in) + (index + kElementsAhead) * width;
   for (int64_t line = 0; line < kPair * width; line += kCacheLine) {
-    prefetch_line<Cache::kL1>(ahead + line);
+    if (width == sizeof(float)) {
+      prefetch_line<Cache::kL2>(ahead + line);
+    } else {
+      prefetch_line<Cache::kL1>(ahead + line);
+    }
   }
   return Access::read(stream, index);
 }

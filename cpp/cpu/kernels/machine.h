@@ -55,8 +55,13 @@ class Machine {
   JK_INLINE void run(int64_t index) {
     const Place* line = lines_;
     const auto prefetch_until = [&](const Place* end) {
+      if (has_few_streams_) {
 #pragma GCC unroll 1
-      for (; line < end; ++line) prefetch_line<Cache::kL1>(line->at(index));
+        for (; line < end; ++line) prefetch_line<Cache::kL2>(line->at(index));
+      } else {
+#pragma GCC unroll 1
+        for (; line < end; ++line) prefetch_line<Cache::kL1>(line->at(index));
+      }
     };
     const int length = length_;
     for (int i = 0; i < length; ++i) {
@@ -119,7 +124,9 @@ class Machine {
     }
     if (leaf_.remainder.in != nullptr) streams[count++] = &leaf_.remainder;
     // The fewer the streams, the further ahead each must be asked for to keep the memory busy.
-    const int64_t ahead = int64_t{kTileWidth} * (count > 2 ? 4 : 10);
+    // The first cache cannot wait for that many lines at once, so they go to the second.
+    has_few_streams_ = count <= 2;
+    const int64_t ahead = int64_t{kTileWidth} * (has_few_streams_ ? 10 : 4);
     int lines = 0;
     for (int64_t element = 0; element < kTileWidth; element += kCacheLine / 4) {
       for (int i = 0; i < count; ++i) {
@@ -141,6 +148,7 @@ class Machine {
   // For each instruction, the end of the part of `lines_` that is prefetched before it runs.
   const Place* lines_ends_[kMaxInstructions];
   Place lines_[int64_t{kFirstNumber + 1} * kTileWidth * 4 / kCacheLine];
+  bool has_few_streams_ = false;
   uint32_t reads_;
   uint32_t copied_ = 0;
 };
