@@ -13,4 +13,7 @@ class AsMarkdown(griffe.Extension):
         if obj.docstring:
             # "::" opens an indented formula, which Markdown takes for code by its indent alone.
             text = obj.docstring.value.replace("::\n", ":\n")
+            if isinstance(obj, griffe.Class) and "NamedTuple" in map(str, obj.bases):
+                # Its arguments are its fields, and Griffe finds their types only by that name.
+                text = text.replace("\nArgs:\n", "\nAttributes:\n")
             obj.docstring.value = _EXAMPLE.sub(r"```pycon\n\g<0>\n```", text)
