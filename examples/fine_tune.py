@@ -1,6 +1,7 @@
 """Fine-tunes a pretrained language model on your text. docs/fine-tuning.md walks through it."""
 
 import argparse
+import hashlib
 import math
 import resource
 import statistics
@@ -82,6 +83,10 @@ def started(checkpoint: Checkpoint, tx: Any, args: argparse.Namespace) -> tuple[
 
 
 def compiled_step(model: Any, tx: Any) -> Any:
+    # Without remat, the backward pass would need every block's activations, and the float32 copy
+    # that the forward pass makes of every 16-bit weight.
+    model = model.clone(remat=True)
+
     def loss_of(params: Any, frozen: Any, batch: jax.Array) -> jax.Array:
         if frozen is None:
             return next_token_loss(model.apply({"params": params}, batch[:, :-1]), batch[:, 1:])
@@ -130,10 +135,14 @@ def train(
         jk.remove_offloaded(args.offload)  # A killed run leaves files, perhaps for other devices.
     params, state, frozen = started(checkpoint, tx, args)
     if saved and first:
-        params, state = saved.restore(params, state)
+        try:
+            params, state = saved.restore(params, state)
+        except (OSError, ValueError) as error:
+            sys.exit(f"Cannot restore the checkpoint in {args.checkpoints}: {error}")
         print(f"Resuming after batch {first}")
     last = min(args.steps * args.accumulate, first + (args.stop_after or math.inf))
     if last <= first:
+        print("That run is finished, so there is nothing to train.")
         return params, state
 
     step = compiled_step(checkpoint.model.clone(param_dtype=PRECISIONS[args.precision][0]), tx)
@@ -146,7 +155,13 @@ def train(
         seconds.append(time.perf_counter() - began)
         losses.append(float(loss))
         progress.set_postfix(loss=statistics.fmean(losses[-20:]), refresh=False)
-        if saved and ((number + 1) % args.save_every == 0 or number + 1 == last):
+        is_kept = (number + 1) % args.save_every == 0 or number + 1 == last
+        # A save replaces the checkpoint before it, so it must not hold weights that are spoilt.
+        if not math.isfinite(losses[-1] + (float(jk.global_norm(params)) if is_kept else 0)):
+            sys.exit(
+                f"The loss or weights are not finite at batch {number + 1}, so it is not saved."
+            )
+        if saved and is_kept:
             saved.save(number + 1, params, state)
     print(f"first loss   {losses[0]:.4f}")
     print(f"final loss   {statistics.fmean(losses[-20:]):.4f}")
@@ -215,12 +230,23 @@ def check_arguments(args: argparse.Namespace) -> None:
         raise ValueError("--seed must be at least 0")
     if args.optimizer == "muon" and args.offload:
         raise ValueError("Muon's state can go only to host memory: give --offload no folder")
-    if args.output:
-        args.output.mkdir(
-            parents=True, exist_ok=True
-        )  # If it cannot be, that shows before training.
-        if any(args.output.iterdir()):
-            raise ValueError(f"--output must be a new or empty folder, but {args.output} has files")
+    if args.stop_after and not args.checkpoints:
+        raise ValueError("--stop-after needs --checkpoints, or the run could not be resumed")
+    for folder in filter(None, (args.checkpoints, args.offload, args.output)):
+        Path(folder).mkdir(parents=True, exist_ok=True)  # If that fails, it does before training.
+    if args.output and args.checkpoints and args.output.samefile(args.checkpoints):
+        raise ValueError("--output and --checkpoints must be different folders")
+    if args.output and any(args.output.iterdir()):
+        raise ValueError(f"--output must be a new or empty folder, but {args.output} is not empty")
+
+
+def settings_of(checkpoint: Checkpoint, text: str, args: argparse.Namespace) -> dict[str, Any]:
+    """What a resumed run must share with the run that it continues."""
+    names = "optimizer precision lora clip steps accumulate batch length learning-rate seed"
+    return {f"--{name}": getattr(args, name.replace("-", "_")) for name in names.split()} | {
+        "--model": str(checkpoint.folder.resolve()) if Path(args.model).is_dir() else args.model,
+        "the text's SHA-256": hashlib.sha256(text.encode()).hexdigest(),
+    }
 
 
 def main() -> None:
@@ -236,14 +262,15 @@ def main() -> None:
         batch_of = batches(checkpoint, text, args)
         if args.checkpoints:
             context = f"cannot use the checkpoints in {args.checkpoints}: "
-            names = "model", "optimizer", "precision", "lora", "clip", "accumulate"
-            settings = {f"--{name}": getattr(args, name) for name in names}
+            settings = settings_of(checkpoint, text, args)
             saved = Checkpoints(args.checkpoints, settings, is_state_on_disk=bool(args.offload))
     except (OSError, ValueError) as error:
         parser.error(f"{context}{error}")
 
     params, state = train(checkpoint, batch_of, saved, args)
-    if args.output:
+    if saved and saved.batches_done < args.steps * args.accumulate:
+        print(f"Stopped after batch {saved.batches_done}. Run this again to go on.")
+    elif args.output:
         write_model(checkpoint, params, state, args)
     if args.offload:
         jk.remove_offloaded(args.offload)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from architecture import Architecture, Stored, require
+from architecture import Architecture, Stored, number, require
 from transformer import Transformer
 
 # A block's layers: our name for each, and the checkpoint's.
@@ -20,15 +20,16 @@ LAYERS = {
 def architecture(config: Mapping[str, Any]) -> Architecture:
     supported = {
         "activation_function": ["gelu_new", "gelu_fast", "gelu_pytorch_tanh"],  # All one formula.
-        "n_inner": [None, 4 * config["n_embd"]],
+        "n_inner": [None, 4 * number(config, "n_embd")],
         "scale_attn_weights": [True],
         "scale_attn_by_inverse_layer_idx": [False],
         "add_cross_attention": [False],
         "tie_word_embeddings": [True],  # Otherwise it has an `lm_head` of its own.
     }
     require(config, supported)
-    sizes = (config[size] for size in ("vocab_size", "n_embd", "n_layer", "n_head", "n_positions"))
-    model = Transformer(*sizes, epsilon=config.get("layer_norm_epsilon", 1e-5))
+    names = "vocab_size", "n_embd", "n_layer", "n_head", "n_positions"
+    sizes = (number(config, name) for name in names)
+    model = Transformer(*sizes, epsilon=number(config, "layer_norm_epsilon", 1e-5))
 
     def layer(name: str) -> dict[str, Stored]:
         weight = "scale" if "ln_" in name else "kernel"

@@ -7,7 +7,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from architecture import Architecture, Stored, require
+from architecture import Architecture, Stored, number, require
 
 NORMS = ("input_layernorm", "post_attention_layernorm")
 PROJECTIONS = {"self_attn": ("q", "k", "v", "o"), "mlp": ("gate", "up", "down")}
@@ -60,14 +60,17 @@ class Llama(nn.Module):
     epsilon: float
     is_tied: bool  # Whether the embedding is also the output layer.
     param_dtype: Any = jnp.float32
+    remat: bool = False  # Whether the backward pass computes each block again.
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         dtypes = {"dtype": jnp.float32, "param_dtype": self.param_dtype}
         embed = nn.Embed(self.vocabulary, self.width, name="embed", **dtypes)
         x = embed(tokens)
-        for _ in range(self.layers):
-            x = Block(*self.block_sizes, self.rotary_base, self.epsilon, self.param_dtype)(x)
+        block = nn.remat(Block) if self.remat else Block
+        settings = *self.block_sizes, self.rotary_base, self.epsilon, self.param_dtype
+        for i in range(self.layers):
+            x = block(*settings, name=f"Block_{i}")(x)
         x = nn.RMSNorm(self.epsilon, name="norm", **dtypes)(x)
         if self.is_tied:
             return embed.attend(x)
@@ -83,23 +86,24 @@ def architecture(config: Mapping[str, Any]) -> Architecture:
         "rope_scaling": [None],
         "rope_type": ["default"],
         "rope_interleaved": [False],
+        "tie_word_embeddings": [False, True],
     }
     require(config, supported)
-    width, heads = config["hidden_size"], config["num_attention_heads"]
-    key_heads = config.get("num_key_value_heads") or heads
+    width, heads = number(config, "hidden_size"), number(config, "num_attention_heads")
+    key_heads = number(config, "num_key_value_heads", heads)
     model = Llama(
-        vocabulary=config["vocab_size"],
+        vocabulary=number(config, "vocab_size"),
         width=width,
-        layers=config["num_hidden_layers"],
-        positions=config["max_position_embeddings"],
+        layers=number(config, "num_hidden_layers"),
+        positions=number(config, "max_position_embeddings"),
         block_sizes=(
             heads,
             key_heads,
-            config.get("head_dim") or width // heads,
-            config["intermediate_size"],
+            number(config, "head_dim", width // heads),
+            number(config, "intermediate_size"),
         ),
-        rotary_base=float(config.get("rope_theta", 10_000)),
-        epsilon=config.get("rms_norm_eps", 1e-6),
+        rotary_base=float(number(config, "rope_theta", 1e4)),
+        epsilon=number(config, "rms_norm_eps", 1e-6),
         is_tied=config.get("tie_word_embeddings", False),
     )
 

@@ -1,5 +1,6 @@
 """A run's checkpoints: Orbax's, and beside them a file for an optimizer's state that is on disk."""
 
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -11,21 +12,27 @@ import jaxopt_kernels as jk
 
 class Checkpoints:
     def __init__(self, folder: Path, settings: dict[str, Any], is_state_on_disk: bool) -> None:
-        """`settings` are whatever decides the meaning of the saved arrays.
+        """`settings` are whatever decides the run's result. To resume with others is a ValueError.
 
-        Orbax casts dtypes without a word, so a checkpoint with other settings is a ValueError.
+        Orbax would not notice: it even casts saved arrays to other dtypes without a word.
         """
         self._folder, self._is_state_on_disk = folder.resolve(), is_state_on_disk
-        self._settings = settings | {"state on disk": is_state_on_disk}
+        settings = settings | {"state on disk": is_state_on_disk}
+        settings_file = self._folder / "fine_tune.json"
+        self._folder.mkdir(parents=True, exist_ok=True)
+        # Orbax would take any folder with a number for a name as a checkpoint, and delete it.
+        if not settings_file.exists() and any(self._folder.iterdir()):
+            raise ValueError("it holds other files, so give a new folder")
         # A save ends before the next step donates the arrays, and before older files are deleted.
         options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=False)
         self._manager = ocp.CheckpointManager(self._folder, options=options)
         self.batches_done = self._manager.latest_step() or 0
-        if self.batches_done:
-            saved = self._restored(settings=ocp.args.JsonRestore()).settings
-            for name, value in self._settings.items():
-                if saved.get(name) != value:
-                    raise ValueError(f"its run had {name} = {saved.get(name)}, and not {value}")
+        if not self.batches_done:
+            settings_file.write_text(json.dumps(settings, indent=2))
+        saved = json.loads(settings_file.read_bytes())
+        for name, value in settings.items():
+            if saved.get(name) != value:
+                raise ValueError(f"its run had {name} = {saved.get(name)}, and not {value}")
 
     def _restored(self, **items: Any) -> Any:
         return self._manager.restore(self.batches_done, args=ocp.args.Composite(**items))
@@ -42,10 +49,7 @@ class Checkpoints:
 
     def save(self, batches_done: int, params: Any, state: Any) -> None:
         """Orbax's part comes last, so a checkpoint that it lists is whole."""
-        items = {
-            "params": ocp.args.StandardSave(params),
-            "settings": ocp.args.JsonSave(self._settings),
-        }
+        items = {"params": ocp.args.StandardSave(params)}
         if self._is_state_on_disk:
             self._state_file(batches_done).parent.mkdir(parents=True, exist_ok=True)
             jk.save_offloaded(self._state_file(batches_done), state)

@@ -36,6 +36,7 @@ class Transformer(nn.Module):
     positions: int = 1024
     param_dtype: Any = jnp.float32
     epsilon: float = 1e-6  # Of the layer norms.
+    remat: bool = False  # Whether the backward pass computes each block again.
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -44,8 +45,9 @@ class Transformer(nn.Module):
         embed = nn.Embed(self.vocabulary, self.width, embedding_init=init, **dtypes)
         positions = self.param("positions", init, (self.positions, self.width), self.param_dtype)
         x = embed(tokens) + positions[: tokens.shape[1]]
-        for _ in range(self.layers):
-            x = Block(self.heads, self.param_dtype, self.epsilon)(x)
+        block = nn.remat(Block) if self.remat else Block
+        for i in range(self.layers):
+            x = block(self.heads, self.param_dtype, self.epsilon, name=f"Block_{i}")(x)
         return embed.attend(nn.LayerNorm(self.epsilon, **dtypes)(x))
 
 

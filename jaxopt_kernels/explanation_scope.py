@@ -22,12 +22,13 @@ def explaining() -> Iterator[Callable[[], Report]]:
     """Watches the steps that run inside a `with` block, and gives a function that reports on them.
 
     Use it where a library such as Brax, Tunix or Equinox calls `jit` itself. The steps run as
-    usual, but each is compiled once more for the block. Unlike `explain`, this never sees the
-    compiled program. So it cannot know the peak of memory or the copies that XLA adds, and its
-    report says so.
+    usual, but every jitted function in the block is compiled once more. A step that was compiled
+    before the block is missed if another thread runs it, or if it was compiled ahead of time.
+    Unlike `explain`, this never sees the compiled program. So it cannot know the peak of memory or
+    the copies that XLA adds, and its report says so.
 
     With `JAXOPT_KERNELS_EXPLAIN=1` in the environment, such a report on each optimizer goes to
-    standard error whenever a step is compiled, with no change to your program.
+    standard error when its step is compiled, with no change to your program. No report is repeated.
 
     >>> tx, params = jk.adam(0.1), {"w": jnp.ones(8)}
     >>> def train():

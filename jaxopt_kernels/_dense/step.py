@@ -274,8 +274,8 @@ class Step(Operation):
                 state_bytes=self.state_bytes(leaf, arrays.state),
                 writes_param=leaf.writes_param,
                 writes_update=leaf.update_dtype is not None,
-                undonated=("parameters",) * (leaf.writes_param and not free.param)
-                + ("state",) * (not all(free.state)),
+                undonated=("parameters",) * (leaf.writes_param and _any_undonated(free.param))
+                + ("state",) * _any_undonated(*free.state),
                 param=None if arrays.param is None else Kept.of(arrays.param),
                 state=tuple(map(Kept.of, arrays.state)),
             )
@@ -369,3 +369,7 @@ class Step(Operation):
                 leaves.append(smaller)
         operands += [True] * (operand_count - len(operands))
         return dataclasses.replace(self, leaves=tuple(leaves)), operands, results
+
+
+def _any_undonated(*operands: Overwritable | None) -> bool:
+    return any(operand is None or operand.is_undonated for operand in operands)

@@ -220,6 +220,6 @@ def _obstacle_to_one_pass(leaf: Leaf) -> str | None:
     if primitive.is_staged(leaf.param):
         return None
     return (
-        "the parameters are constants of the step, or are under `grad`, so the updates are added in "
-        "a second pass; pass them as arguments"
+        "the step is not jitted, or the parameters are constants of the step or are under `grad`, so "
+        "the updates are added in a second pass; jit the step, and pass the parameters as arguments"
     )

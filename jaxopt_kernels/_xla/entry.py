@@ -77,13 +77,18 @@ class Arguments:
             _read[module] = cls(module)
         return _read[module]
 
-    def overwritable(self, value: Value, origin: Origin) -> Overwritable:
+    def overwritable(self, value: Value, origin: Origin, is_unchanged: bool) -> Overwritable:
+        """`is_unchanged` says that the operand is surely the argument that `origin` names."""
         is_argument = isinstance(value, mlir.ir.BlockArgument)
         is_mains = is_argument and str(getattr(value.owner.owner, "sym_name", "")) == '"main"'
         index = value.arg_number if is_mains else origin.argument if origin.is_argument else None
         if index is not None and not self._donated[index % len(self._donated)]:
             return Overwritable.NO
-        return Overwritable.PERHAPS if is_argument and not is_mains else Overwritable.YES
+        if is_mains or not is_argument:
+            return Overwritable.YES
+        if is_unchanged and origin.argument is not None and not self._donated[origin.argument]:
+            return Overwritable.ITS_COPY
+        return Overwritable.PERHAPS
 
     def known_spec(self, value: Value, origin: Origin) -> Spec | None:
         """Returns how an operand is split, or None if that is not known.

@@ -129,7 +129,10 @@ class _Site:
     def function(self, operation: Operation, platform: str) -> Function:
         """What the operation becomes on one platform, as a function of its operands."""
         types = self._ctx.avals_in
-        overwritable = list(map(self._arguments.overwritable, self._operands, self._origins))
+        unchanged = map(self.around.is_unchanged_argument, range(len(types)))
+        overwritable = list(
+            map(self._arguments.overwritable, self._operands, self._origins, unchanged)
+        )
         obstacle = slower = None
         has_kernel = operation.backend != "reference" and operation.runs_on(platform)
         if has_kernel:

@@ -53,8 +53,15 @@ class Overwritable(enum.IntEnum):
     """Whether a kernel can overwrite an operand, or XLA would first have to copy it."""
 
     NO = 0  # An argument of the program that is not donated.
-    PERHAPS = 1  # An argument of an inner function, loop or branch.
-    YES = 2
+    # Such an argument inside a loop or branch. XLA copies it on the way in, and the kernel may
+    # overwrite that copy.
+    ITS_COPY = 1
+    PERHAPS = 2  # Any other argument of an inner function, loop or branch.
+    YES = 3
+
+    @property
+    def is_undonated(self) -> bool:
+        return self in (Overwritable.NO, Overwritable.ITS_COPY)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,7 +24,8 @@ def gpt2_arrays():
     shapes |= {"h.0.ln_1": (WIDTH,), "h.0.ln_2": (WIDTH,), "h.0.attn.c_attn": (WIDTH, 3 * WIDTH)}
     shapes |= {"h.0.attn.c_proj": (WIDTH, WIDTH)}
     shapes |= {"h.0.mlp.c_fc": (WIDTH, 4 * WIDTH), "h.0.mlp.c_proj": (4 * WIDTH, WIDTH)}
-    arrays = drawn(shapes, 0.02) | {f"{k}.bias": np.zeros(s[-1]) for k, s in shapes.items()}
+    biases = {f"{k}.bias": np.zeros(s[-1]) for k, s in shapes.items() if k not in ("wte", "wpe")}
+    arrays = drawn(shapes, 0.02) | biases
     arrays["wte.weight"] *= 0  # So the checkpoint's loss is exactly log(8).
     return arrays
 
@@ -121,10 +122,12 @@ def test_a_run_resumes_mid_window_on_more_devices(on_disk, tmp_path):
     options += ["--precision", "master", "--offload", tmp_path / "scratch"] if on_disk else []
     fine_tune(model, *options, "--output", tmp_path / "whole")
     options += ["--checkpoints", tmp_path / "saved", "--save-every", 2]
+    options += ["--output", tmp_path / "resumed"]
     fine_tune(model, *options, "--stop-after", 4, devices=2)
-    refusal = fine_tune(model, *options, "--precision", "int8-state", check=False).stderr
-    assert "its run had --precision = " in refusal
-    resumed = fine_tune(model, *options, "--output", tmp_path / "resumed", devices=4)
+    changed = ("--precision", "int8-state") if on_disk else ("--seed", 1)
+    refusal = fine_tune(model, *options, *changed, check=False).stderr
+    assert f"its run had {changed[0]} = " in refusal
+    resumed = fine_tune(model, *options, "--model", f"{model}/", devices=4)
     assert "Resuming after batch 4" in resumed.stdout
     start, whole, got = (
         safetensors.numpy.load_file(tmp_path / name / "model.safetensors")
@@ -134,6 +137,48 @@ def test_a_run_resumes_mid_window_on_more_devices(on_disk, tmp_path):
     for name, want in whole.items():
         moved = np.linalg.norm(want - start[name])
         assert np.linalg.norm(got[name] - want) < (0.02 if on_disk else 1e-3) * moved, name
+
+
+@pytest.mark.slow
+def test_a_run_that_diverges_keeps_its_last_finite_checkpoint(tmp_path):
+    model, saved = write_model(tmp_path / "model", LLAMA), tmp_path / "saved"
+    options = "--learning-rate", 1e15, "--checkpoints", saved, "--save-every", 1
+    result = fine_tune(model, *options, "--output", tmp_path / "tuned", check=False)
+    batch = int(re.search(r"not finite at batch (\d+)", result.stderr)[1])
+    assert result.returncode == 1
+    assert {path.name for path in saved.iterdir()} == {str(batch - 1), "fine_tune.json"}
+    assert not any((tmp_path / "tuned").iterdir())
+
+
+def test_a_folder_of_other_files_is_not_taken_for_checkpoints(tmp_path, load):
+    from resuming import Checkpoints
+
+    (tmp_path / "0").mkdir()
+    with pytest.raises(ValueError, match="holds other files"):
+        Checkpoints(tmp_path, {}, is_state_on_disk=False)
+
+
+def test_the_written_model_has_the_weights_and_the_chat_template(tmp_path, load):
+    model = write_model(tmp_path / "model", LLAMA)
+    (model / "model_old.safetensors").write_text("stale")
+    (model / "chat_template.jinja").write_text("{{ messages }}")
+    checkpoint = load(model)
+    checkpoint.write(tmp_path / "tuned", checkpoint.weights(jnp.float32))
+    assert (tmp_path / "tuned" / "chat_template.jinja").read_text() == "{{ messages }}"
+    np.testing.assert_equal(
+        *(
+            safetensors.numpy.load_file(tmp_path / x / "model.safetensors")
+            for x in ("model", "tuned")
+        )
+    )
+
+
+def test_weights_that_the_model_would_drop_are_refused(tmp_path, load):
+    weights = write_model(tmp_path / "model", LLAMA) / "model.safetensors"
+    arrays = safetensors.numpy.load_file(weights) | {"model.layers.1.mlp.weight": np.ones(2)}
+    safetensors.numpy.save_file(arrays, weights)
+    with pytest.raises(ValueError, match=r"have layers\.1\.mlp"):
+        load(weights.parent)
 
 
 @pytest.mark.parametrize(
@@ -147,6 +192,10 @@ def test_a_run_resumes_mid_window_on_more_devices(on_disk, tmp_path):
         (GPT2 | {"n_positions": 32}, r"wpe.weight has the shape \(16, 64\)"),
         ({"model_type": "gpt2"}, "has no 'n_embd'"),
         (LLAMA | {"rope_parameters": {"rope_type": "llama3"}}, "rope_type = 'llama3'"),
+        (LLAMA | {"quantization_config": {"bits": 8}}, "quantization_config = "),
+        (LLAMA | {"hidden_size": "64"}, "hidden_size = '64', and not a positive integer"),
+        (LLAMA | {"rms_norm_eps": float("nan")}, "rms_norm_eps = nan"),
+        (GPT2 | {"n_head": 2.0}, "n_head = 2.0"),
         (LLAMA | {"model_type": "bert"}, "model_type is 'bert'"),
     ],
 )

@@ -295,6 +295,27 @@ class TestWithoutTheJit:
         assert not report().saw_compiled_program
         assert "leaves out the peak of memory" in str(report())
 
+    @pytest.mark.parametrize(("donated", "found"), [((0, 1), set()), ((), {"donation"})])
+    @pytest.mark.parametrize("control", ["scan", "fori_loop", "cond"])
+    def test_a_step_inside_control_flow(self, control, donated, found):
+        step = step_of(tx := jk.adamw(0.1))
+
+        def outer(params, state, gradients, count):
+            def once(carry):
+                return step(*carry, gradients)
+
+            if control == "cond":
+                return jax.lax.cond(count > 0, once, lambda carry: carry, (params, state))
+            times = count if control == "fori_loop" else 3
+            return jax.lax.fori_loop(0, times, lambda _, carry: once(carry), (params, state))
+
+        with jk.explaining() as report:
+            jax.jit(outer, donate_argnums=donated)(
+                params_of(), tx.init(params_of()), params_of(), 3
+            )
+        assert kinds(report()) == found
+        assert all(group.in_place == bool(donated) for group in report().groups)
+
     def test_it_sees_nothing_after_its_block(self):
         with jk.explaining() as report:
             pass
