@@ -91,15 +91,22 @@ def plain_bag(table: jax.Array, ids: jax.Array) -> jax.Array:
 
 def tables(rounds: int) -> Iterator[Result]:
     rowwise = jk.rowwise_adagrad(RATE, backend="native")
-    for name, zipf in (("uniform", False), ("Zipf", True)):
+    kinds_of_ids = ("uniform", False), ("Zipf", True)
+    # FBGEMM goes first. In turn with the contenders below, its step can take several times as long.
+    for name, zipf in kinds_of_ids:
+        work = Workload(zipf)
+        forward, backward = peers.fbgemm(ROWS, work.batches, work.upstream)
+        yield race(f"Forward, {name}", {OURS: work.forward()} | forward, rounds)
+        ours = {OURS: work.stepping(rowwise)}
+        yield race(f"Row-wise Adagrad, {name}", ours | backward, rounds)
+        del forward, backward
+    for name, zipf in kinds_of_ids:
         work = Workload(zipf)
         data = (ROWS, work.batches, work.upstream)
         ours = {OURS: work.stepping(rowwise)}
-        forward, backward = peers.fbgemm(*data)
-        yield race(f"Forward, {name}", {OURS: work.forward()} | forward, rounds)
         others = {"jnp": work.in_jnp(), "Optax": work.stepping(optax.adagrad(RATE), plain_bag)}
-        yield race(f"Row-wise Adagrad, {name}", ours | others | backward, rounds)
-        del forward, backward, others
+        yield race(f"Row-wise Adagrad against JAX, {name}", ours | others, rounds)
+        del others
         adam = {OURS: work.stepping(jk.sparse_adam(RATE, backend="native"))}
         yield race(f"Sparse Adam, {name}", adam | peers.torch_sparse_adam(*data), rounds)
         del adam

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds the release wheel from this checkout: abi3, manylinux_2_28, with every CPU and CUDA kernel.
-# Usage: release/build_wheel.sh [FOLDER]. It needs only micromamba, and takes about 15 core-minutes.
+# Usage: release/build_wheel.sh [FOLDER]. It needs only micromamba, and takes about 7 core-minutes.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 output=$(realpath -m "${1:-$checkout/dist}")

@@ -10,6 +10,7 @@ trap 'rm -rf "$work"' EXIT
 cp -r "$checkout/examples" "$work"
 cd "$work"
 unset PYTHONPATH
+export TQDM_DISABLE=1
 
 try() {
   local python=$1 jax=$2 began

@@ -3,6 +3,8 @@
 import json
 import re
 
+import h100
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -224,3 +226,19 @@ def test_smollm2_has_the_loss_that_its_makers_library_gives(load):
     logits = checkpoint.model.apply({"params": checkpoint.weights(jnp.float32)}, tokens[:, :-1])
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
     assert loss == pytest.approx(2.69667, abs=1e-4)  # From Transformers, in float32.
+
+
+class TestOnAnH100:
+    pytestmark = h100.MARKS
+
+    def test_the_step_keeps_no_wide_copy_of_the_weights(self, load):
+        import fine_tune as example
+        from llama import Llama
+
+        tx = example.optimizer(example.arguments().parse_args(["--precision", "int4-state"]))
+        model = Llama(512, 1024, 6, 16, (8, 8, 128, 2048), 1e4, 1e-5, False, jnp.bfloat16)
+        batch = jnp.zeros((1, 17), jnp.int32)
+        params = jax.eval_shape(model.init, jax.random.key(0), batch)["params"]
+        step = example.compiled_step(model, tx)
+        program = h100.compiled(step, params, jax.eval_shape(tx.init, params), None, batch)
+        assert program.temporary_bytes < 2 * optax.tree.size(params)  # Such copies would take 4.
