@@ -82,7 +82,7 @@ def checked_size(options: Options, state: State) -> State:
     # scales. The margin keeps that from causing a warning.
     if isinstance(kept, int) and kept > max(1.05 * usual, usual + _SMALLEST_SCALED_LEAF):
         warnings.warn(
-            f"With this `state_dtype` the state takes {kept:,} bytes, and "
+            f"With `state_dtype` set, the state takes {kept:,} bytes, and "
             f"without it {usual:,}. A leaf stays in float32 if it has under {_SMALLEST_SCALED_LEAF} "
             f"elements or a last axis under {_NARROWEST_SCALED_LEAF}, or if `jk.explain` says that "
             "`fuse` found fewer bits unsafe.",
