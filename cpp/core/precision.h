@@ -159,7 +159,7 @@ struct IntegerCode {
     const V point = share * kSpan + 1.0F;
     const auto code = (bits_of(point) - bits_of(1.0F) + (noise << (kShift - 16))) >> kShift;
     if constexpr (kSigned) {
-      return code | (x < 0.0F ? splat<BitsOf<V>>(kSign) : BitsOf<V>{});
+      return x < 0.0F ? code | kSign : code;
     } else {
       const BitsOf<V> least = BitsOf<V>(x != 0.0F) & 1U;  // A vector's "true" has all bits set.
       return code > least ? code : least;
