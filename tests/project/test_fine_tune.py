@@ -241,4 +241,5 @@ class TestOnAnH100:
         params = jax.eval_shape(model.init, jax.random.key(0), batch)["params"]
         step = example.compiled_step(model, tx)
         program = h100.compiled(step, params, jax.eval_shape(tx.init, params), None, batch)
-        assert program.temporary_bytes < 2 * optax.tree.size(params)  # Such copies would take 4.
+        count = sum(leaf.size for leaf in jax.tree.leaves(params))
+        assert program.temporary_bytes < 2 * count  # Such copies would take 4 bytes each.
