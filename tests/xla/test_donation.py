@@ -8,6 +8,7 @@ from helpers import Program, assert_equal, normal, step_of
 from meshes import mesh_of, placed
 
 import jaxopt_kernels as jk
+from jaxopt_kernels._xla import entry
 
 pytestmark = pytest.mark.version_sensitive
 SIZE = 64 * 128
@@ -54,12 +55,18 @@ def test_results_that_are_split_differently_keep_their_arguments():
     assert_equal(step(params, state, gradients), want)
 
 
-def test_an_argument_that_is_also_returned_keeps_its_memory():
+def test_an_argument_that_is_also_returned_keeps_its_memory(monkeypatch):
     tx = jk.adam(0.1)
 
     def step(params, state, gradients):
         return params, *state_first(step_of(tx))(params, state, gradients)
 
     program = Program(jax.jit(step, donate_argnums=0), *arguments(tx))
-    assert len(program.copies(SIZE)) <= 3  # Each new parameter starts as a copy of the old one.
     assert_equal(program.compiled(*arguments(tx)), jax.jit(step)(*arguments(tx)))
+    for i in range(3):
+        assert f"{{{i}}}: ({i}, {{}}, may-alias)" in program.text  # Result i is in argument i.
+
+    # The kernel needs a copy of each parameter to overwrite. How XLA gets it depends on its version.
+    monkeypatch.setattr(entry, "donate_to_successors", lambda *_: None)
+    as_jax_pairs_them = Program(jax.jit(lambda *x: step(*x), donate_argnums=0), *arguments(tx))
+    assert program.copies(SIZE) == as_jax_pairs_them.copies(SIZE)

@@ -55,10 +55,12 @@ class FixedLoop {
   JK_INLINE void step_tile(int64_t start) const {
     // Codes can be written only when the scales of the whole tile are known, so these arrays hold
     // the new values until then.
+    // NOLINTBEGIN(misc-const-correctness): only a format with scales writes to these two.
     Pair state[kRoom][kPairs];
+    Bits sizes[kRoom] = {};
+    // NOLINTEND(misc-const-correctness)
     BitsPair hashes[kPairs];
     Pair exact[kPairs];
-    Bits sizes[kRoom] = {};
     float scales[kRoom] = {};
     for (int slot = 0; Format::kScaled && slot < kSlots; ++slot)
       scales[slot] = *source<float>(scales_[slot], start / kTileWidth);
