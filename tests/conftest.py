@@ -7,14 +7,16 @@ import hypothesis
 import jax
 import pytest
 from emulation import emulated_cuda
-from helpers import ROOT
+from helpers import ROOT, threads_for
 from offloading import BUDGET
 from targets import EMULATED, TARGETS, running_on
 
 import jaxopt_kernels as jk
 from jaxopt_kernels._xla import native
 
-jax.config.update("jax_num_cpu_devices", 4)
+CPU_DEVICES = 4
+jax.config.update("jax_num_cpu_devices", CPU_DEVICES)
+os.environ |= threads_for(CPU_DEVICES)
 if native.cuda and not native.cuda.compute_capabilities():
     # JAX's CUDA plugin may be installed for its compiler alone: see support/h100.py.
     os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}

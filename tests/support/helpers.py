@@ -208,13 +208,24 @@ class Program:
         return self.compiled.memory_analysis().temp_size_in_bytes
 
 
+def threads_for(cpu_devices):
+    """The variable that gives XLA enough threads to run a mesh of this many CPU devices.
+
+    Once 32 computations are queued, the next launch holds a thread for each device until there is
+    room. A collective in that queue also needs a thread for each device. Before 0.12, JAX takes both
+    from one pool, so with fewer threads it can deadlock, and aborts the process a minute later.
+    """
+    return {"PJRT_NPROC": str(2 * cpu_devices)}
+
+
 def python(*arguments, **environment):
     """The keywords with which `subprocess` runs Python on this checkout."""
     folders = {path.parent for path in (ROOT / "tests").glob("*/*.py")}
     paths = os.pathsep.join(map(str, (ROOT, *sorted(folders))))
+    threads = threads_for(int(environment.get("JAX_NUM_CPU_DEVICES", 1)))
     return {
         "args": [sys.executable, *map(str, arguments)],
-        "env": os.environ | {"PYTHONPATH": paths} | environment,
+        "env": os.environ | {"PYTHONPATH": paths} | threads | environment,
         "text": True,
     }
 

@@ -292,3 +292,19 @@ def test_fuse_inside_shard_map_keeps_a_replicated_leaf_replicated(factory):
         return jax.jit(step)(placed(params, mesh, specs))
 
     assert_close(stepped(jk.fuse(factory(0.1))), stepped(factory(0.1)))
+
+
+def test_a_state_can_be_made_while_steps_still_run():
+    """This fills XLA's queue behind a collective, which deadlocks without `helpers.threads_for`."""
+    tx, mesh = optax.chain(jk.clip_by_global_norm(1.0), ours("adamw")), mesh_of(kind=AxisType.Auto)
+    step = jax.jit(step_of(tx))
+    with jax.set_mesh(mesh):
+        large, small = placed((normal(0, (2000, 1000)), [normal(1, 8)] * 20), mesh, P("x"))
+        waited = queued = large, tx.init(large)
+        for _ in range(100):
+            waited = jax.block_until_ready(step(*waited, large))
+        for _ in range(5):
+            for _ in range(20):
+                queued = step(*queued, large)
+            tx.init(small)
+    assert_equal(queued, waited)
