@@ -77,6 +77,7 @@ SIZES = st.integers(0, 70) | st.integers(2**17 - 70, 2**17 + 70)  # Around a tas
 ANY_DTYPE = st.sampled_from(DTYPES)
 
 
+@pytest.mark.costly
 @pytest.mark.usefixtures("kernels")
 @given(
     st.sampled_from(list(RECIPES)),

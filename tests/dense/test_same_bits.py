@@ -147,6 +147,7 @@ def test_the_norm(target):
         assert got == norm()
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("threads", [1, 7])
 def test_every_thread_count(threads):
     code = "import test_same_bits as t; print(t.digest())"

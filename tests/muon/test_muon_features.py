@@ -54,6 +54,7 @@ def many_rounds(monkeypatch):
     monkeypatch.setattr(rounds, "_FEWEST_ELEMENTS", 1)
 
 
+@pytest.mark.costly
 @pytest.mark.wide
 @pytest.mark.parametrize("mode", ["int8", *(mode for mode in MODES if mode != "int8")])
 def test_the_kernels_and_the_reference_agree_in_each_mode(mode, kernels, many_rounds):
@@ -71,6 +72,7 @@ def test_the_kernels_and_the_reference_agree_in_each_mode(mode, kernels, many_ro
     assert_near(*(jk.convert_state(x, plain) for x in (state, wanted)), 0.01)
 
 
+@pytest.mark.costly
 @pytest.mark.wide
 @pytest.mark.parametrize("mode", ["master", *(mode for mode in MODES if mode != "master")])
 def test_each_mode_follows_float32(mode):
@@ -388,6 +390,7 @@ def test_the_warning_about_the_states_size_counts_both_parts():
         tx.init(params["biases"])
 
 
+@pytest.mark.costly
 @pytest.mark.version_sensitive
 def test_turns_change_no_result_and_copy_no_weight():
     def run(tx):

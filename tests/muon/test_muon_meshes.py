@@ -55,6 +55,7 @@ def leaves(draw):
     )
 
 
+@pytest.mark.costly
 @pytest.mark.wide
 @pytest.mark.parametrize("kind", KINDS)
 @hypothesis.settings(max_examples=5)

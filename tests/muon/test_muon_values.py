@@ -114,6 +114,7 @@ def test_products_in_strips(ns_dtype):
     assert_near(got, first_update(optax_scaling(), gradients), 1e-3 if ns_dtype is None else 1e-2)
 
 
+@pytest.mark.costly
 @hypothesis.settings(max_examples=6)
 @hypothesis.given(data=st.data(), shape=st.lists(st.integers(1, 5), min_size=2, max_size=4))
 def test_any_dimension_numbers(data, shape):
@@ -127,6 +128,7 @@ def test_any_dimension_numbers(data, shape):
     assert_trains_as_optax(jk.muon(0.1, **keywords), optax.contrib.muon(0.1, **keywords), shapes)
 
 
+@pytest.mark.costly
 @pytest.mark.wide
 @pytest.mark.parametrize("dtype", [np.complex64, np.float64])
 def test_dtypes_that_have_no_kernel(dtype):
@@ -143,6 +145,7 @@ def test_dtypes_that_have_no_kernel(dtype):
     assert_near(got, want)
 
 
+@pytest.mark.costly
 def test_plain_bfloat16_keeps_optaxs_types_and_is_closer_to_float32():
     params, *gradients = (tree(seed, dtype=BF16) for seed in range(2))
     ours, theirs = jk.muon(0.1), optax.contrib.muon(0.1)

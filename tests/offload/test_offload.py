@@ -64,6 +64,7 @@ def test_leaves_with_and_without_state(offloaded, tmp_path):
     assert_same_run(offloaded(tx), tx, params, steps, tmp_path)
 
 
+@pytest.mark.costly
 @pytest.mark.wide
 @pytest.mark.parametrize("mode", ["stochastic", "master"])
 def test_the_reference(mode, offloaded, tmp_path):

@@ -196,6 +196,7 @@ def test_init_harms_no_state_that_is_there(run):
     assert_equal(advance(tx, params, state)[0], after(3)[0])
 
 
+@pytest.mark.costly
 def test_a_second_process_is_kept_out(run):
     code = """
 import sys, pytest, jaxopt_kernels as jk, offloading as o
@@ -304,6 +305,7 @@ def test_kill_9_at_random_moments(tmp_path, monkeypatch):
             assert_equal((params, state), history[count])
 
 
+@pytest.mark.costly
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_steps_and_checkpoints_stay_within_the_budget(tmp_path):
     code = """

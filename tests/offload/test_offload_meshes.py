@@ -86,6 +86,7 @@ def assert_same_run(tx, offloaded, layout, kind, dtype, folder, compare=assert_e
     return got
 
 
+@pytest.mark.costly
 @pytest.mark.wide
 @pytest.mark.parametrize(
     ("mode", "layout", "kind"),
@@ -108,6 +109,7 @@ def test_offload_changes_no_bit_and_adds_no_collective(mode, layout, kind, offlo
     assert sum(x.size for x in on_device) < 1100 * 768 / 50
 
 
+@pytest.mark.costly
 @pytest.mark.wide
 @pytest.mark.parametrize(
     "kernels", [pytest.param("emulated CUDA", marks=pytest.mark.emulated)], indirect=True
@@ -118,6 +120,7 @@ def test_a_gpus_pieces_change_no_bit(mode, layout, kernels, offloaded, tmp_path)
     assert_same_run(adamw(**keywords), offloaded, layout, AUTO, dtype, tmp_path)
 
 
+@pytest.mark.costly
 @pytest.mark.wide
 @pytest.mark.parametrize("inner", ["fuse", "reference"])
 def test_fuse_and_the_reference(inner, offloaded, tmp_path):
@@ -131,6 +134,7 @@ def test_fuse_and_the_reference(inner, offloaded, tmp_path):
     assert_same_run(tx, offloaded, "2-D", EXPLICIT, F32, tmp_path, compare)
 
 
+@pytest.mark.costly
 @pytest.mark.wide
 @pytest.mark.parametrize("after", ["by rows", "one device", "in memory"])
 def test_a_checkpoint_resumes_on_another_mesh(after, tmp_path):
@@ -256,6 +260,7 @@ def test_a_damaged_checkpoint_is_refused(damage, tmp_path):
         jk.restore_offloaded(part if damage == "only a part" else path, state)
 
 
+@pytest.mark.costly
 def test_codes_that_share_a_word_stay_on_the_devices(tmp_path):
     tx, params = (
         adamw(state_dtype="int4"),

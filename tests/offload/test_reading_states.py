@@ -27,6 +27,7 @@ def test_the_master_of_a_bare_array(offloaded):
     assert jk.master_params(state, params) == np.float32(0.999)
 
 
+@pytest.mark.costly
 @pytest.mark.wide
 @pytest.mark.parametrize("mode", ["master", "truncated_master", "float16_master", "int8"])
 def test_masters(mode, offloaded):
@@ -50,6 +51,7 @@ def test_masters_of_a_partition_in_three_places(tmp_path):
     assert_equal(jk.master_params(state, params), jk.master_params(want[1], want[0]))
 
 
+@pytest.mark.costly
 def test_masters_under_nnx(offloaded, nnx):
     def masters(tx):
         model = nnx.Linear(8, 4, param_dtype=BF16, rngs=nnx.Rngs(0))
@@ -73,6 +75,7 @@ def test_under_jit_only_masters_on_disk_are_refused(tmp_path):
         read(on_disk(tmp_path / "b", plain).init(params), params)
 
 
+@pytest.mark.costly
 def test_a_state_converts_from_and_to_any_place(offloaded, tmp_path):
     def chained(tx):
         return optax.chain(jk.clip_by_global_norm(1.0), tx)

@@ -64,6 +64,7 @@ def test_optimistix_with_what_optax_lacks(tx):
     assert_close(minimised(tx, 150), TARGET, atol=0.05)
 
 
+@pytest.mark.costly
 @pytest.mark.wide
 @pytest.mark.parametrize("stable_update", [False, True])
 @pytest.mark.parametrize("name", ["adam", "chain", "fuse"])

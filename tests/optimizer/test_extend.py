@@ -148,6 +148,7 @@ def test_seven_slots_offloaded(keywords, offloaded, tmp_path):
     assert_equal(jk.master_params(state, got), jk.master_params(want[1], want[0]))
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
 @pytest.mark.version_sensitive
 def test_on_a_mesh(kind):

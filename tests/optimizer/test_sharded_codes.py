@@ -121,6 +121,7 @@ def test_a_fused_step_with_more_than_one_pass(inner, layout, kind):
     assert np.mean(np.abs(got - want) > 1e-5) < 1e-3
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("kind", KINDS)
 def test_logged_norms_and_updates(kind):
     tx, params, mesh = (

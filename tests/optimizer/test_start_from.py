@@ -61,6 +61,7 @@ def test_a_dtype_for_each_leaf_and_leaves_that_are_not_weights():
         jk.start_from(jk.sgd(0.1), weights, jnp.int8)
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_on_a_mesh(kind):
     tx, mesh = jk.fuse(FREE, master_weights=True, state_dtype="int4"), mesh_of(kind=kind)

@@ -134,6 +134,7 @@ def test_the_noise_is_fair_and_new_for_each_step_seed_and_leaf():
     np.testing.assert_array_equal(raised_weights(resumed)[0], second)
 
 
+@pytest.mark.costly
 def test_the_noise_does_not_depend_on_the_threads():
     code = (
         "import numpy as np, test_rounding as t; print(np.flatnonzero(t.raised_weights()[0]).sum())"

@@ -80,6 +80,7 @@ def test_each_optimizer_gives_one_devices_result(recipe, width, spec, dtype, key
         assert_close(*(jk.master_params(s, p) for p, s in (got, want)), rtol=tolerance)
 
 
+@pytest.mark.costly
 @pytest.mark.wide
 @pytest.mark.parametrize(
     ("backend", "width", "state_dtype"), [("reference", 16, "int8"), ("auto", 20, "int4")]
@@ -177,6 +178,7 @@ def test_one_call_mixes_every_split(make, lookup, bags, batch_spec, kind):
     assert max(program.sizes(f"{COLLECTIVES}|copy")) < ROWS
 
 
+@pytest.mark.costly
 @pytest.mark.wide
 @pytest.mark.parametrize("kind", KINDS)
 def test_weights_get_their_gradients(kind):

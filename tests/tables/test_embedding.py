@@ -40,6 +40,7 @@ def pooling_matrix(ids, lengths, weights, pooling, rows):
 EXTREMES = st.sampled_from([2**31 - 1, -(2**31)])
 
 
+@pytest.mark.costly
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:.*also builds the dense gradient")
 @settings(max_examples=12)
@@ -206,6 +207,7 @@ def test_bad_arguments(call, message):
         call()
 
 
+@pytest.mark.costly
 def test_a_compiled_step_reports_bad_values_once():
     code = """
 import jax, jax.numpy as jnp, jaxopt_kernels as jk

@@ -93,6 +93,7 @@ def trained(tx, step, tables, batches):
     return carry
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("dtypes", [(F32,), (BF16, F32, F16)], ids=["float32", "mixed"])
 def test_the_bags_have_the_bits_of_single_calls(dtypes, backend):
     tables, batch = tables_of(dtypes), batch_of(0)
@@ -119,6 +120,7 @@ def test_features_may_have_any_bags_and_none():
     assert_close(got, want)
 
 
+@pytest.mark.costly
 def test_a_table_without_a_kernel_is_read_beside_the_others():
     tables, batch = tables_of((F32, jnp.complex64)), batch_of(0)
     assert_close(together(tables, batch), one_by_one(tables, batch))
@@ -126,6 +128,7 @@ def test_a_table_without_a_kernel_is_read_beside_the_others():
         together(tables, batch, backend="native")
 
 
+@pytest.mark.costly
 def test_derivatives_in_the_tables_and_the_weights():
     tables, batch = tables_of(), batch_of(0, bags={"f": 4, "e": 4})
 
@@ -176,6 +179,7 @@ def wrapped(kind, backend):
     return jk.apply_if_finite(tx, 3, backend=backend) if kind == "finite" else tx
 
 
+@pytest.mark.costly
 @pytest.mark.wide
 @pytest.mark.filterwarnings("ignore::jaxopt_kernels.DenseGradientWarning")
 @pytest.mark.parametrize("kind", ["finite", "window"])  # Both hold a clip.
@@ -332,6 +336,7 @@ def test_more_tables_than_one_launch_takes():
         assert_equal(run(), want)
 
 
+@pytest.mark.costly
 @pytest.mark.wide
 @pytest.mark.version_sensitive
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
@@ -353,6 +358,7 @@ def test_a_mesh_takes_a_fixed_number_of_collectives(kind):
     assert counts[0] == counts[1] <= 6
 
 
+@pytest.mark.costly
 @pytest.mark.wide
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 def test_a_mesh_with_a_table_split_by_columns_and_weights_that_learn(kind):

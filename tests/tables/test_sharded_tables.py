@@ -226,6 +226,7 @@ def test_the_bytes_that_weights_and_a_mean_add():
     assert [added(P(), bags), added(P("x"), bags)] == [0, BAGS]
 
 
+@pytest.mark.costly
 def test_the_bytes_exchanged_on_8_devices():
     code = "import test_sharded_tables as t; t.assert_the_manuals_formula(8)"
     run_python("-c", code, JAX_NUM_CPU_DEVICES="8")

@@ -92,6 +92,7 @@ def test_same_bits_everywhere(recipe):
         assert_equal(run()(), want)
 
 
+@pytest.mark.costly
 @pytest.mark.usefixtures("kernels")
 @given(
     st.sampled_from(list(SPARSE_RECIPES)),

@@ -123,6 +123,7 @@ def test_grad_through_steps(inner):
     assert_close(gradients(jk), gradients(optax), rtol=1e-4)
 
 
+@pytest.mark.costly
 def test_grad_of_the_rate_where_a_gradient_is_zero():
     def loss(library, rate):
         tx = optax.chain(library.clip_by_global_norm(1.0), library.adam(rate))
@@ -190,6 +191,7 @@ def test_a_platform_without_kernels_gets_the_reference():
         lowered("native")
 
 
+@pytest.mark.costly
 def test_persistent_compilation_cache(tmp_path):
     code = """
 import jax, numpy as np

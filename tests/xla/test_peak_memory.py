@@ -21,6 +21,7 @@ def donated(step, **options):
     return jax.jit(step, donate_argnums=(0, 1), **options)
 
 
+@pytest.mark.costly
 @pytest.mark.wide
 @pytest.mark.parametrize("kind", KINDS)
 def test_with_a_cpus_memory_scheduler(kind):

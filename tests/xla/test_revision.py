@@ -204,6 +204,7 @@ def lines_run_while_lowering(step, *args):
     return count
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("shape", ["unrolled", "partition"])
 def test_lowering_is_linear_in_the_number_of_steps(shape):
     def work(count):

@@ -214,6 +214,7 @@ def in_shard_map(tx, specs=SPECS, **options):
     return step
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("transform", [jax.jit, lambda step: step], ids=["jit", "eager"])
 def test_inside_shard_map_the_kernel_runs_on_each_shard(transform):
     mesh = mesh_of(kind=AxisType.Auto)

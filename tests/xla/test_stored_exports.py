@@ -144,6 +144,7 @@ def stored(program, back_end):
     return jax.export.deserialize(bytearray((FOLDER / f"{program}_{back_end}.jax").read_bytes()))
 
 
+@pytest.mark.costly
 @pytest.mark.emulated
 @pytest.mark.parametrize(("program", "back_end"), STORED)
 def test_a_stored_program_gives_the_same_results(program, back_end):
