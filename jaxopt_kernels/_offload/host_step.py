@@ -58,7 +58,7 @@ class HostStep(OffloadedStep):
         self, types: Sequence[ArrayType], around: Surroundings, runs_kernel: bool
     ) -> DenseStep:
         state = (i for places in self.inputs(range(1, len(types))) for i in places.state)
-        return dataclasses.replace(self, in_place=all(map(around.is_unchanged_argument, state)))
+        return dataclasses.replace(self, in_place=all(around.origin(i).is_unchanged for i in state))
 
     def kernel(self, lowering: Lowering, *operands: jax.Array) -> list[jax.Array]:
         if lowering.platform == "cpu":

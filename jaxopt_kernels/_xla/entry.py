@@ -77,8 +77,7 @@ class Arguments:
             _read[module] = cls(module)
         return _read[module]
 
-    def overwritable(self, value: Value, origin: Origin, is_unchanged: bool) -> Overwritable:
-        """`is_unchanged` says that the operand is surely the argument that `origin` names."""
+    def overwritable(self, value: Value, origin: Origin) -> Overwritable:
         is_argument = isinstance(value, mlir.ir.BlockArgument)
         is_mains = is_argument and str(getattr(value.owner.owner, "sym_name", "")) == '"main"'
         index = value.arg_number if is_mains else origin.argument if origin.is_argument else None
@@ -86,7 +85,11 @@ class Arguments:
             return Overwritable.NO
         if is_mains or not is_argument:
             return Overwritable.YES
-        if is_unchanged and origin.argument is not None and not self._donated[origin.argument]:
+        if (
+            origin.is_unchanged
+            and origin.argument is not None
+            and not self._donated[origin.argument]
+        ):
             return Overwritable.ITS_COPY
         return Overwritable.PERHAPS
 

@@ -129,10 +129,7 @@ class _Site:
     def function(self, operation: Operation, platform: str) -> Function:
         """What the operation becomes on one platform, as a function of its operands."""
         types = self._ctx.avals_in
-        unchanged = map(self.around.is_unchanged_argument, range(len(types)))
-        overwritable = list(
-            map(self._arguments.overwritable, self._operands, self._origins, unchanged)
-        )
+        overwritable = list(map(self._arguments.overwritable, self._operands, self._origins))
         obstacle = slower = None
         has_kernel = operation.backend != "reference" and operation.runs_on(platform)
         if has_kernel:

@@ -21,6 +21,7 @@ from jaxopt_kernels._xla.program import Crossing, Program
 
 _SAME_VALUE = ("copy", "pvary", "sharding_constraint", "reshard")
 _SAME_PLACE = ("select_n", "convert_element_type", "add")
+_MOST_CHANGES = 4  # How many of those `Surroundings.origin` looks through.
 
 _needed: weakref.WeakKeyDictionary[Jaxpr, set[Var]] = weakref.WeakKeyDictionary()
 
@@ -31,6 +32,7 @@ class Origin(NamedTuple):
     argument: int | None = None  # Which of the program's arguments, counted back from -1.
     # False if the operand is only computed from that argument, or is passed into a loop or branch.
     is_argument: bool = True
+    is_unchanged: bool = False  # Whether it is surely that argument, perhaps carried by a loop.
     squeezed: bool = False  # Whether it has lost a leading axis of 1, as under `pmap`.
     sharding: Any = None  # What a constraint on the way asks for.
 
@@ -92,19 +94,16 @@ class Surroundings:
         """
         return self.program.once(_stepped_arguments) if self.program and self._is_outermost else {}
 
-    def is_unchanged_argument(self, operand: int) -> bool:
-        """Whether the operand is surely an argument of the program, perhaps carried by a loop."""
-        return self.origin(operand, patience=0).argument is not None and not self._is_shared
-
-    def origin(self, operand: int, patience: int = 4) -> Origin:
+    def origin(self, operand: int) -> Origin:
         """Guesses where an operand comes from, by following it back through the program.
 
-        It looks through at most `patience` selects, casts and additions. At each, it follows the
-        last input that has the result's shape.
+        It looks through a few selects, casts and additions. At each, it follows the last input
+        that has the result's shape.
         """
         if not self.program:
             return Origin()
         value, found = self.operands[operand], Origin(is_argument=not self._is_shared)
+        changes = 0
         while node := self.program.maker(value):
             shapes, shape = list(map(_shape, node.eqn.invars)), _shape(node.eqn.outvars[0])
             value = node.inputs[0] if node.inputs else value
@@ -114,13 +113,14 @@ class Surroundings:
                 found = found._replace(is_argument=False)
             elif node.name in ("squeeze", "reshape") and shapes[0] == (1, *shape):
                 found = found._replace(squeezed=found.is_argument)
-            elif node.name in _SAME_PLACE and patience and shape in shapes:
+            elif node.name in _SAME_PLACE and changes < _MOST_CHANGES and shape in shapes:
                 value = node.inputs[::-1][shapes[::-1].index(shape)]
-                found, patience = found._replace(is_argument=False), patience - 1
+                found, changes = found._replace(is_argument=False), changes + 1
             elif node.name not in _SAME_VALUE:
                 return found
         argument = self.program.arguments.get(value) if self._is_outermost else None
-        return found._replace(argument=argument)
+        is_unchanged = argument is not None and not changes and not self._is_shared
+        return found._replace(argument=argument, is_unchanged=is_unchanged)
 
     def read_later(self, operands: Iterable[int]) -> list[int]:
         """Returns those of the operands whose old value is still read after the operation.
