@@ -14,12 +14,12 @@ class Checkpoints:
     def __init__(self, folder: Path, settings: dict[str, Any], is_state_on_disk: bool) -> None:
         """`settings` are whatever decides the run's result. To resume with others is a ValueError.
 
-        Orbax would not notice: it even casts saved arrays to other dtypes without a word.
+        Orbax would not notice: it even casts saved arrays to other dtypes without a word. `folder`
+        must exist.
         """
         self._folder, self._is_state_on_disk = folder.resolve(), is_state_on_disk
         settings = settings | {"state on disk": is_state_on_disk}
         settings_file = self._folder / "fine_tune.json"
-        self._folder.mkdir(parents=True, exist_ok=True)
         # Orbax would take any folder with a number for a name as a checkpoint, and delete it.
         if not settings_file.exists() and any(self._folder.iterdir()):
             raise ValueError("it holds other files, so give a new folder")
